@@ -1,0 +1,1 @@
+"""What a user sees: flags, progress, the run folder, plots, and MPI ranks."""

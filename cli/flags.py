@@ -1,0 +1,178 @@
+"""Every flag, once: its names, range, default and help. Short flags keep llm.c's meaning."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn
+
+Parser = Callable[[str], Any]
+
+
+def ranged(kind: Parser, wanted: str, allowed: Callable[[Any], bool]) -> Parser:
+    def parse(text: str) -> Any:
+        try:
+            if allowed(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return parse
+
+
+def one_of(*names: str) -> Parser:
+    return ranged(str, " or ".join(names), lambda name: name in names)
+
+
+SWITCH = ranged(int, "0 or 1", lambda n: n in (0, 1))
+COUNT = ranged(int, "a whole number from 1", lambda n: 1 <= n < 2**63)
+WHOLE = ranged(int, "a whole number from 0", lambda n: 0 <= n < 2**63)
+WHOLE_OR_ALL = ranged(int, "-1 or a whole number from 0", lambda n: -1 <= n < 2**63)
+POSITIVE = ranged(float, "a finite number above 0", lambda x: 0 < x < math.inf)
+FROM_ZERO = ranged(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
+FRACTION = ranged(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+PATH = ranged(str, "a name or path", bool)
+RELU = ranged(int, "0 (softmax) or 1 (ReLU attention); llm.c's -r, recompute, does not exist here", (0, 1).__contains__)
+
+
+def flag(short: str, parse: Parser | None, default: Any, description: str) -> Any:
+    return field(default=default, metadata={"short": short, "parse": parse, "help": description})
+
+
+@dataclass
+class Settings:
+    """A field's name is its long flag. None means that the value follows from the model, the data or other flags."""
+
+    model: str = flag("-e", PATH, "d12", "d6, d12, ... for a new model; or a run, llm.c .bin, gpt2 or Hugging Face folder")
+    layers: int = flag("", COUNT, None, "layers of a new model")
+    heads: int = flag("", COUNT, None, "attention heads of a new model")
+    width: int = flag("", COUNT, None, "width of a new model")
+    relu: int = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
+    temperature: float = flag("", POSITIVE, None, "divides attention's scores (default: 1 for softmax, 4 for ReLU)")
+    relu_alpha: float = flag("", FROM_ZERO, None, "ReLU weights are divided by (position + 1)^alpha (default: 0.5)")
+    rope: int = flag("", SWITCH, None, "1 rotary positions (default), 0 GPT-2's learned table")
+
+    train_data: str | None = flag("-i", PATH, None, "text, shard or glob to train on (default: Tiny Shakespeare)")
+    val_data: str | None = flag("-j", PATH, None, "text, shard or glob to validate on (default: held out of a text)")
+    tokenizer: str | None = flag("", one_of("gpt2", "bytes"), None, "gpt2 (default) or bytes")
+    shuffle: int = flag("", SWITCH, 1, "1 shuffles each epoch, 0 reads in order")
+    overfit: int = flag("-a", SWITCH, 0, "1 repeats the first training batch")
+    seed: int = flag("", WHOLE, 1337, "seeds the weights, the order of the data and sampling")
+
+    batch: int = flag("-b", COUNT, 4, "sequences per micro-batch on each rank")
+    seq: int = flag("-t", COUNT, 1024, "tokens per sequence")
+    step_tokens: int = flag("-d", COUNT, None, "tokens per step over all ranks (default: one micro-batch each)")
+    steps: int = flag("-x", WHOLE_OR_ALL, -1, "steps; -1 is one epoch")
+    learning_rate: float = flag("-l", POSITIVE, 3e-4, "peak learning rate")
+    warmup: int = flag("-u", WHOLE, 0, "warm-up steps")
+    schedule: str = flag("-k", one_of("cosine", "linear", "constant", "wsd"), "cosine", "cosine, linear, constant, wsd")
+    final_fraction: float = flag("-q", FRACTION, 1.0, "last learning rate as a fraction of the peak")
+    weight_decay: float = flag("-c", FROM_ZERO, 0.0, "weight decay")
+
+    val_every: int = flag("-v", WHOLE, 20, "validate every N steps; 0 is off")
+    val_batches: int = flag("-m", ranged(WHOLE_OR_ALL, "-1 or at least 1", bool), 20, "validate on N batches; -1 is all")
+    val_tokens: int = flag("", COUNT, None, "validate on N tokens, whatever -b is")
+    sample_every: int = flag("-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only")
+    sample_tokens: int = flag("-g", WHOLE, 64, "tokens per sample")
+    prompt: str = flag("", str, "", "text that a sample continues")
+    sample_temperature: float = flag("", FROM_ZERO, 1.0, "divides the logits; 0 takes the likeliest token")
+    top_k: int = flag("", WHOLE, 0, "sample among the K likeliest tokens; 0 is all")
+    top_p: float = flag("", FRACTION, 1.0, "sample among the likeliest tokens that hold this much probability")
+
+    output: str | None = flag("-o", PATH, None, "where to write (a run's default: a new folder under runs/)")
+    checkpoint_every: int = flag("-n", WHOLE, 0, "checkpoint every N steps; 0 is at the end only")
+    keep: int = flag("-nk", WHOLE, 0, "keep the last N checkpoints; 0 keeps all")
+    keep_every: int = flag("-nm", WHOLE, 0, "keep for good the checkpoints at multiples of N steps")
+    save: int = flag("", SWITCH, 1, "0 writes no checkpoint at all, for sweeps")
+    resume: int = flag("-y", SWITCH, 0, "1 goes on with the run in -o, or starts it")
+    tensorboard: int = flag("", SWITCH, 0, "1 also logs for TensorBoard")
+
+    device: str = flag("", one_of("auto", "cuda", "cpu"), "auto", "auto, cuda or cpu")
+    dtype: str | None = flag("", one_of("bf16", "fp32"), None, "bf16 or fp32 (default: bf16 where the GPU has it)")
+    kernels: str = flag("", one_of("auto", "portable"), "auto", "auto, or portable to leave out the Hopper kernels")
+    profile: bool = flag("", None, False, "print each kernel's share of a step, and exit")
+
+    hellaswag: str | None = flag("", PATH, None, "HellaSwag as llm.c's .bin or the original JSON Lines")
+    format: str = flag("", one_of("hf", "llmc"), None, "hf (a folder for transformers) or llmc (a .bin)")
+    paths: list[str] = field(default_factory=list)
+
+
+FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
+TRAINING = [name for name in FLAGS if name not in ("hellaswag", "format")]
+LOADING = "relu temperature relu_alpha rope tokenizer device dtype kernels"
+COMMANDS = {  # name: (summary, required flags, other flags)
+    "train": ("Train GPT-2", "", " ".join(TRAINING)),
+    "prepare": ("Turn text files, folders and JSON Lines into token shards", "paths output", "tokenizer"),
+    "sample": ("Continue a prompt", "model", f"prompt sample_tokens sample_temperature top_k top_p seed {LOADING}"),
+    "eval": ("Score a model", "model", f"val_data hellaswag batch seq val_batches val_tokens {LOADING}"),
+    "export": ("Write a model for transformers or llm.c", "model format output", ""),
+    "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
+}
+LLMC_ONLY = {
+    "-h": "HellaSwag during training; run `eval -e RUN --hellaswag FILE` afterwards",
+    "-lg": "GPU logging; use nvidia-smi",
+    "-f": "TF32; choose with --dtype",
+    "-w": "master weights; they are always kept",
+    "-ge": "GELU fusion; it is always chosen for you",
+    "-z": "ZeRO; every rank keeps the whole optimizer",
+    **dict.fromkeys(["-sl", "-sg"], "skipping outlier updates; gradients are always clipped"),
+    **dict.fromkeys(["-pn", "-pr", "-pg", "-pi", "-pf", "-pm", "-pp", "-ps"], "ranks; mpiexec or srun sets them up"),
+}
+
+
+def flag_name(name: str) -> str:
+    """The flag as a message should spell it."""
+    return str(FLAGS[name].metadata["short"]) or long_name(name)
+
+
+def long_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (-h lists the flags)")
+
+
+def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
+    """Join each flag to its value: argparse alone reads `-lg 5` as `-l g`, and a value such as -1e-3 as a flag."""
+    known = {spelling: name for name in names for spelling in (flag_name(name), long_name(name))}
+    rest = list(words)
+    while rest:
+        word = rest.pop(0)
+        spelling, equals, value = word.partition("=")
+        if not word.startswith("-") or word == "--help" or (word == "-h" and rest[:1] not in (["0"], ["1"])):
+            yield word
+        elif spelling in LLMC_ONLY:
+            raise ValueError(f"drop {spelling}: it is llm.c's flag for {LLMC_ONLY[spelling]}")
+        elif spelling not in known:
+            raise ValueError(f"unknown flag {spelling} (-h lists the flags; a space goes before a flag's value)")
+        elif FLAGS[known[spelling]].metadata["parse"] and (equals or rest):
+            yield f"{long_name(known[spelling])}={value if equals else rest.pop(0)}"
+        else:
+            yield word
+
+
+def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
+    """The subcommand, and only those settings that the user gave."""
+    command, words = (words[0], words[1:]) if words and words[0] in COMMANDS else ("train", words)
+    summary, required, optional = COMMANDS[command]
+    names = [name for name in f"{required} {optional}".split() if name in FLAGS]
+    parser = ArgumentParser(description=summary + ".", argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    if command == "train":
+        parser.usage = f"%(prog)s [{' | '.join(list(COMMANDS)[1:])}] [flags]"
+    else:
+        parser.prog += " " + command
+    if "paths" in required:
+        parser.add_argument("paths", nargs="+", metavar="RUN" if command == "compare" else "FILE")
+    for name in names:
+        entry, needed = FLAGS[name], name in required.split()
+        spellings, text = dict.fromkeys([flag_name(name), long_name(name)]), entry.metadata["help"]
+        if entry.metadata["parse"] is None:
+            parser.add_argument(*spellings, action="store_true", help=text)
+            continue
+        if not needed and entry.default not in (None, "") and (command, name) != ("eval", "val_batches"):
+            text += f" (default: {entry.default})"
+        parser.add_argument(*spellings, type=entry.metadata["parse"], required=needed, metavar="X", help=text)
+    return command, vars(parser.parse_intermixed_args(list(spell_out(words, names))))
