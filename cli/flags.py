@@ -100,6 +100,10 @@ class Settings:
 
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
 TRAINING = [name for name in FLAGS if name not in ("hellaswag", "format")]
+# These may differ when a run is resumed. All others decide its losses; data is checked by content, not by name.
+CHANGEABLE = """train_data val_data tokenizer batch steps val_every val_batches val_tokens sample_every sample_tokens prompt
+    sample_temperature top_k top_p output checkpoint_every keep keep_every save resume tensorboard device dtype kernels
+    profile hellaswag format""".split()  # noqa: SIM905
 LOADING = "relu temperature relu_alpha rope tokenizer device dtype kernels"
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(TRAINING)),
