@@ -1,0 +1,51 @@
+"""Next-token logits for a growing text, with the keys and values of its past kept."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .activations import Activations, rotary_table
+from .gpt2 import GPT2
+
+PROMPT_ROWS = 256  # a long prompt goes through in pieces, which bounds their buffers
+
+
+class Decoder:
+    def __init__(self, model: GPT2, capacity: int) -> None:
+        config, ops = model.config, model.ops
+        if not config.rope and capacity > config.context:
+            raise ValueError(f"{capacity} positions are beyond the model's {config.context} learned ones")
+        self.model, self.capacity, self.length = model, capacity, 0
+        self.cache = ops.zeros((config.layers, capacity, 2, config.heads, config.head_size), ops.dtype)
+        self.single = Activations(config, ops, 1, 1, training=False)
+        self.replay_single = ops.graph(partial(self.advance, self.single))
+
+    def reset(self) -> None:
+        self.length = 0
+
+    def advance(self, acts: Activations) -> None:
+        self.model.forward(acts, self.cache)
+        self.model.ops.matmul_forward(self.single.logits, acts.lnf[-1:], self.model.params.wte)
+
+    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """Append tokens, and return the logits of the one to follow."""
+        config, ops = self.model.config, self.model.ops
+        if not 0 < len(tokens) <= self.capacity - self.length:
+            raise ValueError(f"cannot add {len(tokens)} tokens to {self.length} in a cache of {self.capacity}")
+        if not 0 <= min(tokens) <= max(tokens) < config.vocab:
+            raise ValueError(f"a token id is beyond the model's vocabulary of {config.vocab}")
+        for first in range(0, len(tokens), PROMPT_ROWS):
+            piece = np.array([tokens[first : first + PROMPT_ROWS]])
+            acts = self.single if piece.size == 1 else Activations(config, ops, 1, piece.size, training=False)
+            ops.write(acts.inputs, piece)
+            ops.write(acts.start, np.array([self.length]))
+            if config.rope:
+                ops.write(acts.rotary, rotary_table(self.length, piece.size, config.head_size))
+            if acts is self.single:
+                self.replay_single()
+            else:
+                self.advance(acts)
+            self.length += piece.size
+        return ops.read(self.single.logits)[0, : config.vocab].astype(np.float32)
