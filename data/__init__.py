@@ -1,0 +1,1 @@
+"""From text and shards to batches of token ids."""
