@@ -10,7 +10,7 @@ import numpy as np
 from .download import fetch
 from .prepare import held_out
 from .shards import SHARDS, Shard, Tokens, open_shard
-from .text import TEXT, find_files, tokenize
+from .text import find_files, tokenize
 from .tokenizer import NAMED, Description, Ids, Tokenizer, load_tokenizer
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -32,8 +32,8 @@ def open_data(
     """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's. None leaves it to the data."""
     train_shards, train_texts = find_data(train, validation=False) if train else ([], [])
     val_shards, val_texts = find_data(val, validation=True) if val else ([], [])
-    if train and train_shards and not val and Path(train).expanduser().is_dir():
-        val_shards = [open_shard(path) for path in find_files(train, SHARDS) if is_validation(path)]
+    if train and not val:
+        val_shards = [open_shard(path) for path in folder_shards(train, validation=True)]
     has_text = bool(train_texts or val_texts or not train)
     tokenizer, vocab, encoder = agree(train_shards + val_shards, has_text, tokenizer, vocab)
     name, val_name = train or "", val or ""
@@ -56,22 +56,23 @@ def open_validation(val: str, tokenizer: Description | None, vocab: int) -> Toke
     return scorable(val, [in_memory(val, encode_files(val, texts, encoder))] if encoder else shards, vocab)
 
 
-def is_validation(path: Path) -> bool:
-    return bool(re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.stem.lower()))
+def folder_shards(pattern: str, validation: bool) -> list[Path]:
+    """The shards directly in a folder, told apart by "train" and "val" in their names."""
+    paths = sorted(path for path in Path(pattern).expanduser().glob("[!.]*") if path.suffix.lower() in SHARDS)
+    val = [path for path in paths if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.stem.lower())]
+    rest = [path for path in paths if path not in val]
+    return val if validation else [path for path in rest if "train" in path.stem.lower()] or rest
 
 
 def find_data(pattern: str, validation: bool) -> tuple[list[Shard], list[Path]]:
-    """Shards or texts, never both. Of a folder with shards, those of one split."""
-    paths = find_files(pattern, SHARDS + TEXT)
-    shards = [path for path in paths if path.suffix.lower() in SHARDS]
-    if shards and Path(pattern).expanduser().is_dir():
-        shards = [path for path in shards if is_validation(path) == validation] or shards
-    elif shards and len(shards) < len(paths):
-        other = next(path for path in paths if path not in shards)
-        raise ValueError(f"{pattern} matches both token shards and {other}; narrow it, or name the folder")
-    elif not shards and (size := sum(path.stat().st_size for path in paths)) > TEXT_LIMIT:
+    """Shards or texts, never both."""
+    paths = folder_shards(pattern, validation) or folder_shards(pattern, not validation) or find_files(pattern)
+    texts = [path for path in paths if path.suffix.lower() not in SHARDS]
+    if 0 < len(texts) < len(paths):
+        raise ValueError(f"{pattern} matches both token shards and {texts[0]}; narrow it, or name the folder")
+    if (size := sum(path.stat().st_size for path in texts)) > TEXT_LIMIT:
         raise ValueError(f"{pattern} is {size >> 20:,} MiB of text; above {TEXT_LIMIT >> 20} MiB, run `prepare` first")
-    return [open_shard(path) for path in shards], [] if shards else paths
+    return [] if texts else [open_shard(path) for path in paths], texts
 
 
 def agree(
@@ -109,7 +110,11 @@ def in_memory(name: str, ids: Ids) -> Shard:
 
 
 def encode_files(name: str, paths: list[Path], tokenizer: Tokenizer) -> Ids:
-    if not (parts := list(tokenize(paths, tokenizer))):
+    try:
+        parts = list(tokenize(paths, tokenizer))
+    except UnicodeError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if not parts:
         raise ValueError(f"{name} is empty; give a file with text in it")
     return np.concatenate(parts)
 

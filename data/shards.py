@@ -42,6 +42,12 @@ def map_file(path: Path, dtype: np.dtype[np.integer], offset: int) -> Ids:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype, offset=offset)
 
 
+def looks_like_text(head: bytes) -> bool:
+    """Common tokens have small ids, whose high bytes are control characters."""
+    readable = head.startswith(b"<!") or "\ufffd" not in head.decode(errors="replace")[:32]
+    return len(head) > 8 and readable and not re.search(rb"[\0-\x08\x0e-\x1f]", head)
+
+
 def open_shard(path: Path) -> Shard:
     head, size = first_bytes(path), path.stat().st_size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
@@ -61,14 +67,11 @@ def open_shard(path: Path) -> Shard:
         dtype, offset, tokenizer = np.dtype("<u2"), HEADER_BYTES, recorded_tokenizer(path.parent / TOKENIZER_FILE)
     elif (magic, version) == LLAMA3_SHARD:
         dtype, offset, tokenizer = np.dtype("<u4"), HEADER_BYTES, {"name": None, "vocab": 128256}
-    elif 20240000 < magic < 20250000:  # llm.c's magic numbers are dates, and no pair of GPT-2 ids looks like one
-        cure = "give it to eval --hellaswag" if magic == 20240522 else "give a token shard"
-        raise ValueError(f"{path} is another kind of llm.c file (magic {magic}, version {version}); {cure}")
-    elif (
-        len(head) > 8
-        and not re.search(rb"[\0-\x08\x0e-\x1f]", head)
-        and "\ufffd" not in head[:-3].decode(errors="replace")[:-1]
-    ):
+    elif 20240000 < magic < 20250000 or (size == HEADER_BYTES + 2 * count and count and not any(head[12:])):
+        # llm.c's magic numbers are dates, and no pair of GPT-2 ids looks like one.
+        cure = "give it to eval --hellaswag" if magic == 20240522 else "download or prepare it again"
+        raise ValueError(f"{path} has an llm.c header, but no token shard's (magic {magic}, version {version}); {cure}")
+    elif looks_like_text(head):
         raise ValueError(
             f"{path} holds text, not tokens: it starts {head[:30]!r}. "
             "Download it again if that is an HTML error page; to train on it as text, name it .txt"
@@ -108,7 +111,7 @@ def nanogpt_tokenizer(path: Path) -> Description | None:
         symbols = [meta["itos"][token] for token in range(vocab)] if "itos" in meta else []
         if len(set(symbols)) == vocab and all(isinstance(symbol, str) and len(symbol) == 1 for symbol in symbols):
             return {"name": "characters", "vocab": vocab, "characters": "".join(symbols)}
-        return {"name": None, "vocab": vocab}
+        return None if vocab in (50257, 50304) else {"name": None, "vocab": vocab}  # GPT-2's, bare or padded
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError(
             f"{path} is not nanoGPT's plain dict of vocab_size and itos ({error}); write it again"
@@ -122,7 +125,7 @@ class Tokens:
         self.name, self.shards, self.vocab = name, shards, vocab
         self.starts = [0, *accumulate(shard.count for shard in shards)]
         self.load = lru_cache(maxsize=100)(lambda index: shards[index].load())  # each map holds a file descriptor
-        # 64 evenly spaced windows: all of the first four million tokens' worth, and no slower for a trillion.
+        # 64 evenly spaced windows cover a set of four million tokens whole, and take no longer for a trillion.
         digest, stride = hashlib.sha256(str(len(self)).encode()), len(self) // 64 + 1
         for start in range(0, len(self), stride):
             digest.update(self.read(start, min(stride, 1 << 16, len(self) - start)).astype("<u4").tobytes())

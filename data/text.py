@@ -5,17 +5,19 @@ import io
 import json
 import os
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .tokenizer import Ids, Tokenizer
 
+TextFile: TypeAlias = "io.TextIOWrapper[io.BufferedReader]"
 PIECE = 1 << 17  # characters that one thread encodes at a time
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 TEXT = (".txt", ".md", ".jsonl", ".ndjson")  # what is taken from a folder
@@ -29,14 +31,16 @@ IMPOSTORS = {  # by their first bytes
 }
 
 
-def find_files(pattern: str, suffixes: tuple[str, ...] = TEXT) -> list[Path]:
-    """A file, a folder's files with these suffixes, or a glob's matches. A name that exists is never a glob."""
+def find_files(pattern: str) -> list[Path]:
+    """A file, the texts under a folder, or a glob's matches. A name that exists is never a glob."""
     path = Path(os.path.expanduser(pattern))
     if path.is_dir():
-        visible = (Path(name) for name in glob.glob(os.path.join(glob.escape(str(path)), "**"), recursive=True))
-        files = [file for file in visible if file.suffix.lower() in suffixes and file.is_file()]
-        if not files:
-            raise FileNotFoundError(f"{pattern} holds no {', '.join(suffixes)} files; name the files themselves")
+        names = glob.glob(os.path.join(glob.escape(str(path)), "**"), recursive=True)  # leaves hidden ones out
+        visible = {Path(name) for name in names if os.path.isfile(name)}
+        if not (files := [file for file in visible if file.suffix.lower() in TEXT]):
+            raise FileNotFoundError(f"{pattern} holds no {', '.join(TEXT)} files; name the files themselves")
+        if others := visible.difference(files):
+            print(f"Leaving out {len(others)} file(s) like {min(others)}; name them to read them", file=sys.stderr)
     elif path.exists():
         if not path.is_file():
             raise ValueError(f"{pattern} is a pipe or a device; save it to a file first")
@@ -59,10 +63,10 @@ def first_bytes(path: Path) -> bytes:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path) -> Iterator[TextFile]:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
     encoding = json.detect_encoding(first_bytes(path))
-    with path.open(encoding=encoding) as file:
+    with io.TextIOWrapper(path.open("rb"), encoding) as file:
         try:
             yield file
         except UnicodeDecodeError as error:
@@ -73,7 +77,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
             ) from None
 
 
-def json_records(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[str, dict[str, Any]]]:
+def json_records(path: Path, file: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each line's object, and where it is."""
     for number, line in enumerate(file, 1):
         if line.strip():
@@ -86,7 +90,7 @@ def json_records(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[str, dict
             yield f"{path}, line {number}", record
 
 
-def documents(path: Path, file: io.TextIOWrapper) -> Iterator[io.TextIOBase]:
+def documents(path: Path, file: TextFile) -> Iterator[io.TextIOBase]:
     if path.suffix.lower() not in JSON_LINES:
         yield file
         return

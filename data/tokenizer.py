@@ -93,7 +93,7 @@ class CharacterTokenizer(Tokenizer):
 
     def encode_array(self, text: str) -> Ids:
         if unknown := set(text) - self.ids.keys():
-            raise ValueError(f"the model's characters do not include {''.join(sorted(unknown))!r}; leave those out")
+            raise UnicodeError(f"the model's characters lack {''.join(sorted(unknown))[:40]!r}; leave those out")
         return np.array([self.ids[character] for character in text], np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:

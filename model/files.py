@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
@@ -83,9 +83,10 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         first_bytes(path)
         try:
-            self.path, self.file = path, safe_open(path, "numpy")
+            self.file = cast(Any, safe_open(path, "numpy"))  # its methods are untyped
         except SafetensorError as error:
             raise ValueError(f"{path} is cut short or damaged ({error}); fetch it again, or remove it") from None
+        self.path = path
         self.names: list[str] = self.file.keys()
         self.metadata: dict[str, str] = self.file.metadata() or {}
 

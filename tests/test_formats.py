@@ -1,0 +1,278 @@
+"""Checkpoints, llm.c and Hugging Face models, in and out; and the losses that llm.c publishes for OpenAI's GPT-2."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
+
+from data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
+from data.download import fetch
+from data.loader import training_batch, validation_batches
+from data.shards import Tokens
+from data.tokenizer import NAMED, load_tokenizer
+from kernels import open_backend
+from model.checkpoint import Checkpoint, checkpoints, latest_checkpoint, prune_checkpoints, save_checkpoint
+from model.config import Config
+from model.files import StoredModel
+from model.gpt2 import GPT2, Scorer
+from model.huggingface import export_huggingface
+from model.llmc import export_llmc
+from model.load import load_model
+from model.optimizer import Trainer
+from model.parameters import shapes
+
+ROOT = Path(__file__).parents[1]
+FORMAT_1 = ROOT / "tests/fixtures/format1.safetensors"  # never write this file again
+CLASSIC = Config(layers=2, heads=2, width=8, vocab=257, context=6, rope=False)
+IDS = np.array([[0, 1, 2, 1, 1, 0, 2]], np.int32)
+BATCH = IDS[:, :-1], IDS[:, 1:]
+EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
+
+
+def random_model(config=CLASSIC, tokenizer=None):
+    """Large weights and no zero bias, so that any mix-up shows in the loss."""
+    rng = np.random.default_rng(0)
+    weights = {name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes(config).items()}
+    return StoredModel(config, weights, tokenizer)
+
+
+def running(stored):
+    return GPT2(stored.config, open_backend("cpu"), stored.weights)
+
+
+def losses(stored):
+    return Scorer(running(stored), 1, 6).losses(*BATCH)
+
+
+def train(trainer, step, batch=BATCH, lr=0.01):
+    trainer.start_step(*batch, step, lr)
+    return trainer.finish_step()[0]
+
+
+def resume(path):
+    checkpoint = Checkpoint(path)
+    trainer = Trainer(running(checkpoint.model()), 1, 6, 0.1)
+    checkpoint.restore(m=trainer.m, v=trainer.v)
+    return checkpoint, trainer
+
+
+def save(folder, step, trainer, tokenizer=None, state=None):
+    model = trainer.model
+    return save_checkpoint(folder, step, model.config, tokenizer, state, weights=model.master, m=trainer.m, v=trainer.v)
+
+
+def assert_same(loaded, stored):
+    assert (loaded.config, loaded.tokenizer) == (stored.config, stored.tokenizer)
+    np.testing.assert_equal(loaded.weights, stored.weights)
+
+
+# Checkpoints
+
+
+def test_a_checkpoint_goes_on_with_the_same_bits(tmp_path):
+    config = replace(CLASSIC, attention="relu", temperature=3.0, alpha=0.25, rope=True)
+    unbroken = Trainer(running(random_model(config)), 1, 6, 0.1)
+    train(unbroken, 0)
+    path = save(tmp_path, 1, unbroken, NAMED["bytes"], {"best": [0, 1.5]})
+    for name in (path, tmp_path):
+        assert_same(load_model(str(name)), StoredModel(config, unbroken.model.master.read(), NAMED["bytes"]))
+    checkpoint, resumed = resume(path)
+    assert (checkpoint.step, checkpoint.state) == (1, {"best": [0, 1.5]})
+    assert [train(resumed, step) for step in (1, 2, 3)] == [train(unbroken, step) for step in (1, 2, 3)]
+
+
+def test_format_1_still_opens_and_means_the_same():
+    checkpoint, trainer = resume(FORMAT_1)
+    assert checkpoint.config == Config(1, 1, 4, 3, 6, "relu", 4.0, 0.5, True)
+    assert (checkpoint.step, load_tokenizer(checkpoint.tokenizer).encode("cab")) == (2, [2, 0, 1])
+    assert [train(trainer, step) for step in (2, 3)] == pytest.approx(checkpoint.state["next_losses"], abs=1e-6)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "2"})
+    with pytest.raises(ValueError, match=r"format 2.* upgrade"):
+        load_model(str(tmp_path / "new.safetensors"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_full_disk_or_a_kill_in_mid_write_leaves_the_last_checkpoint(tmp_path, killed):
+    trainer = resume(FORMAT_1)[1]
+    good = save(tmp_path, 1, trainer).read_bytes()
+    code = f"""
+import os, resource, signal
+from tests.test_formats import *
+trainer = resume(FORMAT_1)[1]
+if {killed}:
+    trainer.v.ops.read = lambda array: os.kill(os.getpid(), signal.SIGKILL)
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(good) - 100},) * 2)
+save(Path({str(tmp_path)!r}), 2, trainer)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == -9 if killed else "step_000002.safetensors (File too large)" in result.stderr
+    assert latest_checkpoint(tmp_path).read_bytes() == good and len(list(tmp_path.iterdir())) == 1 + killed
+    save(tmp_path, 3, trainer)
+    assert sorted(tmp_path.iterdir()) == list(checkpoints(tmp_path).values())
+
+
+@pytest.mark.parametrize(
+    ("rule", "left"),
+    [((0,), [2, 4, 7, 999_999, 10**6]), ((1,), [10**6]), ((2, 4), [4, 999_999, 10**6]), ((1, 0, 2), [2, 10**6])],
+)
+def test_pruning(tmp_path, rule, left):
+    for name in [*(f"step_{step:06d}" for step in (2, 4, 7, 999_999, 10**6)), "step_mine"]:
+        (tmp_path / f"{name}.safetensors").touch()
+    prune_checkpoints(tmp_path, *rule)
+    assert list(checkpoints(tmp_path)) == left and (tmp_path / "step_mine.safetensors").exists()
+
+
+# Other programs' models
+
+
+@pytest.mark.parametrize(("dtype", "version", "stored_as"), [("fp32", 3, np.float32), ("bf16", 5, bfloat16)])
+def test_llmc_layout(tmp_path, dtype, version, stored_as):
+    model, path = random_model(), tmp_path / "model.bin"
+    w, kinds = model.weights, ["ln1", "qkv", "attproj", "ln2", "fc", "fcproj"]
+    blocks = [w[f"h.{layer}.{kind}{part}"] for kind in kinds for part in "wb" for layer in (0, 1)]
+    body = np.concatenate([w["wte"], np.zeros((127, 8)), w["wpe"], *blocks, w["lnfw"], w["lnfb"]], axis=None)
+    header = np.array([20240326, version, 6, 257, 2, 2, 8, 384] + [0] * 248, "<i4")
+    export_llmc(model, path, dtype)
+    assert path.read_bytes() == header.tobytes() + body.astype(stored_as).tobytes()
+    rounded = {name: tensor.astype(stored_as).astype(np.float32) for name, tensor in w.items()}
+    assert_same(load_model(str(path)), model._replace(weights=rounded))
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_folds_the_temperature_and_overwrites_nothing(tmp_path, export):
+    model = random_model(replace(CLASSIC, temperature=3.0))
+    export(model, tmp_path / "out")
+    loaded = load_model(str(tmp_path / "out"))
+    assert loaded.config == CLASSIC
+    np.testing.assert_allclose(losses(loaded), losses(model), atol=1e-5)
+    assert abs(losses(random_model()) - losses(model)).max() > 0.01
+    with pytest.raises(FileExistsError):
+        export(model, tmp_path / "out")
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"attention": "relu"}, "ReLU"), ({"rope": True}, "rotary"), ({"temperature": 1e-40}, "temp")],
+)
+def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, reason):
+    with pytest.raises(ValueError, match=reason):
+        export(random_model(replace(CLASSIC, **change)), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_huggingface_folders_as_others_save_them(tmp_path):
+    model = random_model(tokenizer=NAMED["bytes"])
+    export_huggingface(model, tmp_path, {})
+    assert_same(load_model(str(tmp_path)), model)
+    tensors = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    tensors = {name.removeprefix("transformer."): tensor.astype(bfloat16) for name, tensor in tensors.items()}
+    save_file(tensors, tmp_path / "model-00001-of-00002.safetensors")
+    extras = {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": np.ones((1, 1, 6, 6), bool)}
+    save_file(extras, tmp_path / "model-00002-of-00002.safetensors")
+    rounded = {name: tensor.astype(bfloat16).astype(np.float32) for name, tensor in model.weights.items()}
+    assert_same(load_model(str(tmp_path)), model._replace(weights=rounded))
+    save_file({"lm_head.weight": -tensors["wte.weight"]}, tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(ValueError, match="only tied weights"):
+        load_model(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "llama"},
+        {"activation_function": "gelu"},
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"n_inner": 8},
+        {"n_layer": 1},
+        {"n_layer": 3},
+        {"n_head": 3},
+        {"n_embd": 16},
+    ],
+)
+def test_a_huggingface_model_with_other_arithmetic_is_refused(tmp_path, change):
+    export_huggingface(random_model(), tmp_path, {})
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=re.escape(str(tmp_path))):
+        load_model(str(tmp_path))
+
+
+def test_another_vocabulary_of_gpt2s_size_is_not_taken_for_gpt2s(tmp_path):
+    export_huggingface(random_model(replace(CLASSIC, vocab=50257)), tmp_path, {})
+    assert load_model(str(tmp_path)).tokenizer is None
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("llmcupy_tokenizer", "unused"))
+    assert load_model(str(tmp_path)).tokenizer == NAMED["gpt2"]
+    (tmp_path / "vocab.json").write_text(json.dumps({"Ġder": 262}))
+    assert load_model(str(tmp_path)).tokenizer is None
+
+
+def test_a_bad_model_file_is_refused_by_name(tmp_path):
+    export_llmc(random_model(), path := tmp_path / "model.bin")
+    good = path.read_bytes()
+    for content, message in [
+        (b"", "empty"),
+        (good[:-4], "cut short"),
+        (good[:20], "cut short"),
+        (good[:4] + b"\1" + good[5:], "version 1"),
+        (FORMAT_1.read_bytes()[:-4], "cut short"),
+        (b"\n<!DOCTYPE html>", "HTML"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"PK\3\4", "PyTorch"),
+        (np.array([20240520, 1] + [0] * 254, "<i4").tobytes(), "shards and text go to -i"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=rf"model\.bin .*{message}"):
+            load_model(str(path))
+    for name, message in [(tmp_path, "holds no checkpoint"), (tmp_path / "gone", "does not exist")]:
+        with pytest.raises(FileNotFoundError, match=message):
+            load_model(str(name))
+
+
+@pytest.mark.parametrize("description", [*NAMED.values(), {"name": "characters", "vocab": 4, "characters": "a é\n"}])
+def test_transformers_runs_an_export(tmp_path, description):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    ours, text = load_tokenizer(description), "a é\n\n aa  é"
+    model = random_model(replace(CLASSIC, vocab=ours.vocab, temperature=3.0), description)
+    export_huggingface(model, tmp_path / "out", ours.huggingface_files())
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert theirs.encode(text) == ours.encode(text) and theirs.decode(ours.encode(text)) == text
+    assert (len(theirs), theirs.eos_token_id) == (ours.vocab, ours.end_of_text)
+    network, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), torch.tensor(IDS).long()
+    expected = torch.nn.functional.cross_entropy(network(ids[:, :-1]).logits[0], ids[0, 1:], reduction="none")
+    np.testing.assert_allclose(losses(model)[0], expected.detach().numpy(), atol=1e-5)
+    network.save_pretrained(tmp_path / "back")
+    np.testing.assert_allclose(losses(load_model(str(tmp_path / "back"))), losses(model), atol=1e-5)
+
+
+def test_openais_weights_give_llmcs_published_losses():
+    nearby = ROOT.parent / "shared/data/tinyshakespeare.txt"
+    try:
+        text = nearby.read_bytes() if nearby.exists() else fetch(nearby.name, SHAKESPEARE_SHA256, SHAKESPEARE_URL)
+        tokenizer, stored = load_tokenizer(NAMED["gpt2"]), load_model("gpt2")
+    except ConnectionError as error:
+        pytest.skip(str(error))
+    assert (stored.config, stored.tokenizer) == (Config(12, 12, 768, rope=False), NAMED["gpt2"])
+    # llm.c makes each paragraph a document, and the first 32,768 tokens validation.
+    paragraphs = text.decode().split("\n\n")
+    ids = np.array([token for paragraph in paragraphs for token in [50256, *tokenizer.encode(paragraph + "\n\n")]])
+    val, rest = (Tokens("", [in_memory("", part)], 50257) for part in np.split(ids, [32768]))
+    trainer, batches = Trainer(running(stored), 4, 64, 0.0), list(islice(validation_batches(val, 4, 64), 10))
+    scores = [trainer.losses(*batch).mean() for batch in [*batches, training_batch(rest, 0, 4, 64, 0, shuffle=False)]]
+    assert [scores[0], np.mean(scores[:10]), scores[10]] == pytest.approx([5.27001, 5.25203, 5.35619], abs=2e-5)
+    steps = [train(trainer, step, batches[0], lr=1e-4) for step in range(3)]
+    assert steps == pytest.approx([5.2700, 4.0607, 3.3201], abs=1e-4)
