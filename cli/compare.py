@@ -6,13 +6,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from .flags import CHANGEABLE, FLAGS, flag_name
+from .flags import CHANGEABLE, TRAINING, flag_name
 from .folder import read_settings
 from .plots import Record, draw_comparison, read_metrics
 from .progress import note, result
 
 # What sets a run's losses or its speed. The data counts by its fingerprint, so the same tokens may lie anywhere.
-COMPARED = [name for name in FLAGS if name not in {*CHANGEABLE, "seed"}] + ["steps", "batch", "dtype", "kernels"]
+COMPARED = [name for name in TRAINING if name not in {*CHANGEABLE.split(), "seed", "val_batches", "val_tokens"}]
+COMPARED += ["steps", "batch", "kernels"]
 
 
 @dataclass

@@ -29,6 +29,7 @@ SWITCH = ranged(int, "0 or 1", lambda n: n in (0, 1))
 COUNT = ranged(int, "a whole number from 1", lambda n: 1 <= n < 2**63)
 WHOLE = ranged(int, "a whole number from 0", lambda n: 0 <= n < 2**63)
 WHOLE_OR_ALL = ranged(int, "-1 or a whole number from 0", lambda n: -1 <= n < 2**63)
+COUNT_OR_ALL = ranged(int, "-1 or a whole number from 1", lambda n: n == -1 or 1 <= n < 2**63)
 POSITIVE = ranged(float, "a finite number above 0", lambda x: 0 < x < math.inf)
 FROM_ZERO = ranged(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = ranged(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
@@ -44,8 +45,8 @@ def flag(short: str, parse: Parser | None, default: Any, description: str) -> An
 class Settings:
     """A field's name is its long flag. None means that the value follows from the model, the data or other flags."""
 
-    model: str = flag("-e", PATH, "d12", "d6, d12, ... for a new model; or a run, llm.c .bin, gpt2 or Hugging Face folder")
-    layers: int = flag("", COUNT, None, "layers of a new model")
+    model: str = flag("-e", PATH, "d12", "d6, d12, ... (new), or a run, llm.c .bin, gpt2 or Hugging Face folder")
+    layers: int = flag("", ranged(int, "from 1 to 1000", range(1, 1001).__contains__), None, "layers of a new model")
     heads: int = flag("", COUNT, None, "attention heads of a new model")
     width: int = flag("", COUNT, None, "width of a new model")
     relu: int = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
@@ -71,7 +72,7 @@ class Settings:
     weight_decay: float = flag("-c", FROM_ZERO, 0.0, "weight decay")
 
     val_every: int = flag("-v", WHOLE, 20, "validate every N steps; 0 is off")
-    val_batches: int = flag("-m", ranged(WHOLE_OR_ALL, "-1 or at least 1", bool), 20, "validate on N batches; -1 is all")
+    val_batches: int = flag("-m", COUNT_OR_ALL, 20, "validate on N batches; -1 is all")
     val_tokens: int = flag("", COUNT, None, "validate on N tokens, whatever -b is")
     sample_every: int = flag("-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only")
     sample_tokens: int = flag("-g", WHOLE, 64, "tokens per sample")
@@ -101,16 +102,15 @@ class Settings:
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
 TRAINING = [name for name in FLAGS if name not in ("hellaswag", "format")]
 # These may differ when a run is resumed. All others decide its losses; data is checked by content, not by name.
-CHANGEABLE = """train_data val_data tokenizer batch steps val_every val_batches val_tokens sample_every sample_tokens prompt
-    sample_temperature top_k top_p output checkpoint_every keep keep_every save resume tensorboard device dtype kernels
-    profile hellaswag format""".split()  # noqa: SIM905
+CHANGEABLE = """train_data val_data batch steps val_every sample_every sample_tokens prompt sample_temperature
+    top_k top_p output checkpoint_every keep keep_every save resume tensorboard device dtype kernels profile"""
 LOADING = "relu temperature relu_alpha rope tokenizer device dtype kernels"
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(TRAINING)),
     "prepare": ("Turn text files, folders and JSON Lines into token shards", "paths output", "tokenizer"),
     "sample": ("Continue a prompt", "model", f"prompt sample_tokens sample_temperature top_k top_p seed {LOADING}"),
     "eval": ("Score a model", "model", f"val_data hellaswag batch seq val_batches val_tokens {LOADING}"),
-    "export": ("Write a model for transformers or llm.c", "model format output", ""),
+    "export": ("Write a model for transformers or llm.c", "model format output", "dtype"),
     "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
 }
 LLMC_ONLY = {

@@ -1,9 +1,9 @@
 """A run's folder: its lock, settings, logs and plot."""
 
 import json
+import math
 import os
-import subprocess
-import sys
+import shlex
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from . import plots
 from .plots import Record, read_metrics
+from .progress import Progress, note, result
 
 FILES = ["settings.json", "main.log", "metrics.jsonl"]
 
@@ -40,26 +41,27 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def llmc_line(record: Record) -> str:
-    line = "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}\n" if "loss" in record else "s:{step} tel:{val_loss:.4f}\n"
-    return line.format_map(record)
+    line = "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}" if "loss" in record else "s:{step} tel:{val_loss:.4f}"
+    return line.format_map(record) + "\n"
 
 
 class RunFolder(ExitStack):
     """Locked from `claim` to the end of the `with`. Only rank 0 claims it; on other ranks nothing is written."""
 
-    path: Path
-    writing = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.writing, self.best = False, (math.inf, 0)  # the lowest validation loss, and its step
+        self.queue: list[Record] = []
 
     def claim(self, output: str | None, resume: bool) -> None:
+        if resume and not output:
+            raise ValueError("-y 1 needs -o, the folder of the run to go on with")
+        output = output or os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + str(os.getpid()))
+        self.path = Path(output)
         try:
-            if output is None:
-                Path("runs").mkdir(exist_ok=True)
-                output = os.path.relpath(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
+            if not self.path.exists():
+                self.path.mkdir(parents=True, exist_ok=True)
                 self.callback(self.remove_if_unused)
-            elif not os.path.exists(output):
-                os.makedirs(output, exist_ok=True)
-                self.callback(self.remove_if_unused)
-            self.path = Path(output)
             tempfile.TemporaryFile(dir=output).close()
             self.enter_context(FileLock(self.path / ".lock", blocking=False))
         except Timeout:
@@ -67,7 +69,7 @@ class RunFolder(ExitStack):
             raise ValueError(f"another run is using {output}: wait for it to end, or choose another -o") from None
         except OSError as error:
             self.pop_all()
-            raise ValueError(f"cannot write to {output or 'runs'} ({error.strerror}): choose another -o") from None
+            raise ValueError(f"cannot write to {output} ({error.strerror}): choose another -o") from None
         if self.holds_run() and not resume:
             raise ValueError(f"{output} already holds a run: add -y 1 to go on with it, or choose another -o")
 
@@ -80,45 +82,69 @@ class RunFolder(ExitStack):
                 (self.path / ".lock").unlink(missing_ok=True)
                 self.path.rmdir()
 
-    def begin(self, stored: dict[str, Any], history: list[Record], tensorboard: bool) -> None:
-        """Start the logs from `history`, which leaves out whatever a killed run logged after its last checkpoint."""
+    def stored(self) -> dict[str, Any] | None:
+        return read_settings(self.path) if self.holds_run() else None
+
+    def reached(self, step: int) -> bool:
+        return any(record["step"] == step for record in read_metrics(self.path))
+
+    def begin(self, stored: dict[str, Any], start: int | None) -> None:
+        """Cut the logs back to the checkpoint of step `start`, if any, which holds that step's validation."""
+        records = [] if start is None else read_metrics(self.path)
+        history = [record for record in records if record["step"] < (start or 0) + ("val_loss" in record)]
+        self.best = min(
+            [self.best, *((record["val_loss"], record["step"]) for record in history if "val_loss" in record)]
+        )
         replace_text(self.path / "settings.json", json.dumps(stored, indent=2) + "\n")
         replace_text(self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history))
         replace_text(self.path / "main.log", "".join(map(llmc_line, history)))
         self.logs = [self.enter_context((self.path / name).open("a", buffering=1, newline="\n")) for name in FILES[1:]]
-        self.board = None
-        if tensorboard:
+        self.flags, self.board = stored["flags"], None
+        if self.flags["tensorboard"]:
             from tensorboardX import SummaryWriter
 
-            first = max((record["step"] + 1 for record in history if "loss" in record), default=0)
-            self.board = self.enter_context(SummaryWriter(str(self.path / "tensorboard"), purge_step=first))
-        # A session of its own keeps Ctrl-C from it; it ends when its input closes, even if this process is killed.
-        command = [sys.executable, plots.__file__, str(self.path)]
-        self.plotter = self.enter_context(subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True))
-        self.callback(self.redraw)
+            # purge_step hides what a killed run wrote from there on, so that step's validation is written again.
+            self.board = self.enter_context(SummaryWriter(str(self.path / "tensorboard"), purge_step=start or 0))
+            if history and history[-1]["step"] == start:
+                self.board.add_scalar("val_loss", history[-1]["val_loss"], start)
+        self.plotter = self.enter_context(plots.live(self.path))
+        note(f"{'folder':<11}{self.path}" + ("" if start is None else f", going on from step {start:,}"))
+        self.progress = Progress(start or 0, self.flags["steps"])
+        self.callback(self.progress.bar.close)
         self.writing = True
 
-    def history(self, step: int) -> list[Record]:
-        """What had been logged when the checkpoint of `step` was written: validation comes before it, training after."""
-        return [record for record in read_metrics(self.path) if record["step"] < step + ("val_loss" in record)]
+    def add(self, **record: float) -> None:
+        """Only queues, as the GPU is idle at that moment."""
+        if self.writing:
+            self.queue.append(record)
 
-    def log(self, record: Record) -> None:
-        if not self.writing:
-            return
-        self.logs[0].write(llmc_line(record))
-        self.logs[1].write(json.dumps(record) + "\n")
-        if self.board:
+    def flush(self) -> None:
+        while self.queue:
+            record = self.queue.pop(0)
+            self.logs[0].write(llmc_line(record))
+            self.logs[1].write(json.dumps(record) + "\n")
             for name in record.keys() - {"step"}:
-                self.board.add_scalar(name, record[name], record["step"])
-        if "val_loss" in record:
-            self.redraw()
-
-    def redraw(self) -> None:
-        assert self.plotter.stdin
-        with suppress(OSError):  # a lost picture is no reason to lose the run
-            self.plotter.stdin.write(b"\n")
+                if self.board:
+                    self.board.add_scalar(name, record[name], record["step"])
+            if "loss" in record:
+                self.progress.show(record["step"], record["loss"], record["tokens_per_s"])
+            else:
+                self.best = min(self.best, (record["val_loss"], record["step"]))
+                result(f"step {record['step']}: validation loss {record['val_loss']:.4f}")
+                self.plotter()
 
     def sync(self) -> None:
         """Before a checkpoint, so that after a power cut the logs reach at least as far as it does."""
         for log in self.logs:
             os.fsync(log.fileno())
+
+    def summary(self, step: int) -> None:
+        if not self.writing:
+            return
+        self.progress.bar.close()
+        if self.best[0] < math.inf:
+            kept = f", kept in {self.path / 'best'}" if self.flags["save"] else ""
+            result(f"best validation loss {self.best[0]:.4f} at step {self.best[1]}{kept}")
+        if self.flags["save"]:
+            hint = f"; go on with -y 1 -o {shlex.quote(str(self.path))}" if step < self.flags["steps"] else ""
+            result(f"the checkpoint of step {step} is in {self.path}{hint}")

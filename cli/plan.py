@@ -1,18 +1,26 @@
 """From the flags that were given to the settings of a run: presets, resuming, and whether a batch fits."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-from .flags import CHANGEABLE, Settings, flag_name
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from .flags import CHANGEABLE, TRAINING, Settings, flag_name
 from .progress import note
 
+if TYPE_CHECKING:
+    from kernels import Backend
+
 Flags = dict[str, Any]
+MAX_STEP_TOKENS = 1 << 28
 
 # With no model named, a run is sized to show learning within a minute. A flag always wins.
 GPU_SIZE: Flags = {"model": "d6", "batch": 16, "seq": 256}
 CPU_SIZE: Flags = {"layers": 2, "heads": 2, "width": 64, "batch": 4, "seq": 64, "val_batches": 8}
-GPU_SCHEDULE: Flags = {"steps": 400, "learning_rate": 1e-3, "warmup": 40, "final_fraction": 0.1, "val_every": 50}
-CPU_SCHEDULE: Flags = {"steps": 200, "learning_rate": 5e-3, "warmup": 10, "final_fraction": 0.1, "val_every": 25}
+GPU_SCHEDULE: Flags = {"steps": 300, "learning_rate": 1e-3, "warmup": 30, "final_fraction": 0.1, "val_every": 50}
+CPU_SCHEDULE: Flags = {"steps": 300, "learning_rate": 5e-3, "warmup": 10, "final_fraction": 0.1, "val_every": 50}
 
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
@@ -24,20 +32,26 @@ def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
     return CPU_SIZE | CPU_SCHEDULE if is_text else CPU_SIZE
 
 
-def resumed(stored: Flags, given: Flags) -> Flags:
+def resumed(stored: Flags, given: Flags, step: int) -> Flags:
     for name, value in given.items():
-        if name not in CHANGEABLE and value != stored.get(name, value):
+        if name not in CHANGEABLE.split() and value != stored.get(name, value):
             flag, was = flag_name(name), stored[name]
             raise ValueError(f"{flag} {value} contradicts the run in {given['output']} ({flag} {was}): drop the flag")
+    if 0 <= given.get("steps", -1) < step:
+        raise ValueError(f"-x {given['steps']} contradicts the run in {given['output']}, at step {step}: drop the flag")
     if given.get("steps", -1) not in (-1, stored["steps"]):
         note(f"warning: -x goes from {stored['steps']} to {given['steps']}; the schedule follows the new length")
-    dropped = {"device", "dtype", "kernels"} | ({"val_tokens"} if "val_batches" in given else set())
-    return {name: value for name, value in stored.items() if name not in dropped} | given
+    return {name: value for name, value in stored.items() if name not in ("device", "dtype", "kernels")} | given
 
 
-def fit_step(settings: Settings, given: Flags, ranks: int, tokens: int) -> None:
-    """Set -d and -x, and shrink a -b or -t that the user did not choose until the data holds one step."""
-    s = settings
+def count_validation(s: Settings) -> None:
+    """From -m to --val-tokens, which stays the same when a run goes on with another -b."""
+    if s.val_tokens is None and s.val_batches > 0:
+        s.val_tokens = s.val_batches * s.batch * s.seq
+
+
+def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
+    """Set -d and -x, and shrink a -b or -t that the user did not choose until the data holds one batch."""
     if s.step_tokens is None:
         if "batch" not in given:
             s.batch = max(1, min(s.batch, (tokens - 1) // (s.seq * ranks)))
@@ -45,33 +59,62 @@ def fit_step(settings: Settings, given: Flags, ranks: int, tokens: int) -> None:
             s.seq = max(1, min(s.seq, (tokens - 1) // (s.batch * ranks)))
         s.step_tokens = s.batch * s.seq * ranks
     elif "batch" not in given:
-        s.batch = largest_batch(s, ranks, lambda batch: s.step_tokens % (batch * s.seq * ranks) == 0) or s.batch
-    if s.step_tokens % (unit := s.batch * s.seq * ranks):
-        below = s.step_tokens // unit * unit
+        s.batch = largest_batch(s, ranks, lambda batch: True) or s.batch
+    unit, shape = s.batch * s.seq * ranks, f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1)
+    if s.step_tokens % unit:
+        below, batch = s.step_tokens // unit * unit, largest_batch(s, ranks, lambda batch: True)
+        cures = [f"-d {below}"] * (below > 0) + [f"-d {below + unit}"] + [f"-b {batch}"] * (batch > 0)
+        raise ValueError(f"-d {s.step_tokens} is not a multiple of {unit} ({shape}): use {' or '.join(cures)}")
+    if tokens <= unit:
         raise ValueError(
-            f"-d {s.step_tokens} is not a multiple of {unit} (-b {s.batch} x -t {s.seq}"
-            + (f" x {ranks} ranks" * (ranks > 1) + "): use " + f"-d {below} or " * (below > 0) + f"-d {below + unit}")
+            f"{s.train_data or 'the default data'} has {tokens:,} training tokens, and one batch ({shape}) needs "
+            f"{unit + 1:,}: lower -b or -t, or give -i more data"
         )
-    if tokens <= s.batch * s.seq * ranks:
-        raise ValueError(
-            f"{s.train_data or 'the default data'} has {tokens:,} training tokens, and one batch needs {unit + 1:,}: "
-            "lower -b or -t, or give -i more data"
-        )
+    if s.step_tokens > MAX_STEP_TOKENS:
+        raise ValueError(f"-d is at most {MAX_STEP_TOKENS}, as a step's tokens are loaded at once: lower it")
     if s.steps == -1:
         s.steps = max(1, (tokens - 1) // s.step_tokens)
+    count_validation(s)
 
 
-def largest_batch(settings: Settings, ranks: int, allowed: Callable[[int], bool]) -> int:
-    return next((batch for batch in range(min(settings.batch, 4096), 0, -1) if allowed(batch)), 0)
+def largest_batch(s: Settings, ranks: int, fits: Callable[[int], bool]) -> int:
+    """Up to -b, and dividing the step; 0 if there is none."""
+    sizes = range(min(s.batch, 4096), 0, -1)
+    return next((batch for batch in sizes if (s.step_tokens or 0) % (batch * s.seq * ranks) == 0 and fits(batch)), 0)
 
 
-def require_memory(settings: Settings, needed: Callable[[int], int], free: int, where: str) -> None:
-    if needed(settings.batch) <= free:
-        return
-    sequences = (settings.step_tokens or 0) // settings.seq
-    batch = largest_batch(settings, 1, lambda batch: sequences % batch == 0 and needed(batch) <= free)
-    cure = f"-b {batch} fits" + f" (with -d {settings.step_tokens} a step stays the same)" * (sequences > 0)
-    raise ValueError(
-        f"-b {settings.batch} -t {settings.seq} needs {needed(settings.batch) / 2**30:,.1f} GiB of {where} memory and "
-        f"{free / 2**30:,.1f} GiB is free: {cure if batch else 'not even -b 1 fits, so lower -t or the size of the model'}"
-    )
+def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, ranks: int = 1) -> None:
+    free, where = ops.memory()[0], "GPU" if ops.is_gpu else "host"
+    if needed(s.batch) > free:
+        cure = "not even -b 1 fits, so lower -t or the size of the model"
+        if batch := largest_batch(s, ranks, lambda batch: needed(batch) <= free):
+            cure = f"-b {batch} fits" + f" (add -d {s.step_tokens} to keep the size of a step)" * bool(s.step_tokens)
+        sizes = f"{needed(s.batch) / 2**30:,.1f} GiB of {where} memory and {free / 2**30:,.1f} GiB is free"
+        raise ValueError(f"-b {s.batch} -t {s.seq} needs {sizes}: {cure}")
+
+
+def to_store(s: Settings, before: Flags | None, data: dict[str, str], **facts: str) -> Flags:
+    """What settings.json and each checkpoint record. `data` holds fingerprints, which a resumed run must match."""
+    for split, flag in [("train", "-i"), ("val", "-j")]:
+        if before and before["data"][split] != data[split]:
+            raise ValueError(
+                f"{flag} gives other tokens than the run in {s.output} had: name its own data, or a new -o"
+            )
+    if s.tensorboard and not find_spec("tensorboardX"):
+        raise ValueError("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
+    flags = {name: getattr(s, name) for name in TRAINING}
+    paths = {
+        name: os.path.abspath(os.path.expanduser(flags[name])) for name in ("train_data", "val_data") if flags[name]
+    }
+    return {"flags": flags | paths, "data": data, **facts}
+
+
+def describe(s: Settings, ranks: int, tokens: int) -> dict[str, str]:
+    parts = f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1)
+    if (micro_batches := s.step_tokens // (s.batch * s.seq * ranks)) > 1:
+        parts += f" x {micro_batches} micro-batches"
+    return {
+        "steps": f"{s.steps:,} of {s.step_tokens:,} tokens ({parts}): {s.steps * s.step_tokens / tokens:.2f} epochs",
+        "optimizer": f"AdamW, learning rate {s.learning_rate:g}, warm-up {s.warmup}, {s.schedule} to "
+        f"{s.learning_rate * s.final_fraction:g}, weight decay {s.weight_decay:g}; seed {s.seed}",
+    }

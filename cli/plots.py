@@ -2,8 +2,10 @@
 
 import json
 import os
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,23 @@ def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
     for text in panels[0].legend().get_texts():
         text.set_parse_math(False)  # a $ in a file name is not TeX
     figure.savefig(path)
+
+
+@contextmanager
+def live(folder: Path) -> Iterator[Callable[[], None]]:
+    """A function that has loss.png redrawn. The process that draws ends with its input, even if this one is killed."""
+
+    def redraw() -> None:
+        assert process.stdin
+        with suppress(OSError):  # a lost picture is no reason to lose the run
+            process.stdin.write(b"\n")
+
+    command = [sys.executable, __file__, str(folder)]
+    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True) as process:  # no Ctrl-C
+        try:
+            yield redraw
+        finally:
+            redraw()
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Ranks:
             while not (together := barrier.Test()) and time.monotonic() < deadline:
                 time.sleep(0.01)
         if self.rank == 0 or not together:
-            print("error: " + ("" if together else f"rank {self.rank}: ") + message, file=sys.stderr, flush=True)
+            print(message if together else f"rank {self.rank}: {message}", file=sys.stderr, flush=True)
         if not together:
             time.sleep(0.2)  # lets the launcher pass the message on
             self.comm.Abort(status)

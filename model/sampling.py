@@ -42,14 +42,14 @@ class Sampler:
         choice = first_past(weights, self.random.random() * weights.sum())
         return choice if tokens is None else int(tokens[choice])
 
-    def generate(self, decoder: Decoder, context: int, prompt: Sequence[int], count: int) -> Iterator[int]:
+    def generate(self, decoder: Decoder, prompt: Sequence[int], count: int) -> Iterator[int]:
         """A full cache starts again from the newer half of the text: positions are baked into its keys."""
-        text, unseen = list(prompt), min(len(prompt), context)
+        text, unseen = list(prompt), min(len(prompt), decoder.capacity)
         decoder.reset()
         for _ in range(count):
-            if decoder.length + unseen > context:
+            if decoder.length + unseen > decoder.capacity:
                 decoder.reset()
-                unseen = (context + 1) // 2
+                unseen = (decoder.capacity + 1) // 2
             text.append(self.pick(decoder.feed(text[-unseen:])))
             unseen = 1
             yield text[-1]
