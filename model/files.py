@@ -96,6 +96,13 @@ class TensorFile:
         return np.asarray(self.file.get_tensor(name), np.float32)
 
 
+def classic_config(path: Path, layers: int, heads: int, width: int, vocab: int, context: int) -> Config:
+    try:
+        return Config(layers, heads, width, vocab, context, rope=False)
+    except ValueError as error:
+        raise ValueError(f"{path} has sizes that cannot run here: {error}") from None
+
+
 def classic_weights(model: StoredModel, target: str) -> Weights:
     """The weights for a program that only knows GPT-2, refusing a model that it would silently run wrong."""
     config = model.config

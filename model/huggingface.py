@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .config import Config
 from .files import (
     GPT2_TOKENIZER,
     GPT2_VOCABS,
     Description,
     StoredModel,
     TensorFile,
+    classic_config,
     classic_weights,
     safetensors_parts,
     write_whole,
@@ -79,12 +79,14 @@ def load_huggingface(folder: Path) -> StoredModel:
     for key, allowed in REQUIRED.items():
         if settings.get(key, allowed[0]) not in allowed:
             raise ValueError(f"{folder} has {key} = {settings[key]}; only plain GPT-2, with {allowed[0]}, runs here")
-    layers, heads, width, vocab, context = (settings.get(key, default) for key, default in SIZES.items())
-    config = Config(layers, heads, width, vocab, context, rope=False)
-    if settings.get("n_inner") not in (None, 4 * width):
-        raise ValueError(f"{folder} has n_inner = {settings['n_inner']}; only plain GPT-2, with {4 * width}, runs here")
+    config = classic_config(folder, *(settings.get(key, default) for key, default in SIZES.items()))
+    if (inner := settings.get("n_inner")) not in (None, 4 * config.width):
+        raise ValueError(f"{folder} has n_inner = {inner}; only plain GPT-2, with {4 * config.width}, runs here")
     files = [TensorFile(path) for path in sorted(folder.glob("model*.safetensors"))]
     stored = {name.removeprefix("transformer."): (file, name) for file in files for name in file.names}
+
+    if f"h.{config.layers}.ln_1.weight" in stored:
+        raise ValueError(f"{folder} holds more layers than the n_layer of its config.json; correct that")
 
     def read(name: str, shape: tuple[int, ...]) -> Any:
         if name not in stored:
@@ -96,9 +98,9 @@ def load_huggingface(folder: Path) -> StoredModel:
         name: read(their_name(name), shape[::-1]).T.copy() if name.startswith("h.") else read(their_name(name), shape)
         for name, shape in shapes(config).items()
     }
-    if "lm_head.weight" in stored and not np.array_equal(read("lm_head.weight", (vocab, width)), weights["wte"]):
+    if "lm_head.weight" in stored and not np.array_equal(read("lm_head.weight", weights["wte"].shape), weights["wte"]):
         raise ValueError(f"{folder} has an output head apart from its embedding; only tied weights run here")
-    return StoredModel(config, weights, settings.get("llmcupy_tokenizer", folder_tokenizer(folder, vocab)))
+    return StoredModel(config, weights, settings.get("llmcupy_tokenizer", folder_tokenizer(folder, config.vocab)))
 
 
 def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[str, bytes]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from .config import Config
-from .files import GPT2_TOKENIZER, GPT2_VOCABS, StoredModel, classic_weights, first_bytes, write_whole
+from .files import GPT2_TOKENIZER, GPT2_VOCABS, StoredModel, classic_config, classic_weights, first_bytes, write_whole
 from .parameters import shapes
 
 MAGIC, HEADER_BYTES = 20240326, 1024
@@ -36,7 +36,7 @@ def load_llmc(path: Path) -> StoredModel:
     count = width * (padded_vocab + context + layers * (12 * width + 13) + 2)
     if size != (expected := HEADER_BYTES + count * dtype.itemsize) or min(header) < 1 or padded_vocab < vocab:
         raise ValueError(f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; download it again")
-    config = Config(layers, heads, width, vocab, context, rope=False)
+    config = classic_config(path, layers, heads, width, vocab, context)
     with path.open("rb") as file:
         file.seek(HEADER_BYTES)
         weights = {
