@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+HUB_REPOSITORY = "openai-community/gpt2"
 TIMEOUT = 5  # seconds of silence before a host counts as unreachable
 
 
@@ -20,9 +21,12 @@ def from_url(url: str) -> bytes:
 
 
 def from_hub(name: str) -> bytes:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
-    return Path(hf_hub_download("openai-community/gpt2", name, etag_timeout=TIMEOUT)).read_bytes()
+    if not isinstance(path := try_to_load_from_cache(HUB_REPOSITORY, name), str):
+        get_hf_file_metadata(hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT)  # offline, a download retries for long
+        path = hf_hub_download(HUB_REPOSITORY, name)
+    return Path(path).read_bytes()
 
 
 def fetch(name: str, sha256: str, url: str, hub: bool = False) -> bytes:

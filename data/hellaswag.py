@@ -70,7 +70,11 @@ def from_llmc(path: Path) -> Iterator[Example]:
 def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
     with open_text(path) as file:
         for where, record in json_records(path, file):
-            context, endings, label = record.get("ctx"), record.get("endings"), str(record.get("label"))
+            context, endings, label = (
+                record.get("ctx"),
+                record.get("endings"),
+                str(record.get("label")).removesuffix(".0"),
+            )
             if not isinstance(endings, list) or not all(isinstance(text, str) for text in [context, *endings]):
                 raise ValueError(f'{where} needs a text under "ctx" and a list of texts under "endings"')
             if label not in map(str, range(len(endings))):

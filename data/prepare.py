@@ -30,10 +30,13 @@ def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
         while len(part):
             index, filled = divmod(total, SHARD_TOKENS)
             ids, part = part[: SHARD_TOKENS - filled], part[SHARD_TOKENS - filled :]
-            with (folder / f"{split}_{index:06d}.bin").open("r+b" if filled else "wb") as file:
-                file.write(shard_header(filled + len(ids)))
-                file.seek(0, os.SEEK_END)
-                file.write(ids.tobytes())
+            try:
+                with (folder / f"{split}_{index:06d}.bin").open("r+b" if filled else "wb") as file:
+                    file.write(shard_header(filled + len(ids)))
+                    file.seek(0, os.SEEK_END)
+                    file.write(ids.tobytes())
+            except OSError as error:
+                raise OSError(f"cannot write to {folder.parent} ({error.strerror}); make room, or change -o") from None
             total += len(ids)
     return total
 

@@ -37,10 +37,10 @@ def save_checkpoint(
     return path
 
 
-def prune_checkpoints(folder: Path, keep: int, keep_every: int = 0, best: int | None = None) -> None:
-    """Leave the last `keep` (0: all), those at multiples of `keep_every`, and the one of step `best`."""
+def prune_checkpoints(folder: Path, keep: int, keep_every: int = 0) -> None:
+    """Leave the last `keep` (0: all), and those at multiples of `keep_every`."""
     for step, path in list(checkpoints(folder).items())[:-keep]:
-        if step != best and not (keep_every and step % keep_every == 0):
+        if not keep_every or step % keep_every:
             path.unlink()
 
 

@@ -49,13 +49,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     repository = f"openai-community/{name}"
     try:
         for file in ("config.json", "model.safetensors"):
-            cached = try_to_load_from_cache(repository, file)  # these models do not change: no need to ask again
-            path = cached if isinstance(cached, str) else hf_hub_download(repository, file)
+            if not isinstance(path := try_to_load_from_cache(repository, file), str):  # these models never change
+                get_hf_file_metadata(hf_hub_url(repository, file), timeout=10)  # offline, a download retries for long
+                path = hf_hub_download(repository, file)
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         cause = str(error).strip().partition("\n")[0]
         raise ConnectionError(f"cannot download {repository} ({cause}); connect, or give -e a local copy") from None

@@ -1,5 +1,6 @@
 """Checkpoints, llm.c and Hugging Face models, in and out; and the losses that llm.c publishes for OpenAI's GPT-2."""
 
+import importlib.util
 import json
 import re
 import subprocess
@@ -125,7 +126,7 @@ save(Path({str(tmp_path)!r}), 2, trainer)
 
 @pytest.mark.parametrize(
     ("rule", "left"),
-    [((0,), [2, 4, 7, 999_999, 10**6]), ((1,), [10**6]), ((2, 4), [4, 999_999, 10**6]), ((1, 0, 2), [2, 10**6])],
+    [((0,), [2, 4, 7, 999_999, 10**6]), ((1,), [10**6]), ((2, 4), [4, 999_999, 10**6])],
 )
 def test_pruning(tmp_path, rule, left):
     for name in [*(f"step_{step:06d}" for step in (2, 4, 7, 999_999, 10**6)), "step_mine"]:
@@ -243,20 +244,36 @@ def test_a_bad_model_file_is_refused_by_name(tmp_path):
             load_model(str(name))
 
 
-@pytest.mark.parametrize("description", [*NAMED.values(), {"name": "characters", "vocab": 4, "characters": "a é\n"}])
-def test_transformers_runs_an_export(tmp_path, description):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    ours, text = load_tokenizer(description), "a é\n\n aa  é"
-    model = random_model(replace(CLASSIC, vocab=ours.vocab, temperature=3.0), description)
-    export_huggingface(model, tmp_path / "out", ours.huggingface_files())
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert theirs.encode(text) == ours.encode(text) and theirs.decode(ours.encode(text)) == text
-    assert (len(theirs), theirs.eos_token_id) == (ours.vocab, ours.end_of_text)
-    network, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), torch.tensor(IDS).long()
-    expected = torch.nn.functional.cross_entropy(network(ids[:, :-1]).logits[0], ids[0, 1:], reduction="none")
-    np.testing.assert_allclose(losses(model)[0], expected.detach().numpy(), atol=1e-5)
-    network.save_pretrained(tmp_path / "back")
-    np.testing.assert_allclose(losses(load_model(str(tmp_path / "back"))), losses(model), atol=1e-5)
+IN_TRANSFORMERS = """
+import json, sys, torch, transformers
+text, ids, folders = json.loads(sys.argv[1])
+ids = torch.tensor(ids)
+for folder in folders:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    losses = torch.nn.functional.cross_entropy(network(ids[:, :-1]).logits[0], ids[0, 1:], reduction="none")
+    tokens = tokenizer.encode(text)
+    print(json.dumps([losses.tolist(), tokens, tokenizer.decode(tokens), len(tokenizer), tokenizer.eos_token_id]))
+    network.save_pretrained(folder + "-back")
+"""
+
+
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["torch", "transformers"])), reason="needs transformers")
+def test_transformers_runs_an_export(tmp_path):
+    text, models = "a é\n\n aa  é", {}
+    for description in [None, NAMED["bytes"], {"name": "characters", "characters": "a é\n"}]:
+        ours = load_tokenizer(description)
+        models[ours.name] = ours, random_model(replace(CLASSIC, vocab=ours.vocab, temperature=3.0), ours.describe())
+    for name, (ours, model) in models.items():
+        export_huggingface(model, tmp_path / name, ours.huggingface_files())
+    # In a process of its own, away from the clone: transformers imports another package called `kernels`.
+    command = [sys.executable, "-I", "-c", IN_TRANSFORMERS, json.dumps([text, IDS.tolist(), list(models)])]
+    lines = subprocess.check_output(command, cwd=tmp_path).splitlines()
+    for line, (name, (ours, model)) in zip(lines, models.items(), strict=True):
+        their_losses, *their_tokenizer = json.loads(line)
+        assert their_tokenizer == [ours.encode(text), text, ours.vocab, ours.end_of_text]
+        np.testing.assert_allclose(losses(model)[0], their_losses, atol=1e-5)
+        np.testing.assert_allclose(losses(load_model(str(tmp_path / f"{name}-back"))), losses(model), atol=1e-5)
 
 
 def test_openais_weights_give_llmcs_published_losses():
