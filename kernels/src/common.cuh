@@ -1,0 +1,113 @@
+// What every kernel uses: the 16-bit types, wide loads and stores, and sums across a warp or block.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INF __uint_as_float(0x7f800000)
+
+#include "ptx.cuh"
+
+constexpr float LOG2E = 1.4426950408889634f;
+
+template <class T>
+constexpr T ceil_div(T count, int size) { return (count + size - 1) / size; }
+
+// Two bf16 in a word, the first in the low half.
+INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
+INLINE float high_of(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+struct bf16 {
+    u16 bits;
+    bf16() = default;
+    INLINE explicit bf16(float x) : bits(pack_bf16(x, 0)) {}
+    INLINE operator float() const { return low_of(bits); }
+};
+
+struct half {
+    u16 bits;
+    half() = default;
+    INLINE explicit half(float x) : bits(float_to_half(x)) {}
+    INLINE operator float() const { return half_to_float(bits); }
+};
+
+// N neighbours, moved by as few instructions as can be. Their address must be a multiple of their size, or of 16.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+    T at[N];
+    INLINE T& operator[](int i) { return at[i]; }
+    INLINE const T& operator[](int i) const { return at[i]; }
+};
+
+template <int BYTES> struct Word { typedef Pack<u32, BYTES / 4> type; };
+template <> struct Word<2> { typedef u16 type; };
+
+template <int N, class T>
+INLINE Pack<T, N> load(const T* from) {
+    // As words, or the compiler gives each 16-bit value a register of its own.
+    union { typename Word<sizeof(T) * N>::type words; Pack<T, N> values; } both;
+    both.words = *reinterpret_cast<const decltype(both.words)*>(from);
+    return both.values;
+}
+
+// Rounds the values to T.
+template <class T, class Wide, int N>
+INLINE void store(T* to, const Pack<Wide, N>& values) {
+    Pack<T, N> rounded;
+    UNROLL for (int i = 0; i < N; i++) rounded[i] = T(values[i]);
+    *reinterpret_cast<Pack<T, N>*>(to) = rounded;
+}
+
+template <int N>
+INLINE void store(bf16* to, const Pack<float, N>& values) {
+    if constexpr (N == 1) {
+        *to = bf16(values[0]);
+    } else {
+        Pack<u32, N / 2> pairs;
+        UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<Pack<u32, N / 2>*>(to) = pairs;
+    }
+}
+
+struct Sum {
+    template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+    INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Over each group of LANES neighbouring lanes, all of which get the result.
+template <int LANES = 32, class T, class Combine = Sum>
+INLINE T warp_reduce(T x, Combine combine = {}) {
+    UNROLL for (int step = LANES / 2; step; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+    return x;
+}
+
+// Each of N values over a block of THREADS threads, all of which get the results. The order is fixed.
+template <int THREADS, int N, class Combine = Sum>
+INLINE void block_reduce(float (&x)[N], Combine combine = {}) {
+    __shared__ float of_warp[THREADS / 32][N];
+    UNROLL for (int i = 0; i < N; i++) x[i] = warp_reduce(x[i], combine);
+    __syncthreads();  // the last call's readers
+    if (threadIdx.x % 32 == 0) {
+        UNROLL for (int i = 0; i < N; i++) of_warp[threadIdx.x / 32][i] = x[i];
+    }
+    __syncthreads();
+    UNROLL for (int i = 0; i < N; i++) {
+        x[i] = of_warp[0][i];
+        UNROLL for (int warp = 1; warp < THREADS / 32; warp++) x[i] = combine(x[i], of_warp[warp][i]);
+    }
+}
+
+template <int THREADS, class Combine = Sum>
+INLINE float block_reduce(float x, Combine combine = {}) {
+    float one[1] = {x};
+    block_reduce<THREADS>(one, combine);
+    return one[0];
+}
