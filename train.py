@@ -64,7 +64,7 @@ def train(run: Run, signals: list[Exception]) -> None:
             if saving:
                 run.save(step)
             if sampling and run.world.rank == 0:
-                run.sample()
+                run.sample_printer()()
             clock = time.perf_counter()
     if step == 0 and not run.resumed:
         run.save(step)
@@ -82,7 +82,7 @@ class Run:
 
     def __init__(self, given: plan.Flags, world: ranks.Ranks, run_folder: folder.RunFolder) -> None:
         self.world, self.folder = world, run_folder
-        latest, stored = None, None
+        latest, stored = None, None  # the folder's last checkpoint and its settings
         if world.rank == 0 and not given.get("profile"):
             run_folder.claim(given.get("output"), bool(given.get("resume")))
             latest = checkpoint.latest_checkpoint(run_folder.path)
@@ -91,6 +91,7 @@ class Run:
         saved = checkpoint.Checkpoint(latest) if latest else None
         self.resumed, self.start = bool(saved), saved.step if saved else 0
 
+        # A flag wins over the run that is resumed, which wins over a preset.
         chosen = plan.resumed(stored["flags"], given, self.start) if stored else given
         s = flags.Settings(**chosen)
         is_gpu = s.device == "cuda" or (s.device == "auto" and gpu_count() > 0)
@@ -107,26 +108,12 @@ class Run:
         s.tokenizer = data.tokenizer["name"] if data.tokenizer else None
 
         ops = backend(s, config, world.local_rank)
-        scored = min(len(data.val) - 1, s.val_tokens or len(data.val)) if data.val else 0
-        identity = {"train": data.train.fingerprint, "val": f"{data.val.fingerprint}:{scored}" if data.val else ""}
-        self.stored = plan.to_store(s, stored, identity, attention=config.formula, hardware=ops.description)
-        count = parameters.layout(config)[1]
+        self.stored = plan.to_store(s, stored, data, world) | {"attention": config.formula, "hardware": ops.description}
         keeps_best = bool(s.save and s.val_every and data.val and world.rank == 0)
-        extra = keeps_best * count * ops.dtype.itemsize
-        plan.require_memory(
-            s, lambda batch: optimizer.training_bytes(config, ops, batch, s.seq) + extra, ops, world.size
-        )
-        progress.show_settings(
-            model=f"{config.layers} layers, {config.heads} heads, width {config.width}, vocabulary {config.vocab:,}: "
-            f"{sum(map(math.prod, parameters.shapes(config).values())):,} parameters"
-            + f" from {s.model}"
-            * bool(loaded and not saved),
-            attention=f"{config.formula}, {'rotary' if config.rope else 'learned'} positions",
-            data=f"{data.train.name}: {len(data.train):,} tokens; "
-            + (f"validating on {scored:,}" if data.val and s.val_every else "no validation (it needs -j and -v)"),
-            **plan.describe(s, world.size, len(data.train)),
-            device=ops.description,
-        )
+        size = sum(map(math.prod, parameters.shapes(config).values()))
+        best_bytes = keeps_best * size * ops.dtype.itemsize
+        plan.require_memory(s, lambda b: optimizer.training_bytes(config, ops, b, s.seq) + best_bytes, ops, world.size)
+        plan.show(s, config, size, data, ops.description, world.size)
 
         model = gpt2.GPT2(config, ops, loaded.weights if loaded else parameters.initial_weights(config, s.seed))
         across_ranks = collective.gradient_sum(ops, world.comm) if world.comm else None
@@ -136,9 +123,9 @@ class Run:
         # The weights that validation scored wait on the device, and reach the disk only along with a checkpoint.
         self.best = parameters.Parameters(config, ops, ops.dtype) if keeps_best else None
         self.unsaved_best: int | None = None
-        self.writer = cache(lambda: text_writer(s, model, data.tokenizer, optional=True))
+        self.sample_printer = cache(lambda: sample_printer(s, model, data.tokenizer, optional=True))
         if s.prompt:
-            self.writer()  # a prompt that cannot be encoded shows now, not at the end
+            self.sample_printer()  # a prompt that cannot be encoded shows now, not at the end
 
     def batch(self, step: int) -> loader.Batch:
         """This rank's slice of the step's sequences."""
@@ -170,10 +157,9 @@ class Run:
         if s.save and self.world.rank == 0:
             self.folder.sync()
             self.save_best()
-            facts = trainer.model.config, self.data.tokenizer, self.stored | {"position": step * s.step_tokens // s.seq}
-            checkpoint.save_checkpoint(
-                self.folder.path, step, *facts, weights=trainer.model.master, m=trainer.m, v=trainer.v
-            )
+            groups = {"weights": trainer.model.master, "m": trainer.m, "v": trainer.v}
+            facts = trainer.model.config, self.data.tokenizer, self.stored  # the step and these fix the data's position
+            checkpoint.save_checkpoint(self.folder.path, step, *facts, **groups)
             checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every)
 
     def save_best(self) -> None:
@@ -183,9 +169,6 @@ class Run:
             for path in set(checkpoint.checkpoints(place).values()) - {newest}:
                 path.unlink()
             self.unsaved_best = None
-
-    def sample(self) -> None:
-        self.writer()()
 
 
 def mean_loss(scorer: gpt2.Scorer, tokens: shards.Tokens, s: flags.Settings, world: ranks.Ranks) -> tuple[float, int]:
@@ -199,22 +182,17 @@ def mean_loss(scorer: gpt2.Scorer, tokens: shards.Tokens, s: flags.Settings, wor
 
 def with_attention(config: Config, s: flags.Settings) -> Config:
     """What the flags leave open stays as it is, except that another attention brings its own temperature."""
-    attention = config.attention if s.relu is None else ["softmax", "relu"][s.relu]
-    temperature = s.temperature or (
-        config.temperature if attention == config.attention else DEFAULT_TEMPERATURE[attention]
-    )
-    alpha, rope = (
-        config.alpha if s.relu_alpha is None else s.relu_alpha,
-        config.rope if s.rope is None else bool(s.rope),
-    )
-    return replace(config, attention=attention, temperature=temperature, alpha=alpha, rope=rope)
+    if s.relu is not None and (attention := ["softmax", "relu"][s.relu]) != config.attention:
+        config = replace(config, attention=attention, temperature=DEFAULT_TEMPERATURE[attention])
+    alpha = config.alpha if s.relu_alpha is None else s.relu_alpha
+    rope = config.rope if s.rope is None else bool(s.rope)
+    return replace(config, temperature=s.temperature or config.temperature, alpha=alpha, rope=rope)
 
 
 def new_config(s: flags.Settings, vocab: int) -> Config:
     layers, heads, width = named_size(s.model) or (0, 0, 0)
     heads = s.heads or (max(s.width // 64, 1) if s.width else heads)
-    plain = Config(s.layers or layers, heads, s.width or width, vocab, s.seq, rope=s.rope != 0)
-    return with_attention(plain, s)
+    return with_attention(Config(s.layers or layers, heads, s.width or width, vocab, s.seq, rope=s.rope != 0), s)
 
 
 def with_context(config: Config, seq: int) -> Config:
@@ -248,7 +226,7 @@ def backend(s: flags.Settings, config: Config, local_rank: int = 0) -> Backend:
     return ops
 
 
-def text_writer(
+def sample_printer(
     s: flags.Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
 ) -> Callable[[], float]:
     """A function that prints a sample and returns its tokens/s. Without a tokenizer, prompt and sample are ids."""
@@ -291,7 +269,7 @@ def train_command(given: plan.Flags, world: ranks.Ranks) -> None:
 def sample_command(given: plan.Flags) -> None:
     s = flags.Settings(**given)
     config, weights, description = open_model(s)
-    tokens_per_s = text_writer(s, gpt2.GPT2(config, backend(s, config), weights), description)()
+    tokens_per_s = sample_printer(s, gpt2.GPT2(config, backend(s, config), weights), description)()
     if tokens_per_s:
         progress.note(f"{tokens_per_s:,.0f} tokens/s")
 

@@ -108,7 +108,7 @@ class RunFolder(ExitStack):
             if history and history[-1]["step"] == start:
                 self.board.add_scalar("val_loss", history[-1]["val_loss"], start)
         self.plotter = self.enter_context(plots.live(self.path))
-        note(f"{'folder':<11}{self.path}" + ("" if start is None else f", going on from step {start:,}"))
+        note(f"folder     {self.path}" + ("" if start is None else f", going on from step {start:,}"))
         self.progress = Progress(start or 0, self.flags["steps"])
         self.callback(self.progress.bar.close)
         self.writing = True

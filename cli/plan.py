@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from .flags import CHANGEABLE, TRAINING, Settings, flag_name
 from .progress import note
+from .ranks import Ranks
 
 if TYPE_CHECKING:
+    from data.dataset import Data
     from kernels import Backend
+    from model.config import Config
 
 Flags = dict[str, Any]
 MAX_STEP_TOKENS = 1 << 28
@@ -93,28 +96,38 @@ def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, rank
         raise ValueError(f"-b {s.batch} -t {s.seq} needs {sizes}: {cure}")
 
 
-def to_store(s: Settings, before: Flags | None, data: dict[str, str], **facts: str) -> Flags:
-    """What settings.json and each checkpoint record. `data` holds fingerprints, which a resumed run must match."""
+def scored_tokens(s: Settings, data: Data) -> int:
+    return min(len(data.val) - 1, s.val_tokens or len(data.val)) if data.val else 0
+
+
+def to_store(s: Settings, before: Flags | None, data: Data, world: Ranks) -> Flags:
+    """What settings.json and each checkpoint record. The data goes by fingerprint, so it may move."""
+    prints = {
+        "train": data.train.fingerprint,
+        "val": f"{data.val.fingerprint}:{scored_tokens(s, data)}" if data.val else "",
+    }
     for split, flag in [("train", "-i"), ("val", "-j")]:
-        if before and before["data"][split] != data[split]:
-            raise ValueError(
-                f"{flag} gives other tokens than the run in {s.output} had: name its own data, or a new -o"
-            )
+        if len(set(world.gather(prints[split]))) > 1:
+            raise ValueError(f"{flag} gives the ranks different tokens: put the same files on every node")
+        if before and before["data"][split] != prints[split]:
+            raise ValueError(f"{flag} gives other tokens than the run in {s.output} had: name its data, or a new -o")
     if s.tensorboard and not find_spec("tensorboardX"):
         raise ValueError("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
     flags = {name: getattr(s, name) for name in TRAINING}
-    paths = {
-        name: os.path.abspath(os.path.expanduser(flags[name])) for name in ("train_data", "val_data") if flags[name]
-    }
-    return {"flags": flags | paths, "data": data, **facts}
+    for name in ("train_data", "val_data"):
+        flags[name] = flags[name] and os.path.abspath(os.path.expanduser(flags[name]))
+    return {"flags": flags, "data": prints}
 
 
-def describe(s: Settings, ranks: int, tokens: int) -> dict[str, str]:
+def show(s: Settings, config: Config, size: int, data: Data, device: str, ranks: int) -> None:
     parts = f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1)
     if (micro_batches := s.step_tokens // (s.batch * s.seq * ranks)) > 1:
         parts += f" x {micro_batches} micro-batches"
-    return {
-        "steps": f"{s.steps:,} of {s.step_tokens:,} tokens ({parts}): {s.steps * s.step_tokens / tokens:.2f} epochs",
-        "optimizer": f"AdamW, learning rate {s.learning_rate:g}, warm-up {s.warmup}, {s.schedule} to "
-        f"{s.learning_rate * s.final_fraction:g}, weight decay {s.weight_decay:g}; seed {s.seed}",
-    }
+    validation = f"validating on {scored_tokens(s, data):,}" if data.val else "no validation without -j"
+    note(f"""\
+model      {s.layers} layers, {s.heads} heads, width {s.width}, vocabulary {config.vocab:,}: {size:,} parameters
+attention  {config.formula}, {"rotary" if s.rope else "learned"} positions
+data       {data.train.name}: {len(data.train):,} tokens; {validation if s.val_every else "no validation"}
+steps      {s.steps:,} of {s.step_tokens:,} tokens ({parts}): {s.steps * s.step_tokens / len(data.train):.2f} epochs
+optimizer  AdamW, -l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g} -c {s.weight_decay:g}
+device     {device}""")

@@ -46,10 +46,6 @@ def result(text: str) -> None:
         write(sys.stdout, text + "\n")
 
 
-def show_settings(**rows: str) -> None:
-    note("\n".join(f"{name:<11}{text}" for name, text in rows.items()))
-
-
 def explain(error: BaseException) -> tuple[str, int]:
     """The last words and the exit status: 2 for a user's mistake, 1 for a failed run, 128 + N after signal N."""
     if os.environ.get("LLMCUPY_TRACEBACK"):

@@ -1,0 +1,132 @@
+"""Flags, bad input, and the subcommands that join the data and the model."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cli.flags import COMMANDS, FLAGS, flag_name, parse
+
+from .running import ROOT, TINY, call, logged, refusal, workspace, write_shard  # noqa: F401
+
+
+def test_values_are_taken_as_they_are_and_the_last_flag_wins():
+    assert parse(["-b", "2", "--batch=3", "-x", "-1", "-nk", "2"]) == ("train", {"batch": 3, "steps": -1, "keep": 2})
+    for prompt in ["-h", "--", "-1 = x", "", " a\n"]:
+        assert parse(["sample", "--prompt", prompt, "-e", "run"])[1] == {"prompt": prompt, "model": "run"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse([command, "-h"])
+    assert stop.value.code == 0 and COMMANDS[command][0] in capsys.readouterr().out
+
+
+def test_the_manual_has_every_flag():
+    manual = (ROOT / "docs/command-line.md").read_text()
+    assert [name for name in FLAGS if f"`{flag_name(name)}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-r 2", "recompute"),
+        ("-lg 5", "drop -lg"),
+        ("-h 1", "eval"),
+        ("-z 1", "ZeRO"),
+        ("-b4", "unknown flag -b4"),
+        ("--temp 2", "unknown flag --temp"),
+        ("-b", "-b"),
+        ("-b 0", "-b"),
+        ("-t -5", "-t"),
+        ("-l nan", "-l"),
+        ("-l -1e-3", "above 0"),
+        ("-c inf", "-c"),
+        ("-x -2", "-x"),
+        ("-m 0", "-m"),
+        ("-k step", "cosine or linear"),
+        ("--temperature 0", "--temperature"),
+        ("--layers 1000000000", "--layers"),
+        ("--heads 3", "multiple of --heads"),
+        ("-d 40", "use -d 32 or -d 64"),
+        ("-d 48", "or -b 1"),
+        ("-d 3200000000000", "-d is at most"),
+        ("-b 200", "needs 3,201"),
+        ("--dtype bf16", "bf16 needs a GPU"),
+        ("-e d13", "-e d13"),
+        ("-e text.txt", "-i"),
+        ("-i missing*.bin", "no file matches missing*.bin"),
+        ("-i empty.bin", "empty.bin is empty"),
+        ("-i page.bin", "HTML"),
+        ("-j pointer.bin", "Git LFS"),
+        ("-i short.bin", "short.bin is cut short"),
+        ("-i wide.bin", "wide.bin: token 257 has id 257"),
+        ("-o text.txt/run", "cannot write to text.txt/run"),
+        ("-o text.txt", "cannot write to text.txt"),
+        ("-y 1", "needs -o"),
+        ("--width 8192 --layers 1000", "not even -b 1 fits"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
+    write_shard("wide.bin", range(300))
+    Path("short.bin").write_bytes(Path("wide.bin").read_bytes()[:-10])
+    Path("empty.bin").touch()
+    Path("page.bin").write_text("<!DOCTYPE html><html>404 Not Found</html>")
+    Path("pointer.bin").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    assert words in refusal(f"{TINY} {flags}")
+    assert not list(Path().glob("runs/*"))
+
+
+def test_the_batch_that_a_memory_refusal_names_is_the_largest_that_runs(monkeypatch):
+    monkeypatch.setattr("kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20))
+    line = f"{TINY} -x 1 -d 1920"
+    batch = int(re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1])
+    call(f"{line} -b {batch}")
+    larger = next(size for size in range(batch + 1, 121) if 120 % size == 0)
+    assert f"-b {batch} fits" in refusal(f"{line} -b {larger}")
+
+
+def test_flags_that_do_not_suit_a_loaded_model():
+    call(f"{TINY} -x 0 --rope 0 -o base")
+    assert "-t 17 is beyond" in refusal(f"{TINY} -e base -t 17")
+    assert "-t 17 is beyond" in refusal("eval -e base -j text.txt -t 17 --device cpu")
+    assert "--layers" in refusal(f"{TINY} -e base --layers 3")
+    assert "--tokenizer" in refusal(f"{TINY} -e base --tokenizer gpt2")
+    assert "a model, not data" in refusal(f"{TINY} -i base/step_000000.safetensors")
+    assert "-j" in refusal("eval -e base")
+
+
+def test_prepared_shards_train_like_the_text():
+    assert "-i shards" in call("prepare text.txt --tokenizer bytes -o shards").stdout
+    call(f"{TINY} -x 3 -o text")
+    call(f"{TINY} -x 3 -o prepared -i shards")
+    assert logged("text") == logged("prepared") and logged("text", "val_loss") == logged("prepared", "val_loss")
+
+
+def score(model):
+    shown = call(f"eval -e {model} -j text.txt --tokenizer bytes --device cpu").stdout
+    loss, perplexity, count = re.fullmatch(r"loss (.*), perplexity (.*), over (.*) tokens\n", shown).groups()
+    assert float(perplexity) == pytest.approx(np.exp(float(loss)), abs=0.01) and count == "2,500"
+    return float(loss)
+
+
+@pytest.mark.parametrize("target", ["hf", "llmc"])
+def test_an_export_scores_like_its_source_or_is_refused(target):
+    call(f"{TINY} -x 20 --rope 0 --temperature 2 -o run")
+    call(f"export -e run --format {target} -o out")
+    assert score("out") == pytest.approx(score("run"), abs=2e-5)
+    assert "-o" in refusal(f"export -e run --format {target} -o out")
+    for flags, reason in [("-r 1 --rope 0", "ReLU"), ("-r 0", "rotary")]:
+        call(f"{TINY} -x 0 {flags} -o {reason}")
+        assert reason in refusal(f"export -e {reason} --format {target} -o refused") and not Path("refused").exists()
+
+
+def test_hellaswag_takes_the_lowest_mean_loss():
+    call(f"{TINY} -x 60 -o run")
+    endings = ["QZ", "XJ#@ Q", "the cat sat on a mat. the dog", "9"]  # the likely one has the highest total loss
+    examples = [{"ctx": "a cat sat on", "endings": endings, "label": label} for label in (2, 2, 0)]
+    Path("swag.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    assert "accuracy 0.6667 (2 of 3)" in call("eval -e run --hellaswag swag.jsonl --device cpu").stdout

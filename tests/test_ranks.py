@@ -1,0 +1,110 @@
+"""Real MPI ranks against one process."""
+
+import os
+import shutil
+import signal
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from .running import (
+    FOR_GPU,
+    TINY,
+    assert_close_runs,
+    call,
+    finish,
+    launch,
+    logged,
+    refusal,
+    saved_steps,
+    started,
+    wait_for_step,
+    workspace,  # noqa: F401
+)
+
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
+LINE = f"{TINY} -d 192 -v 4 -m 5 -r 1"  # six micro-batches; five of validation, which no number of ranks divides
+
+
+def ranks(count):
+    """Each rank notes its process id before it becomes the trainer."""
+    return [MPIEXEC, "-n", str(count), "sh", "-c", 'echo $$ >> pids; exec "$@"', "sh"]
+
+
+def pids():
+    return [int(line) for line in Path("pids").read_text().split()]
+
+
+@needs_mpi
+def test_two_ranks_then_three_then_one_match_one_process():
+    call(f"{LINE} -x 20 -o single")
+    shown = launch(f"{LINE} -x 8 -s 4 -g 2 --prompt Once -o run", ranks(2))
+    assert shown.stdout.count("step 8: validation") == shown.stderr.count("x 2 ranks") == 1
+    assert shown.stdout.count("Once") == 2
+    launch(f"{LINE} -x 16 -y 1 -o run", ranks(3))
+    call(f"{LINE} -x 20 -y 1 -o run")
+    assert_close_runs("run", "single")
+
+
+@needs_mpi
+@pytest.mark.parametrize("whom", ["launcher", "one rank"])
+def test_sigterm_gives_one_whole_checkpoint(whom):
+    with started(f"{LINE} -x 100000 -o run", ranks(2)) as process:
+        wait_for_step(process, "run", 2)
+        os.kill(process.pid if whom == "launcher" else pids()[-1], signal.SIGTERM)
+        assert finish(process, None).stderr.count("stopped by SIGTERM") == 1
+    (step,) = saved_steps("run")
+    assert step == len(logged("run"))
+    call(f"{LINE} -x {step + 1} -y 1 -o run")
+    assert len(logged("run")) == step + 1
+
+
+@needs_mpi
+def test_a_killed_rank_ends_the_others_and_the_run_goes_on():
+    with started(f"{LINE} -x 100000 -n 4 -o run", ranks(3)) as process:
+        wait_for_step(process, "run", 5)
+        os.kill(pids()[1], signal.SIGKILL)
+        assert finish(process, None).returncode != 0
+    steps = saved_steps("run")[-1] + 4
+    launch(f"{LINE} -x {steps} -y 1 -o run", ranks(2))
+    call(f"{LINE} -x {steps} -o single")
+    assert_close_runs("run", "single")
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [("-l 1e30", 1, "is not finite"), ("-d 32", 2, "x 2 ranks): use"), ("-o text.txt", 2, "rank 0: error: cannot")],
+)
+def test_a_failure_stops_all_ranks_with_one_message(flags, status, message):
+    assert launch(f"{LINE} -x 50 -o run {flags}", ranks(2), status).stderr.count(message) == 1
+
+
+@needs_mpi
+def test_ranks_that_mpi_does_not_join_are_refused():
+    shown = launch(f"{LINE} -o run", status=2, env=os.environ | {"SLURM_STEP_NUM_TASKS": "4"})
+    assert "joined 1 of 4" in shown.stderr and not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("variable", "cure"), [("OMPI_COMM_WORLD_SIZE", "[mpi]"), ("PMIX_RANK", "[mpi]"), ("WORLD_SIZE", "mpiexec -n 2")]
+)
+def test_one_process_needs_no_mpi_and_several_do(variable, cure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setenv("SLURM_NTASKS", "8")  # set in a batch script too, where one process is meant
+    call(f"{LINE} -x 1 -o single")
+    monkeypatch.setenv(variable, "2")
+    assert cure in refusal(f"{LINE} -o run") and not Path("run").exists()
+
+
+@needs_mpi
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "rtol"), [("fp32", 1e-4), ("bf16", 2**-8)])  # bf16's own rounding
+def test_two_ranks_on_one_gpu_match_one_process(dtype, rtol):
+    line = f"{FOR_GPU} --dtype {dtype} -d 768 -x 8 -v 4"
+    call(f"{line} -o single")
+    launch(f"{line} -o run", ranks(2))
+    assert_close_runs("run", "single", rtol)
