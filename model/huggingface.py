@@ -60,7 +60,7 @@ def download(name: str) -> Path:
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         cause = str(error).strip().partition("\n")[0]
         raise ConnectionError(f"cannot download {repository} ({cause}); connect, or give -e a local copy") from None
-    return Path(path).parent
+    return Path(str(path)).parent
 
 
 def folder_tokenizer(folder: Path, vocab: int) -> Description | None:
