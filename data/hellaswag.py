@@ -34,6 +34,8 @@ class Example(NamedTuple):
 def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     """From llm.c's .bin or the original JSON Lines, for a model with this tokenizer."""
     path = Path(name).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"--hellaswag {name} is not a file; give hellaswag_val.bin or hellaswag_val.jsonl")
     if not tokenizer:
         raise ValueError(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
     if first_bytes(path).startswith(LLMC_START):

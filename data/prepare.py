@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .shards import TOKENIZER_FILE, shard_header
+from .shards import SHARDS, TOKENIZER_FILE, shard_header
 from .text import find_files, open_text, tokenize
 from .tokenizer import Description, Ids, load_tokenizer
 
@@ -49,13 +49,18 @@ def prepare(paths: list[str], output: str, tokenizer: Description | None = None)
     if folder.is_file() or any(folder.glob("*.bin")):
         raise FileExistsError(f"-o {output} is a file or already holds shards; name a new folder")
     for path in files:  # most bad files show at their start: find them before the long work
+        if path.suffix.lower() in SHARDS:
+            raise ValueError(f"{path} is named like a token shard, which needs no preparing; give it to -i")
         with open_text(path) as file:
-            if "\0" in file.read(1024):
-                raise ValueError(f"{path} holds zero bytes, so it is not text; token shards go straight to -i")
+            file.read(1)
     encoder = load_tokenizer(tokenizer)
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+    except OSError as error:
+        raise OSError(f"cannot write to {output} ({error.strerror}); choose another -o") from None
     with (  # shards appear under their names only once all are whole
-        tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch,
+        partial as scratch,
         tqdm(total=sum(path.stat().st_size for path in files), unit="B", unit_scale=True, disable=None) as bar,
     ):
         stream, head = tokenize(files, encoder, bar.update), bytearray()

@@ -336,6 +336,10 @@ def test_prepare_writes_llmc_shards_of_the_tokens_that_the_text_gives(monkeypatc
     assert (prepared.train.fingerprint, prepared.val.fingerprint) == (direct.train.fingerprint, direct.val.fingerprint)
     with pytest.raises(FileExistsError, match="already holds shards"):
         prepare.prepare(files, "out", BYTES)
+    with pytest.raises(OSError, match="choose another -o"):
+        prepare.prepare(files, "a.txt/out", BYTES)
+    with pytest.raises(ValueError, match="give it to -i"):
+        prepare.prepare(["out/*.bin"], "again", BYTES)
 
 
 def test_prepare_leaves_nothing_when_a_late_line_is_bad(monkeypatch):
