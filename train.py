@@ -157,9 +157,8 @@ class Run:
         if s.save and self.world.rank == 0:
             self.folder.sync()
             self.save_best()
-            groups = {"weights": trainer.model.master, "m": trainer.m, "v": trainer.v}
-            facts = trainer.model.config, self.data.tokenizer, self.stored  # the step and these fix the data's position
-            checkpoint.save_checkpoint(self.folder.path, step, *facts, **groups)
+            facts = self.folder.path, step, trainer.model.config, self.data.tokenizer, self.stored
+            checkpoint.save_checkpoint(*facts, weights=trainer.model.master, m=trainer.m, v=trainer.v)
             checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every)
 
     def save_best(self) -> None:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
 
 Parser = Callable[[str], Any]
+MARK = "\0"  # before each value, or argparse would drop one that reads "--"
 
 
 def ranged(kind: Parser, wanted: str, allowed: Callable[[Any], bool]) -> Parser:
     def parse(text: str) -> Any:
+        text = text.removeprefix(MARK)
         try:
             if allowed(value := kind(text)):
                 return value
@@ -76,7 +78,7 @@ class Settings:
     val_tokens: int = flag("", COUNT, None, "validate on N tokens, whatever -b is")
     sample_every: int = flag("-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only")
     sample_tokens: int = flag("-g", WHOLE, 64, "tokens per sample")
-    prompt: str = flag("", str, "", "text that a sample continues")
+    prompt: str = flag("", ranged(str, "text", lambda text: True), "", "text that a sample continues")
     sample_temperature: float = flag("", FROM_ZERO, 1.0, "divides the logits; 0 takes the likeliest token")
     top_k: int = flag("", WHOLE, 0, "sample among the K likeliest tokens; 0 is all")
     top_p: float = flag("", FRACTION, 1.0, "sample among the likeliest tokens that hold this much probability")
@@ -153,7 +155,7 @@ def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
         elif spelling not in known:
             raise ValueError(f"unknown flag {spelling} (-h lists the flags; a space goes before a flag's value)")
         elif FLAGS[known[spelling]].metadata["parse"] and (equals or rest):
-            yield f"{long_name(known[spelling])}={value if equals else rest.pop(0)}"
+            yield f"{long_name(known[spelling])}={MARK}{value if equals else rest.pop(0)}"
         else:
             yield word
 

@@ -56,7 +56,7 @@ class RunFolder(ExitStack):
     def claim(self, output: str | None, resume: bool) -> None:
         if resume and not output:
             raise ValueError("-y 1 needs -o, the folder of the run to go on with")
-        output = output or os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + str(os.getpid()))
+        output = output or os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
         self.path = Path(output)
         try:
             if not self.path.exists():

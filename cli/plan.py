@@ -102,15 +102,11 @@ def scored_tokens(s: Settings, data: Data) -> int:
 
 def to_store(s: Settings, before: Flags | None, data: Data, world: Ranks) -> Flags:
     """What settings.json and each checkpoint record. The data goes by fingerprint, so it may move."""
-    prints = {
-        "train": data.train.fingerprint,
-        "val": f"{data.val.fingerprint}:{scored_tokens(s, data)}" if data.val else "",
-    }
-    for split, flag in [("train", "-i"), ("val", "-j")]:
-        if len(set(world.gather(prints[split]))) > 1:
-            raise ValueError(f"{flag} gives the ranks different tokens: put the same files on every node")
-        if before and before["data"][split] != prints[split]:
-            raise ValueError(f"{flag} gives other tokens than the run in {s.output} had: name its data, or a new -o")
+    prints = {"train": data.train.fingerprint, "val": f"{data.val and data.val.fingerprint}:{scored_tokens(s, data)}"}
+    if any(theirs != prints for theirs in world.gather(prints)):
+        raise ValueError("-i and -j give the ranks different tokens: put the same files on every node")
+    if before and before["data"] != prints:
+        raise ValueError(f"-i and -j give other tokens than the run in {s.output} had: name its data, or a new -o")
     if s.tensorboard and not find_spec("tensorboardX"):
         raise ValueError("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
     flags = {name: getattr(s, name) for name in TRAINING}

@@ -26,7 +26,7 @@ def workspace(tmp_path, monkeypatch):
     """An empty working folder, but for 2,500 bytes of text: an epoch of TINY is 70 steps."""
     monkeypatch.chdir(tmp_path)
     words = np.random.default_rng(0).choice(["the", "cat", "sat", "on", "a", "mat.", "café", "dog\n"], 600)
-    Path("text.txt").write_bytes(" ".join(words).encode()[:2500].decode(errors="ignore").encode())
+    Path("text.txt").write_bytes(" ".join(words).encode()[:2400].decode(errors="ignore").encode().ljust(2500))
 
 
 def call(line, *words, status=0):

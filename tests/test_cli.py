@@ -37,6 +37,7 @@ def test_the_manual_has_every_flag():
         ("-lg 5", "drop -lg"),
         ("-h 1", "eval"),
         ("-z 1", "ZeRO"),
+        ("-b --", "not '--'"),
         ("-b4", "unknown flag -b4"),
         ("--temp 2", "unknown flag --temp"),
         ("-b", "-b"),

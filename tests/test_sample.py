@@ -51,11 +51,13 @@ def test_half_a_character_is_never_printed(capsys):
     assert capsys.readouterr().out == "> é🙂!\n"
 
 
-@pytest.mark.parametrize("line", [TINY, pytest.param(f"{FOR_GPU} -t 16", marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "line", [f"{TINY} --width 32", pytest.param(f"{FOR_GPU} -t 16", marks=pytest.mark.gpu)], ids=["cpu", "cuda"]
+)
 @pytest.mark.parametrize("flags", ["-r 0 --rope 0", "-r 1"])
 def test_a_model_recites_what_it_learnt_far_past_its_context(line, flags, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefgé " * 200, "utf-8")
-    call(f"{line} {flags} -x 100 -o run")
+    call(f"{line} {flags} -x 200 -b 8 -u 10 -q 0 -v 0 -o run")
     greedy = f"sample -e run -g 60 --sample-temperature 0 --device {line.split('--device ')[-1].split()[0]} --prompt"
     shown = call(greedy, "abc")
     assert shown.stdout == "abcdefgé " * 6 + "abc\n" and "tokens/s" in shown.stderr
