@@ -17,9 +17,9 @@ class Ranks:
     comm: Any = None
 
     def join(self) -> None:
-        variable = next((name for name in SIZE_VARIABLES if os.environ.get(name, "").isdecimal()), None)
-        started = int(os.environ[variable]) if variable else None
-        if started == 1 or (started is None and "PMIX_RANK" not in os.environ):  # PMIx gives a rank but no size
+        sizes = {name: int(os.environ[name]) for name in SIZE_VARIABLES if os.environ.get(name, "").isdecimal()}
+        variable, started = next((item for item in sizes.items() if item[1] > 1), (None, None))
+        if not started and (sizes or "PMIX_RANK" not in os.environ):  # PMIx alone gives a rank but no size
             return
         launch = f"started as one of several ranks ({variable or 'PMIX_RANK'} is set)"
         if variable == "WORLD_SIZE":

@@ -97,6 +97,8 @@ def test_one_process_needs_no_mpi_and_several_do(variable, cure, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")  # set in a batch script too, where one process is meant
     call(f"{LINE} -x 1 -o single")
     monkeypatch.setenv(variable, "2")
+    if variable == "WORLD_SIZE":
+        monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")  # as in `srun -n 1 torchrun`
     assert cure in refusal(f"{LINE} -o run") and not Path("run").exists()
 
 
