@@ -1,4 +1,4 @@
-// CUDA's votes, bit counts and integer atomics, for the host. Only one thread runs at a time.
+// CUDA's votes, bit counts, integer atomics and own maths, for the host. Only one thread runs at a time.
 #pragma once
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -9,3 +9,14 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
     for (int lane = 0; lane < 32; lane++) lanes |= unsigned(votes[lane]) << lane;
     return lanes;
 }
+
+inline unsigned __match_any_sync(unsigned, int value) {
+    const sim::Offers<int> values(value);
+    unsigned lanes = 0;
+    for (int lane = 0; lane < 32; lane++) lanes |= unsigned(values[lane] == value) << lane;
+    return lanes;
+}
+
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+
+#define sincospif(x, sine, cosine) (*(sine) = ::sin(M_PI * (x)), *(cosine) = ::cos(M_PI * (x)))  // not in every libm
