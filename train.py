@@ -95,10 +95,10 @@ class Run:
         chosen = plan.resumed(stored["flags"], given, self.start) if stored else given
         s = flags.Settings(**chosen)
         is_gpu = s.device == "cuda" or (s.device == "auto" and gpu_count() > 0)
+        is_text = not s.train_data or not dataset.find_data(s.train_data, validation=False)[0]
         loaded = saved.model() if saved else None if named_size(s.model) else open_model(s)
         known = (loaded.tokenizer if loaded else None) or tokenizer.NAMED.get(s.tokenizer or "")
         self.data = data = dataset.open_data(s.train_data, s.val_data, known, loaded.config.vocab if loaded else None)
-        is_text = not s.train_data or not dataset.find_data(s.train_data, validation=False)[0]
         defaults = {"seq": loaded.config.context} if loaded else plan.preset(chosen, is_gpu, is_text)
         self.settings = s = flags.Settings(**defaults | chosen)
         plan.fit_step(s, given, world.size, len(data.train))
@@ -113,6 +113,8 @@ class Run:
         size = sum(map(math.prod, parameters.shapes(config).values()))
         best_bytes = keeps_best * size * ops.dtype.itemsize
         plan.require_memory(s, lambda b: optimizer.training_bytes(config, ops, b, s.seq) + best_bytes, ops, world.size)
+        if s.save and self.start < s.steps:
+            run_folder.require_room(4 * size * (3 + keeps_best))
         plan.show(s, config, size, data, ops.description, world.size)
 
         model = gpt2.GPT2(config, ops, loaded.weights if loaded else parameters.initial_weights(config, s.seed))
@@ -257,12 +259,12 @@ def train_command(given: plan.Flags, world: ranks.Ranks) -> None:
         if world.gather(world.rank == 0 and not run.settings.save and run_folder.reached(run.settings.steps))[0]:
             return progress.result(f"{run_folder.path} is finished")
         try:
-            with progress.deferred_signals() as signals:
+            with progress.deferred_signals() as signals, run_folder:  # closing the logs can fail too
                 if world.rank == 0:
                     run_folder.begin(run.stored, run.start if run.resumed else None)
                 train(run, signals)
         except OSError as error:
-            raise RuntimeError(f"{error}; -y 1 then goes on from the last checkpoint") from None
+            raise RuntimeError(f"{error}; to go on from the last checkpoint, use -y 1 -o {run_folder.path}") from None
 
 
 def sample_command(given: plan.Flags) -> None:

@@ -58,6 +58,8 @@ def spread(values: list[float], form: str) -> str:
 
 
 def compare(paths: list[str], picture: str) -> None:
+    if Path(picture).suffix not in (".png", ".svg", ".pdf") or not Path(picture).parent.is_dir():
+        raise ValueError(f"-o {picture} must name a .png, .svg or .pdf file in a folder that exists")
     runs = [read_run(path) for path in {Path(path).resolve(): Path(path) for path in paths}.values()]
     for key, what in [("train", "training data"), ("val", "validation tokens")]:
         if len({run.stored["data"][key] for run in runs}) > 1:

@@ -47,7 +47,7 @@ def flag(short: str, parse: Parser | None, default: Any, description: str) -> An
 class Settings:
     """A field's name is its long flag. None means that the value follows from the model, the data or other flags."""
 
-    model: str = flag("-e", PATH, "d12", "d6, d12, ... (new), or a run, llm.c .bin, gpt2 or Hugging Face folder")
+    model: str = flag("-e", PATH, "d12", "a run, llm.c .bin, gpt2 or Hugging Face folder; to train, also d6, d12...")
     layers: int = flag("", ranged(int, "from 1 to 1000", range(1, 1001).__contains__), None, "layers of a new model")
     heads: int = flag("", COUNT, None, "attention heads of a new model")
     width: int = flag("", COUNT, None, "width of a new model")

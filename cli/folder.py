@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shlex
+import shutil
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -50,14 +51,15 @@ class RunFolder(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.writing, self.best = False, (math.inf, 0)  # the lowest validation loss, and its step
+        self.path, self.claimed, self.writing = Path(), False, False
+        self.best = math.inf, 0  # the lowest validation loss, and its step
         self.queue: list[Record] = []
 
     def claim(self, output: str | None, resume: bool) -> None:
         if resume and not output:
             raise ValueError("-y 1 needs -o, the folder of the run to go on with")
         output = output or os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
-        self.path = Path(output)
+        self.path, self.claimed = Path(output), True
         try:
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -81,6 +83,11 @@ class RunFolder(ExitStack):
             with suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)
                 self.path.rmdir()
+
+    def require_room(self, needed: int) -> None:
+        if self.claimed and needed > (free := shutil.disk_usage(self.path).free):
+            sizes = f"{needed / 2**20:,.0f} MiB, and {self.path} has {free / 2**20:,.0f} MiB free"
+            raise ValueError(f"a checkpoint needs {sizes}: make room, or choose another -o")
 
     def stored(self) -> dict[str, Any] | None:
         return read_settings(self.path) if self.holds_run() else None

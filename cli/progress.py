@@ -28,12 +28,14 @@ def allow_any_text() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def write(stream: TextIO, text: str) -> None:
+def write(stream: TextIO, text: str) -> bool:
     try:
         stream.write(text)
         stream.flush()
     except BrokenPipeError:  # Ctrl-C ends a `| tee` first, and the checkpoint is still to be written
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
 
 
 def note(text: str) -> None:
@@ -68,9 +70,9 @@ def stream_text(prompt: str, tokens: Iterable[int], spell: Callable[[int], bytes
     """Print a character once all its bytes have come, and never bytes that make none. Returns tokens/s."""
     characters, times = codecs.getincrementaldecoder("utf-8")("ignore"), []
     with tqdm.external_write_mode():
-        write(sys.stdout, prompt)
-        for token in tokens:
-            write(sys.stdout, characters.decode(spell(token)))
+        for token in tokens if write(sys.stdout, prompt) else []:
+            if not write(sys.stdout, characters.decode(spell(token))):
+                break
             times.append(time.perf_counter())
         write(sys.stdout, "\n")
     return (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0  # the first two tokens load kernels

@@ -43,6 +43,7 @@ def test_runs_that_do_not_compare():
     assert "different validation tokens" in call("compare a fewer").stderr
     assert "different training data" in call("compare a other").stderr
     assert "blind has no validation" in refusal("compare a blind")
+    assert "-o a.txt must" in refusal("compare a -o a.txt")
     assert "nowhere is not the folder" in refusal("compare a nowhere")
 
 

@@ -76,10 +76,18 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole():
     assert_same_run("run", "unbroken")
 
 
-def test_a_closed_pipe_does_not_end_a_run():
+def test_a_disk_too_full_for_a_checkpoint_is_refused_at_the_start(monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100_000)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    assert "a checkpoint needs" in refusal(f"{TINY} -x 1 -o run")
+    call(f"{TINY} -x 1 -o run --save 0")
+
+
+def test_a_closed_pipe_ends_a_sample_but_not_a_run():
     reader, writer = os.pipe()
     os.close(reader)
     launch(f"{TINY} -x 3 -s 1 -o run", stdout=writer, stderr=subprocess.STDOUT)
+    launch("sample -e run -g 1000000000 --device cpu", stdout=writer)
     os.close(writer)
     assert saved_steps("run") == [3]
 
