@@ -38,7 +38,7 @@ def run_nvrtc(source: str, headers: dict[str, str], arch: int) -> tuple[bytes, s
     program = nvrtc.createProgram(source, "kernel.cu", texts, names)
     try:
         nvrtc.compileProgram(program, [f"-arch={target}", "-std=c++17", "-default-device", "-Xptxas=-v"])
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)  # CuPy drops the last byte
     except nvrtc.NVRTCError:
         raise RuntimeError(f"a kernel does not compile for {target}:\n{nvrtc.getProgramLog(program)}") from None
     finally:

@@ -98,6 +98,8 @@ class Module:
 class Device(ABC):
     """A GPU, or the tests' simulation of one."""
 
+    name: str
+    arch: int  # 90 is compute capability 9.0
     array_type: type
     hopper: bool  # whether to use wgmma and TMA
     multiprocessors: int
@@ -149,6 +151,8 @@ class Device(ABC):
     def write(self, out: Array, values: Array) -> None: ...
     @abstractmethod
     def read(self, array: Array) -> np.ndarray[Any, Any]: ...
+    @abstractmethod
+    def memory(self) -> tuple[int, int]: ...
     @abstractmethod
     def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
         """out = a @ b + bias, or out += a @ b, on views of two or three axes with a unit stride in the last two."""

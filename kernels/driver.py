@@ -1,4 +1,4 @@
-"""The two things asked of NVIDIA's driver directly: whether there is a GPU, and descriptors for Hopper's copy engine."""
+"""What is asked of NVIDIA's driver directly: whether there is a GPU, and descriptors for Hopper's copy engine."""
 
 import ctypes
 import sys
@@ -28,6 +28,12 @@ def gpu_count() -> int:
             f"NVIDIA's driver fails with error {status}: mend it until nvidia-smi works, or use --device cpu"
         )
     return count.value
+
+
+def driver_version() -> int:
+    """The newest CUDA that it runs: 12080 is 12.8."""
+    library().cuDriverGetVersion(byref(version := c_int()))
+    return version.value
 
 
 def tensor_map(address: int, batch: int, rows: int, width: int) -> bytes:

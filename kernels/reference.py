@@ -30,9 +30,9 @@ def store(gradient: Array, value: Array, add: bool) -> None:
     gradient[...] = gradient + value if add else value
 
 
-def rotate(qkv: Array, rotary: Array, sign: int) -> None:
+def rotate(qkv: Array, table: Array, sign: int) -> None:
     """Turn each pair (x[d], x[d + D/2]) of q and k by its position's angle; sign -1 turns back."""
-    cos, sin = rotary[:, None, None, :, 0], sign * rotary[:, None, None, :, 1]
+    cos, sin = table[:, None, None, :, 0], sign * table[:, None, None, :, 1]
     x1, x2 = np.split(qkv[:, :, :2], 2, axis=-1)
     x1[...], x2[...] = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
@@ -146,10 +146,10 @@ class NumpyBackend:
         store(dbias, slope.sum(0), add)
         store(dweight, dout.T @ gelu, add)
 
-    def qkv_forward(self, qkv: Array, x: Array, weight: Array, bias: Array, rotary: Array | None) -> None:
+    def qkv_forward(self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None) -> None:
         qkv[...] = (x @ weight.T + bias).reshape(qkv.shape)
-        if rotary is not None:
-            rotate(qkv, rotary, 1)
+        if table is not None:
+            rotate(qkv, table, 1)
 
     def attention_forward(self, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
         """`lse` is the back end's own note to its backward; this one needs none."""
@@ -158,7 +158,7 @@ class NumpyBackend:
 
     def attention_backward(
         self, dqkv: Array, dbias: Array, dout: Array, out: Array, lse: Array, qkv: Array,
-        rotary: Array | None, kind: Attention, add: bool,
+        table: Array | None, kind: Attention, add: bool,
     ) -> None:  # fmt: skip
         """Back through attention, the rotation and qkv's bias."""
         (q, k, v), (dq, dk, dv) = by_head(qkv), by_head(dqkv)
@@ -170,8 +170,8 @@ class NumpyBackend:
         else:
             dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
         dq[...], dk[...], dv[...] = dscores @ k * kind.score_scale, dscores.mT @ q * kind.score_scale, weights.mT @ dy
-        if rotary is not None:
-            rotate(dqkv, rotary, -1)
+        if table is not None:
+            rotate(dqkv, table, -1)
         store(dbias, dqkv.sum((0, 1)).reshape(-1), add)
 
     def attention_cached(self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention) -> None:

@@ -44,6 +44,12 @@ def tensor_cores(request):
     return open_device(request.param)
 
 
+@pytest.fixture(params=[ON_GPU, ON_HOPPER])
+def card(request):
+    """For sizes beyond the shim."""
+    return open_device(request.param)
+
+
 @pytest.fixture
 def arena(device):
     yield (arena := Arena(device))

@@ -89,10 +89,10 @@ INLINE T warp_reduce(T x, Combine combine = {}) {
     return x;
 }
 
-// Each of N values over a block of THREADS threads, all of which get the results. The order is fixed.
-template <int THREADS, int N, class Combine = Sum>
+// Each of N values over a block of BLOCK threads, all of which get the results. The order is fixed.
+template <int BLOCK, int N, class Combine = Sum>
 INLINE void block_reduce(float (&x)[N], Combine combine = {}) {
-    __shared__ float of_warp[THREADS / 32][N];
+    __shared__ float of_warp[BLOCK / 32][N];
     UNROLL for (int i = 0; i < N; i++) x[i] = warp_reduce(x[i], combine);
     __syncthreads();  // the last call's readers
     if (threadIdx.x % 32 == 0) {
@@ -101,13 +101,13 @@ INLINE void block_reduce(float (&x)[N], Combine combine = {}) {
     __syncthreads();
     UNROLL for (int i = 0; i < N; i++) {
         x[i] = of_warp[0][i];
-        UNROLL for (int warp = 1; warp < THREADS / 32; warp++) x[i] = combine(x[i], of_warp[warp][i]);
+        UNROLL for (int warp = 1; warp < BLOCK / 32; warp++) x[i] = combine(x[i], of_warp[warp][i]);
     }
 }
 
-template <int THREADS, class Combine = Sum>
+template <int BLOCK, class Combine = Sum>
 INLINE float block_reduce(float x, Combine combine = {}) {
     float one[1] = {x};
-    block_reduce<THREADS>(one, combine);
+    block_reduce<BLOCK>(one, combine);
     return one[0];
 }

@@ -135,6 +135,7 @@ template <int N> INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.
 INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 
 // An operand in swizzled 64 x 64 tiles: 1024 bytes to the next eight rows, 8192 to the next tile.
+// Adding n to it moves it on by 16 n bytes.
 INLINE u64 wgmma_operand(u32 address) {
     constexpr u64 SWIZZLE_128B = 1ull << 62, NEXT_ROWS = u64(1024 / 16) << 32, NEXT_TILE = 8192 / 16 << 16;
     return SWIZZLE_128B | NEXT_ROWS | NEXT_TILE | (address & 0x3ffff) / 16;
@@ -147,33 +148,33 @@ INLINE u64 wgmma_operand(u32 address) {
 
 // d (64 x 64) = a b + (add ? d : 0), with a in registers. b's rows are its depth if DEEP_ROWS, else d's columns.
 template <bool DEEP_ROWS>
-INLINE void wgmma(float (&d)[32], const u32* a, u32 b, bool add) {
+INLINE void wgmma(float (&d)[32], const u32* a, u64 b, bool add) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
                  " {" THIRTY "%30,%31}, {%32,%33,%34,%35}, %36, add, 1, 1, %38;}"
                  : F32(d, 0)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(wgmma_operand(b)), "r"(int(add)), "n"(int(DEEP_ROWS)));
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }
 
 // The same for a wider d, with a in shared memory.
 template <bool DEEP_ROWS>
-INLINE void wgmma(float (&d)[64], u32 a, u32 b, bool add) {
+INLINE void wgmma(float (&d)[64], u64 a, u64 b, bool add) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
                  " {" THIRTY TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63}, %64, %65, add, 1, 1, 0, %67;}"
                  : F32(d, 0), F32(d, 32)
-                 : "l"(wgmma_operand(a)), "l"(wgmma_operand(b)), "r"(int(add)), "n"(int(DEEP_ROWS)));
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }
 template <bool DEEP_ROWS>
-INLINE void wgmma(float (&d)[96], u32 a, u32 b, bool add) {
+INLINE void wgmma(float (&d)[96], u64 a, u64 b, bool add) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %98, 0; wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16"
                  " {" THIRTY TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95}, %96, %97, add, 1, 1, 0, %99;}"
                  : F32(d, 0), F32(d, 32), F32(d, 64)
-                 : "l"(wgmma_operand(a)), "l"(wgmma_operand(b)), "r"(int(add)), "n"(int(DEEP_ROWS)));
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }
 template <bool DEEP_ROWS>
-INLINE void wgmma(float (&d)[128], u32 a, u32 b, bool add) {
+INLINE void wgmma(float (&d)[128], u64 a, u64 b, bool add) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
                  " {" THIRTY TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
                  "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, add, 1, 1, 0, %131;}"
                  : F32(d, 0), F32(d, 32), F32(d, 64), F32(d, 96)
-                 : "l"(wgmma_operand(a)), "l"(wgmma_operand(b)), "r"(int(add)), "n"(int(DEEP_ROWS)));
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }

@@ -37,7 +37,7 @@ def build(name, defines):
 
 
 class Sim(Device):
-    array_type = np.ndarray
+    name, array_type = "host shim", np.ndarray
     multiprocessors = 2  # few, so that persistent blocks take several turns at small sizes
 
     def __init__(self, hopper=False):
@@ -77,6 +77,9 @@ class Sim(Device):
 
     def read(self, array):
         return array.copy()
+
+    def memory(self):
+        return 2**40, 2**40
 
     def matmul(self, out, a, b, bias=None, add=False):
         product = a.astype(np.float32) @ b.astype(np.float32)

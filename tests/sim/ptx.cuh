@@ -181,17 +181,18 @@ inline void wgmma_begin() {}
 inline void wgmma_commit() { sim::self->groups[sim::PRODUCTS]++; }
 template <int N> void wgmma_wait() { sim::finish_all_but(sim::PRODUCTS, N), __syncwarp(); }
 inline void pin(float&) {}
+inline u64 wgmma_operand(u32 address) { return address / 16; }
 
 template <bool DEEP_ROWS>
-void wgmma(float (&d)[32], const u32* a, u32 b, bool add) {
+void wgmma(float (&d)[32], const u32* a, u64 b, bool add) {
     sim::Deferred work = {sim::run_wgmma<DEEP_ROWS, false, 64>, d};
     sim::own_rows(work.words, a);
-    work.words[16] = b, work.words[17] = add;
+    work.words[16] = 16 * b, work.words[17] = add;
     sim::defer(sim::PRODUCTS, work);
 }
 template <bool DEEP_ROWS, int N>
-void wgmma(float (&d)[N], u32 a, u32 b, bool add) {
-    sim::Deferred work = {sim::run_wgmma<DEEP_ROWS, true, 2 * N>, d, nullptr, {a}};
-    work.words[16] = b, work.words[17] = add;
+void wgmma(float (&d)[N], u64 a, u64 b, bool add) {
+    sim::Deferred work = {sim::run_wgmma<DEEP_ROWS, true, 2 * N>, d, nullptr, {u32(16 * a)}};
+    work.words[16] = 16 * b, work.words[17] = add;
     sim::defer(sim::PRODUCTS, work);
 }
