@@ -159,7 +159,8 @@ class Run:
         if s.save and self.world.rank == 0:
             self.folder.sync()
             self.save_best()
-            facts = self.folder.path, step, trainer.model.config, self.data.tokenizer, self.stored
+            state = self.stored | {"position": step * s.step_tokens // s.seq}  # in sequences
+            facts = self.folder.path, step, trainer.model.config, self.data.tokenizer, state
             checkpoint.save_checkpoint(*facts, weights=trainer.model.master, m=trainer.m, v=trainer.v)
             checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every)
 

@@ -80,12 +80,12 @@ def test_a_step_depends_only_on_the_seed_and_its_size(flags):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--seed 2", "--shuffle 0", "-r 1", "--temperature 3", "--rope 0", "-c 1", "-u 3", "-q 0", "-a 1"]
+    "flags", ["--seed 2", "--shuffle 0", "-r 1", "--temperature 0.01", "--rope 0", "-c 1", "-u 3", "-q 0", "-a 1"]
 )
 def test_a_flag_reaches_the_losses(flags):
-    call(f"{TINY} -x 5 -o plain")
-    call(f"{TINY} -x 5 -o other {flags}")
-    assert logged("plain")[-1] != logged("other")[-1]
+    call(f"{TINY} -x 12 -o plain")
+    call(f"{TINY} -x 12 -o other {flags}")
+    assert abs(np.subtract(logged("plain"), logged("other"))).max() > 1e-3  # far more than rounding
 
 
 def test_one_batch_is_learnt_by_heart():
