@@ -22,7 +22,7 @@ def pack_size(device: Device, width: int, *arrays: Array | None) -> int:
 def shares(
     mp_size: int = 1, mlp_after_attn: bool = True, preln: bool = True, add_bias: bool = True
 ) -> tuple[float, float, bool]:
-    """A mode's factor for the residual and the biases, its factor for attention, and whether attention's bias counts."""
+    """A mode's factor for the residual and the biases, that for attention, and whether attention's bias counts."""
     if not mlp_after_attn:
         return 1 / mp_size, 1, add_bias
     return (1 / mp_size, 1 / mp_size, True) if preln else (1, 0, False)

@@ -2,7 +2,7 @@
 // indices are sorted, and each row's terms are summed in that order. The sorted list is cut into equal pieces, whatever
 // its runs of one index, so a frequent token is shared among many threads.
 // Defines: floatX, of dout; floatT, of dtable; intX, of the indices; VEC, neighbouring columns, dividing the width.
-#include "common.cuh"
+#include "stores.cuh"
 
 constexpr int SORTERS = 1024, DIGITS = 256;
 constexpr int THREADS = 128, PIECE = 32, BATCH = 4;  // BATCH: rows that a thread loads before it needs the first
@@ -73,19 +73,22 @@ KERNEL(THREADS) embedding_sum(floatT* dtable /* outer, vocab, width */, float* p
     for (int start = first; start <= last; start += BATCH) {
         int key[BATCH + 1];
         Pack<floatX, VEC> terms[BATCH];
-        Pack<floatT, VEC> old[BATCH] = {};
+        Pack<floatT, VEC> old[BATCH];
         UNROLL for (int n = 0; n <= BATCH; n++) key[n] = start + n <= last ? keys[start + n] : -1;
         auto inside = [&](int n) { return u32(key[n]) < vocab && key[n] != before && key[n] != after; };
         UNROLL for (int n = 0; n < BATCH; n++) terms[n] = load<VEC>(dout + order[min(start + n, last)] * width);
-        UNROLL for (int n = 0; n < BATCH; n++) {
-            if (key[n] != key[n + 1] && inside(n)) old[n] = load<VEC>(dtable + key[n] * width);
+        UNROLL for (int n = 0; n < BATCH; n++) {  // row 0, unused, where none is needed: a branch would stall the loads
+            old[n] = load<VEC>(dtable + (key[n] != key[n + 1] && inside(n) ? key[n] : 0) * width);
         }
         UNROLL for (int n = 0; n < BATCH; n++) {
             UNROLL for (int i = 0; i < VEC; i++) sums[i] += terms[n][i];
             if (key[n] == key[n + 1]) continue;
-            UNROLL for (int i = 0; i < VEC; i++) sums[i] += old[n][i];
-            if (inside(n)) store(dtable + key[n] * width, sums);
-            else store(partial + (key[n] != before) * width, sums);
+            if (inside(n)) {
+                UNROLL for (int i = 0; i < VEC; i++) sums[i] += old[n][i];
+                store_global(dtable + key[n] * width, sums);
+            } else {
+                store_global(partial + (key[n] != before) * width, sums);
+            }
             sums = {};
         }
     }
@@ -107,11 +110,14 @@ KERNEL(JOINERS * 32) embedding_join(floatT* dtable /* outer, vocab, width */,
 
     const i64 p = border / (pieces - 1), column = (i64(blockIdx.x % across) * 32 + lane) * VEC;
     Pack<float, VEC> sums = {};
-    if (column < width) {
-#pragma unroll 4
-        for (int other = piece + warp; other <= last; other += JOINERS) {
-            const auto terms = load<VEC>(partial + ((p * pieces + other) * 2 + (other == piece)) * width + column);
-            UNROLL for (int i = 0; i < VEC; i++) sums[i] += terms[i];
+    for (int start = piece + warp; start <= last && column < width; start += BATCH * JOINERS) {
+        Pack<float, VEC> terms[BATCH] = {};
+        UNROLL for (int n = 0, other = start; n < BATCH; n++, other += JOINERS) {
+            const i64 row = (p * pieces + other) * 2 + (other == piece);
+            if (other <= last) terms[n] = load<VEC>(partial + row * width + column);
+        }
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            UNROLL for (int i = 0; i < VEC; i++) sums[i] += terms[n][i];
         }
     }
     of_warp[warp][lane] = sums;
@@ -123,5 +129,5 @@ KERNEL(JOINERS * 32) embedding_join(floatT* dtable /* outer, vocab, width */,
         for (int other = 1; other < JOINERS; other++) sums[i] += of_warp[other][lane][i];
         sums[i] += old[i];
     }
-    store(dtable, sums);
+    store_global(dtable, sums);
 }

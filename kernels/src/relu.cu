@@ -1,7 +1,7 @@
 // Causal ReLU on stored scores: weights = max(scale * s, 0) / (i + 1)^alpha where j <= i, and 0 above the diagonal.
 // A warp takes a row, so the power is computed once for many elements, and nothing above the diagonal is read.
 // Defines: floatX; VEC, a number of neighbouring columns that divides the length.
-#include "common.cuh"
+#include "stores.cuh"
 
 constexpr int WARPS = 4, BATCH = 4;  // rows of a block; packs that a thread loads before it needs the first
 
@@ -21,10 +21,10 @@ INLINE void gate_row(floatX* out, const floatX* x, const floatX* scores, i64 row
         UNROLL for (int n = 0, j = first; n < BATCH; n++, j += 32 * VEC) {
             Pack<float, VEC> gated;
             UNROLL for (int k = 0; k < VEC; k++) {
-                const float score = s[n][k];  // a NaN fails both comparisons, and is handed on
-                gated[k] = j + k > i || score <= 0 ? 0 : score > 0 ? factor * values[n][k] : score;
+                const float score = s[n][k], product = factor * values[n][k], kept = score > 0 ? product : score;
+                gated[k] = j + k > i || score <= 0 ? 0 : kept;  // a NaN fails both comparisons, and is handed on
             }
-            if (j < seq) store(out + j, gated);
+            if (j < seq) store_global(out + j, gated);
         }
     }
 }

@@ -1,7 +1,7 @@
 // Rotary positions: y = x cos + x_rot sin. The model's form works in place from a table. The general form is given
 // angles, and a thread takes its few through all the heads, so that a sine costs little beside the bytes moved.
 // Defines: floatX; VEC, a number of neighbouring columns that divides the size (for the model's form, its half).
-#include "common.cuh"
+#include "stores.cuh"
 
 constexpr int THREADS = 128;
 typedef Pack<float, VEC> Floats;
@@ -10,13 +10,13 @@ typedef Pack<floatX, VEC> Values;
 INLINE void store_turned(floatX* to, const Values& x, const Floats& cos, const Values& x_rot, const Floats& sin) {
     Floats y;
     UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * cos[i] + x_rot[i] * sin[i];
-    store(to, y);
+    store_global(to, y);
 }
 
 INLINE void store_product(floatX* to, const Values& x, const Floats& factor) {
     Floats y;
     UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * factor[i];
-    store(to, y);
+    store_global(to, y);
 }
 
 // A block takes a token. With x = (x1, x2) the halves of a head, x_rot is (-x2, x1); `sign` -1 turns back.
@@ -54,11 +54,11 @@ INLINE void for_each_head(const float* angles, i64 batch, int heads, i64 plane, 
     for (int head = 0; head < heads; head++, at += plane) work(at, cos, sin);
 }
 
-KERNEL(THREADS) rotary_forward(floatX* out_q /* batch, heads, plane */, floatX* out_k /* batch, heads, plane */,
-                               const float* angles /* batch, plane */,
-                               const floatX* q /* batch, heads, plane */, const floatX* q_rot /* batch, heads, plane */,
-                               const floatX* k /* batch, heads, plane */, const floatX* k_rot /* batch, heads, plane */,
-                               i64 batch, int heads, i64 plane) {
+KERNEL(THREADS, 8) rotary_forward(floatX* out_q /* batch, heads, plane */, floatX* out_k /* batch, heads, plane */,
+                                  const float* angles /* batch, plane */, const floatX* q /* batch, heads, plane */,
+                                  const floatX* q_rot /* batch, heads, plane */,
+                                  const floatX* k /* batch, heads, plane */,
+                                  const floatX* k_rot /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
     for_each_head(angles, batch, heads, plane, [&](i64 at, const Floats& cos, const Floats& sin) {
         const Values x[] = {load<VEC>(q + at), load<VEC>(q_rot + at), load<VEC>(k + at), load<VEC>(k_rot + at)};
         store_turned(out_q + at, x[0], cos, x[1], sin);

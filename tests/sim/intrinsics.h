@@ -20,3 +20,6 @@ inline unsigned __match_any_sync(unsigned, int value) {
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
 
 #define sincospif(x, sine, cosine) (*(sine) = ::sin(M_PI * (x)), *(cosine) = ::cos(M_PI * (x)))  // not in every libm
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+inline void __stwb(uint4* to, uint4 words) { *to = words; }
