@@ -7,7 +7,7 @@ constexpr int THREADS = 256, DOWN = THREADS / 32;
 constexpr int SLAB = 128, BATCH = 4;  // the backward's rows per block; rows that a thread loads before it needs one
 
 // One pack for each thread: blocks so short move through memory in order, as a copy does.
-KERNEL(THREADS, 5) residual_forward(floatX* hidden /* rows, width */, const floatX* residual /* rows, width */,
+KERNEL(THREADS, 4) residual_forward(floatX* hidden /* rows, width */, const floatX* residual /* rows, width */,
                                     const floatX* attention /* rows, width */, const floatX* attention_bias /* width */,
                                     const floatX* final_bias /* width */, i64 rows, i64 width, float share,
                                     float attention_share) {
