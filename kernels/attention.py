@@ -110,7 +110,7 @@ def fused_backward(
     B, T, _, H, D = qkv.shape
     tiles = ceil_div(T, 64)
     sums = device.scratch("bias sums", (B * tiles, 3 * H * D), np.float32)
-    notes = device.scratch("notes", (B, H, tiles, 64, 2), np.float32)
+    notes = device.scratch("notes", (B, H, tiles, 2, 64), np.float32)
     arrays: tuple[Any, ...] = dqkv, sums, notes, dout, out, lse, qkv, table
     launch_fused(device, "dq", qkv, kind, arrays, (tiles, kind.score_scale, kind.alpha), products=3, tensors=6)
     for dk, dv in [(True, True)] if D == 64 else [(True, False), (False, True)]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,5 +30,39 @@ class GradientSum:
         pass
 
 
+class NcclSum(GradientSum):
+    """On a second stream, while the backward goes on with the layers below."""
+
+    on_host = False
+
+    def __init__(self, ops: Backend, comm: Any) -> None:
+        from cupy import cuda
+        from cupy.cuda import nccl
+
+        from .gpu import follow
+
+        super().__init__(ops, comm)
+        if not nccl.available:
+            raise ValueError("several GPUs need NCCL, which CuPy cannot load: pip install '.[mpi]'")
+        meeting_point = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
+        self.communicator = nccl.NcclCommunicator(self.ranks, meeting_point, comm.rank)
+        self.sum_of_floats = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
+        self.stream, self.main_stream, self.follow = cuda.Stream(non_blocking=True), cuda.get_current_stream, follow
+
+    def start(self, bucket: Array) -> None:
+        self.follow(self.stream, self.main_stream())
+        self.communicator.allReduce(bucket.data.ptr, bucket.data.ptr, bucket.size, *self.sum_of_floats, self.stream.ptr)
+
+    def finish(self) -> None:
+        self.follow(self.main_stream(), self.stream)
+
+
 def gradient_sum(ops: Backend, comm: Any) -> GradientSum:
-    return GradientSum(ops, comm)
+    """`comm` is an mpi4py communicator. All its ranks make the same choice."""
+    card = None
+    if ops.is_gpu:
+        import cupy
+
+        card = socket.gethostname(), cupy.cuda.Device().pci_bus_id
+    cards = comm.allgather(card)
+    return (NcclSum if all(cards) and len(set(cards)) == len(cards) else GradientSum)(ops, comm)

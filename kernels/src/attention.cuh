@@ -82,7 +82,13 @@ struct Stream {
         UNROLL for (int panel = 0; panel < PANELS; panel++) load_operand(rows[panel], slot + panel * TILE_BYTES);
         give_back();
     }
+    // ptxas 12.8 to 13.0 reuses the registers of an operand that only wgmma reads, though the loop comes round to it
+    // again. A use after the loop, which never runs, keeps them. tests/test_compile.py checks the machine code.
+    INLINE void keep(const HeadOperand& rows) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) if (HOPPER && job.batch < 0) store_operand(0, rows[panel]);
+    }
     INLINE void skip_to(int wanted) {
+#pragma unroll 1
         while (step < wanted) take(), give_back();
     }
     INLINE void load_step() {
@@ -144,6 +150,9 @@ INLINE void start_sum(HeadBlock& sum, const Operand& weights, u32 others) {
     if constexpr (HOPPER) wgmma_commit();
 }
 
+// Where in a tile's 64 notes a query's stands: the four of a thread's next eight elements lie side by side.
+INLINE int note_at(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
+
 // For the tile on the diagonal, the only one that holds both past and future.
 template <bool ROWS_ARE_KEYS>
 INLINE void hide_future(Block& scores) {
@@ -152,7 +161,7 @@ INLINE void hide_future(Block& scores) {
     }
 }
 
-INLINE float relu_factor(int position, float scale, float alpha) { return scale * fast_exp2(-alpha * log2f(position + 1)); }
+INLINE float relu_factor(int position, float scale, float alpha) { return scale * fast_exp2(-alpha * fast_log2(position + 1)); }
 
 INLINE void scale_rows(HeadBlock& x, float upper, float lower) {
     UNROLL for (int i = 0; i < D / 2; i++) x[i / 32][i % 32] *= side_of(i) ? lower : upper;
@@ -169,11 +178,12 @@ INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, in
         SUMS ? sync_warpgroup() : __syncwarp();
         store_operand(staging, rounded);
         SUMS ? sync_warpgroup() : __syncwarp();
-        UNROLL for (int i = 0; i < 4; i++) {
-            const int row = 16 * warp() + 4 * i + lane() / 8, t = 64 * tile + row;
-            const auto chunk = *shared_pointer<Pack<u32, 4>>(chunk_at(staging, row, lane() % 8));
-            if (t < T) reinterpret_cast<Pack<u32, 4>*>(out + (i64(batch) * T + t) * width + column)[lane() % 8] = chunk;
-        }
+        const int row = 16 * warp() + lane() / 8, t = 64 * tile + row;
+        auto to = reinterpret_cast<Pack<u32, 4>*>(out + (i64(batch) * T + t) * width + column) + lane() % 8;
+        Pack<u32, 4> chunks[4];
+        UNROLL for (int i = 0; i < 4; i++) chunks[i] = *shared_pointer<Pack<u32, 4>>(chunk_at(staging, row + 4 * i, lane() % 8));
+        UNROLL for (int i = 0; i < 4; i++, to += width / 2) if (t + 4 * i < T) *to = chunks[i];
+        __syncwarp();
         if (SUMS) sum_columns(sums + (i64(batch) * ceil_div(T, 64) + tile) * width + column, staging);
     }
 }

@@ -4,7 +4,7 @@
 #include "attention.cuh"
 
 KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B, tiles, 3, H, D */,
-                                 const float* notes /* B, H, tiles, 64, 2 */, TILES dout /* B, T, H*D */,
+                                 const float* notes /* B, H, tiles, 2, 64 */, TILES dout /* B, T, H*D */,
                                  TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
                                  const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
                                  float scale) {
@@ -23,7 +23,8 @@ KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* 
             const Stage stage = stream.take();
             const u32 q = stage.address, dy = q + HEAD_BYTES;
             auto note = [&](int i, int which) {
-                return (*shared_pointer<Pack<float, 4>>(stage.notes + 8 * column_of(i & ~1)))[i % 2 * 2 + which];
+                const auto four = load<4>(shared_pointer<float>(stage.notes + 256 * which + i / 8 * 64 + lane() % 4 * 16));
+                return four[i / 4 % 2 * 2 + i % 2];
             };
             Block w, dw;
             start_scores(w, k, q);
@@ -44,6 +45,8 @@ KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* 
                 start_sum(dk, ds, q);
             }
         }
+        stream.keep(k);
+        if constexpr (WANT_DK) stream.keep(v);
         if constexpr (WANT_DV) {
             await<WANT_DK>(dv);
             write_gradient(dqkv, sums, dv, rotary, job, tile, V, T, H);

@@ -4,13 +4,15 @@
 #include "attention.cuh"
 
 KERNEL(THREADS, 1) attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B, tiles, 3, H, D */,
-                                float* notes /* B, H, tiles, 64, 2 */, TILES dout /* B, T, H*D */,
+                                float* notes /* B, H, tiles, 2, 64 */, TILES dout /* B, T, H*D */,
                                 TILES out /* B, T, H*D */, const float* lse /* B, H, T */, TILES qkv /* B, T, 3*H*D */,
                                 const float* __restrict__ rotary /* T, D/2, 2 */,
                                 const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
                                 float scale, float alpha) {
     auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step < 0) stage.fetch_own(step == -3 ? out : step == -2 ? dout : qkv, job);
+        if (step == -3) stage.fetch_own(out, job);
+        else if (step == -2) stage.fetch_own(dout, job);
+        else if (step == -1) stage.fetch_own(qkv, job);
         else stage.fetch(0, qkv, job, step, K, H), stage.fetch(1, qkv, job, step, V, H);
     };
     for_each_job<RELU ? 2 : 3, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
@@ -31,6 +33,10 @@ KERNEL(THREADS, 1) attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B
             UNROLL for (int side = 0; side < 2; side++) expected[side] = warp_reduce<4>(expected[side]);
         }
         stream.take_own(q);
+        UNROLL for (int side = 0; side < 2; side++) {
+            float* to = notes + 128 * (head * tiles + tile) + note_at(row_of(2 * side));
+            if (lane() % 4 == 0) to[0] = note[side], to[64] = expected[side];
+        }
         HeadBlock dq = {};
         for (int key_tile = 0; key_tile <= tile; key_tile++) {
             const u32 k = stream.take().address, v = k + HEAD_BYTES;
@@ -49,12 +55,8 @@ KERNEL(THREADS, 1) attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B
             round_to(ds, s);
             start_sum(dq, ds, k);
         }
-        UNROLL for (int side = 0; side < 2; side++) {
-            float* to = notes + 2 * (64 * (head * tiles + tile) + row_of(2 * side));
-            if (lane() % 4 == 0) store(to, Pack<float, 2>{note[side], expected[side]});
-        }
         await<0>(dq);
-        stream.give_back();
+        stream.give_back(), stream.keep(q), stream.keep(dy);
         scale_rows(dq, RELU ? note[0] : scale, RELU ? note[1] : scale);
         write_gradient(dqkv, sums, dq, rotary, job, tile, Q, T, H);
     });

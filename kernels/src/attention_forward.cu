@@ -49,11 +49,11 @@ KERNEL(THREADS, 1) attention_forward(bf16* out /* B, T, H, D */, float* lse /* B
             } else {
                 const float sum = warp_reduce<4>(total[side]);
                 factor[side] = __fdividef(1, sum);
-                if (t < T && lane() % 4 == 0) lse[(i64(job.batch) * H + job.head) * T + t] = peak[side] + log2f(sum);
+                if (t < T && lane() % 4 == 0) lse[(i64(job.batch) * H + job.head) * T + t] = peak[side] + fast_log2(sum);
             }
         }
         await<0>(y);
-        stream.give_back();
+        stream.give_back(), stream.keep(q);
         scale_rows(y, factor[0], factor[1]);
         write_rows<false>(out, nullptr, y, job.batch, tile, job.head * D, T, H * D);
     });

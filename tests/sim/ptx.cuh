@@ -12,6 +12,7 @@ inline u32 pack_bf16_relu(float low, float high) { return pack_bf16(low < 0 ? 0 
 inline u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 inline float half_to_float(u16 x) { return __builtin_bit_cast(_Float16, x); }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_log2(float x) { return log2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline u32 dynamic_shared() { return 0; }
 

@@ -1,0 +1,101 @@
+"""Every kernel compiles for every card with no GPU and no CUDA header, and keeps its numbers in registers."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kernels import compiler
+from kernels.cuda import CudaBackend
+from kernels.device import BF16
+from model.config import Config
+from model.decoder import Decoder
+from model.gpt2 import GPT2
+from model.optimizer import Trainer
+from model.parameters import shapes
+
+from .sim import Sim
+
+pytest.importorskip("cupy")
+
+
+class DryRun(Sim):
+    """Runs nothing, and notes what it was asked to compile."""
+
+    def __init__(self, hopper):
+        super().__init__(hopper)
+        self.wanted = []
+
+    def load(self, name, defines):
+        self.wanted.append((name, defines))
+        return lambda kernel: lambda *launch: None
+
+    def write(self, *args):
+        pass
+
+    def matmul(self, *args, **keywords):
+        pass
+
+
+def modules_of(dtype, hopper, heads=(12, 6)):
+    """What training and sampling compile at GPT-2's width."""
+    device = DryRun(hopper)
+    for attention, count in ((attention, count) for attention in ("softmax", "relu") for count in heads):
+        config = Config(1, count, 768, vocab=100, attention=attention)
+        model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
+        Trainer(model, 1, 64, 0.0).micro_step(True, True)
+        with np.errstate(all="ignore"):
+            Decoder(model, 4).feed([1])
+    return device.wanted
+
+
+@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
+def test_the_trainer_compiles_without_spills(arch):
+    modules = modules_of(np.float32, False, heads=[12])
+    if arch >= 80:
+        modules += modules_of(BF16, False) + (modules_of(BF16, True) if arch == 90 else [])
+    for name, defines in {repr(module): module for module in modules}.values():
+        _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, (name, defines, report)
+        assert not re.search("warning|serialized|ignored", report), (name, defines, report)
+
+
+def test_no_source_is_left_out_or_includes_a_system_header():
+    compiled = {name for dtype in (np.float32, BF16) for name, _ in modules_of(dtype, True, heads=[12])}
+    assert {path.stem for path in compiler.SOURCES.glob("*.cu")} - compiled == {"hadamard"}  # test_library has it
+    assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())
+
+
+def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
+    """The guard for the compiler's fault that `keep` in attention.cuh works around."""
+    nvidia = pytest.importorskip("nvidia")
+    found = [path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm*")]
+    nvdisasm = next(iter(found), shutil.which("nvdisasm")) or pytest.skip("no nvdisasm")
+    fused = [module for module in modules_of(BF16, True) if "GROUPS" in module[1]]
+    assert len(fused) == 14
+    for name, defines in fused:
+        (tmp_path / "kernel").write_bytes(compiler.run_nvrtc(*compiler.read_sources(name, defines), 90)[0])
+        code = subprocess.run([nvdisasm, "-c", tmp_path / "kernel"], capture_output=True, text=True, check=True).stdout
+        loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
+        operands = re.findall(r"HGMMA\S+ R\d+, R(\d+), gdesc\[\w+\],", loop)  # of the scores, whose b is not transposed
+        own = {int(first) + i for first in operands for i in range(4)}
+        written = {int(register) for register in re.findall(r"\*/\s+(?:@\S+ )?[A-Z]\S+ R(\d+),", loop)}
+        assert own and written and not own & written, (name, defines)
+
+
+def test_an_edited_header_takes_effect(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "src"))
+    module, header = ("gelu", {"floatX": "float"}, 80), compiler.SOURCES / "gelu.cuh"
+    before = compiler.cubin_path(*module).read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "run_nvrtc", None)  # the second time it comes from the cache
+        assert compiler.cubin_path(*module).read_bytes() == before
+    header.write_text(header.read_text().replace("0.044715f", "0.05f"))
+    assert compiler.cubin_path(*module).read_bytes() != before
+    header.write_text("not C")
+    with pytest.raises(RuntimeError, match=r"gelu\.cuh"):
+        compiler.cubin_path(*module)
