@@ -119,7 +119,7 @@ def cross_hadamard_summary(x: Array, fields: int) -> Array:
 def cross_hadamard(x: Array, summary: Array, fields: int) -> Array:
     """For each of a row's F pairs (a, b): [a, b, a * b, sum(a * b)], normalised by the summary. (N, F(3E + 1))."""
     call, columns = hadamard_call(x, fields, summary=summary)
-    call.run(hadamard.forward, plain.hadamard_forward, out := call.new((len(x), columns)), x, summary, fields)
+    call.run(hadamard.forward, plain.hadamard_forward, out := call.new((len(x), columns)), x, summary, int(fields))
     return out
 
 
@@ -127,7 +127,7 @@ def cross_hadamard_backward(dout: Array, x: Array, summary: Array, fields: int) 
     """The gradient of x, given the summary that the forward used."""
     call, columns = hadamard_call(x, fields, summary=summary)
     call.check((len(x), columns), dout=dout)
-    call.run(hadamard.backward, plain.hadamard_backward, dx := call.new(), dout, x, summary, fields)
+    call.run(hadamard.backward, plain.hadamard_backward, dx := call.new(), dout, x, summary, int(fields))
     return dx
 
 
@@ -141,7 +141,7 @@ def cross_hadamard_update(
         raise ValueError("x has no rows, so there is no mean to take into the summary")
     if not (0 <= decay <= 1 and 0 <= eps < math.inf):
         raise ValueError(f"decay must be from 0 to 1 and eps finite and at least 0, not {decay} and {eps}")
-    call.run(hadamard.update, plain.hadamard_update, summary, x, fields, decay, eps)
+    call.run(hadamard.update, plain.hadamard_update, summary, x, int(fields), decay, eps)
     return summary
 
 

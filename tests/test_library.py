@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kernels import library
+from kernels import compiler, library
 from kernels.device import BF16
 
 from .harness import TOLERANCE, assert_close
@@ -99,8 +99,8 @@ def example(name, dtype=np.float32):
         "causal_relu": [x], "causal_relu_backward": [x, x], "rotary_embedding": [x, head, head, head, head],
         "rotary_embedding_backward": [x, head, head], "residual_add": [x, x, x, row, row], "residual_add_backward": [x],
         "embedding_backward": [(5, 4), (3, 4), np.array([4, 0, -1])], "cross_hadamard_summary": [(5, 8), 2],
-        "cross_hadamard": [(5, 8), summary, 2], "cross_hadamard_backward": [(5, 14), (5, 8), summary, 2],
-        "cross_hadamard_update": [summary, (5, 8), 2],
+        "cross_hadamard": [(5, 8), summary, np.int64(2)], "cross_hadamard_update": [summary, (5, 8), 2],
+        "cross_hadamard_backward": [(5, 14), (5, 8), summary, 2],
     }[name]  # fmt: skip
     return [normal(x, dtype=dtype, seed=i)[0] if isinstance(x, tuple) else x for i, x in enumerate(shapes)]
 
@@ -135,6 +135,18 @@ def test_arrays_may_start_at_any_element(arena, name):
     for result, expected in zip(results, as_list(function(*example(name))), strict=True):
         assert result.dtype == expected.dtype
         assert_close(arena.get(result), expected, 1e-5)
+
+
+@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
+def test_what_the_trainer_does_not_use_compiles_without_spills(arch):
+    pytest.importorskip("cupy")
+    for name, kind, vec in [
+        *[(name, "half", 8) for name in ("relu", "rotary", "residual", "embedding")],
+        ("hadamard", "float", 4), ("hadamard", "double", 2), ("hadamard", "float", 1),
+    ]:  # fmt: skip
+        defines = dict(floatX=kind, floatT=kind, intX="i64", VEC=vec)
+        _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"} and "warning" not in report, (name, report)
 
 
 def test_the_manual_names_every_function_and_its_examples_run_without_cupy():

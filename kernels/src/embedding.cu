@@ -94,7 +94,7 @@ KERNEL(THREADS) embedding_sum(floatT* dtable /* outer, vocab, width */, float* p
     }
 }
 
-// A block for each border between two pieces and each 32 packs across. If this is a run's first border, it sums the run.
+// A block for each border between two pieces and each 32 packs across. At a run's first border, it sums that run.
 KERNEL(JOINERS * 32) embedding_join(floatT* dtable /* outer, vocab, width */,
                                     const float* partial /* outer, pieces, 2, width */, const intX* keys /* count */,
                                     i64 outer, int vocab, i64 width, int count, int pieces) {
