@@ -37,9 +37,10 @@ class Gpu(Device):
 
         def get_function(kernel_name: str) -> Function:
             kernel = module.get_function(kernel_name)
-            kernel.max_dynamic_shared_size_bytes = self.shared_bytes - kernel.shared_size_bytes
 
             def run(grid: Grid, threads: int, shared: int, args: Sequence[Any]) -> None:
+                if shared > kernel.max_dynamic_shared_size_bytes:
+                    kernel.max_dynamic_shared_size_bytes = shared
                 kernel(grid, (threads,), tuple(args), shared_mem=shared)
 
             return run
