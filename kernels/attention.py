@@ -94,7 +94,8 @@ def launch_fused(
     jobs, blocks = job_list(device, B, H, ceil_div(T, 64), groups, name == "dkv")
     device.module(f"attention_{name}", **shape, **defines).launch(
         f"attention_{name}", blocks, 128 * (groups + device.hopper), *arrays, jobs, len(jobs), B, T, H, *scalars,
-        shared=stages * stage_bytes + other_bytes, flops=products * B * H * T * T * D, traffic=tensors * qkv.nbytes // 3,
+        shared=stages * stage_bytes + other_bytes, flops=products * B * H * T * T * D,
+        traffic=tensors * qkv.nbytes // 3,
     )  # fmt: skip
 
 
@@ -115,7 +116,9 @@ def fused_backward(
     launch_fused(device, "dq", qkv, kind, arrays, (tiles, kind.score_scale, kind.alpha), products=3, tensors=6)
     for dk, dv in [(True, True)] if D == 64 else [(True, False), (False, True)]:
         arrays, scalars = (dqkv, sums, notes, dout, qkv, table), (tiles, kind.score_scale)
-        launch_fused(device, "dkv", qkv, kind, arrays, scalars, 1 + 2 * dk + dv, 3 + 2 * dk + dv, WANT_DK=dk, WANT_DV=dv)
+        launch_fused(
+            device, "dkv", qkv, kind, arrays, scalars, 1 + 2 * dk + dv, 3 + 2 * dk + dv, WANT_DK=dk, WANT_DV=dv
+        )
     column_sums(device, [dbias], sums, add)
 
 

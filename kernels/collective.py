@@ -39,22 +39,20 @@ class NcclSum(GradientSum):
         from cupy import cuda
         from cupy.cuda import nccl
 
-        from .gpu import follow
-
         super().__init__(ops, comm)
         if not nccl.available:
             raise ValueError("several GPUs need NCCL, which CuPy cannot load: pip install '.[mpi]'")
         meeting_point = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
         self.communicator = nccl.NcclCommunicator(self.ranks, meeting_point, comm.rank)
         self.sum_of_floats = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
-        self.stream, self.main_stream, self.follow = cuda.Stream(non_blocking=True), cuda.get_current_stream, follow
+        self.stream, self.main_stream = cuda.Stream(non_blocking=True), cuda.get_current_stream
 
     def start(self, bucket: Array) -> None:
-        self.follow(self.stream, self.main_stream())
+        self.stream.wait_event(self.main_stream().record())
         self.communicator.allReduce(bucket.data.ptr, bucket.data.ptr, bucket.size, *self.sum_of_floats, self.stream.ptr)
 
     def finish(self) -> None:
-        self.follow(self.main_stream(), self.stream)
+        self.main_stream().wait_event(self.stream.record())
 
 
 def gradient_sum(ops: Backend, comm: Any) -> GradientSum:

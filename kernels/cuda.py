@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from . import attention, embedding, residual, rotary
-from .device import BF16, Device, Module, ceil_div
+from .device import BF16, Device, Module, ceil_div, pack_size
 from .reference import Array, Attention
 from .sums import column_sums
 
-TILE = 2, 2
-LN_ROWS, LN_BLOCKS, ADAM_BLOCKS = 4, 4, 16
+LN_ROWS, LN_BLOCKS, ADAM_BLOCKS = 2, 5, 16
 
 
 class CudaBackend:
@@ -38,7 +37,7 @@ class CudaBackend:
 
     def encoder_forward(self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array) -> None:
         C = wte.shape[1]
-        module = self.device.module("encoder", floatX=self.dtype, VEC=1 if C % 8 else 8)
+        module = self.device.module("encoder", floatX=self.dtype, VEC=pack_size(self.device, C, out))
         arguments = out, tokens, wte, wpe, start, *tokens.shape, C
         module.launch("encoder_forward", tokens.size, 128, *arguments, traffic=2 * out.nbytes)
 
@@ -78,14 +77,12 @@ class CudaBackend:
         self.device.matmul(out, x, weight.T)
 
     def matmul_backward(self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool) -> None:
-        matmul = self.device.matmul
-        self.device.side_by_side(lambda: matmul(dweight, dout.T, x, add=add), lambda: matmul(dx, dout, weight))
+        self.device.matmul(dweight, dout.T, x, add=add)
+        self.device.matmul(dx, dout, weight)
 
     def own_matmul(self, name: str, x: Array, weight: Array, *arguments: Any, traffic: int | None = None) -> None:
         """One of matmul.cu's kernels, with a cluster of two blocks on each pair of multiprocessors."""
-        down, across = TILE
-        stages = 20 // (down + across)
-        module = self.device.module("matmul", C=x.shape[1], DOWN=down, ACROSS=across, STAGES=stages)
+        module = self.device.module("matmul", C=x.shape[1])
         blocks, shared = self.device.multiprocessors // 2 * 2, 28 * attention.TILE_BYTES + 256
         module.launch(name, blocks, 384, *arguments, shared=shared, flops=2 * len(x) * weight.size, traffic=traffic)
 
@@ -104,10 +101,8 @@ class CudaBackend:
             sums = device.scratch("bias sums", (ceil_div(len(slope), 64), slope.shape[1]), np.float32)
             arguments, traffic = (slope, sums, dout, weight, len(dout)), 2 * slope.nbytes + dout.nbytes
             self.own_matmul("matmul_gelu_backward", dout, weight, *arguments, traffic=traffic)
-            device.side_by_side(
-                lambda: device.matmul(dweight, dout.T, gelu, add=add), lambda: column_sums(device, [dbias], sums, add)
-            )
-            return
+            device.matmul(dweight, dout.T, gelu, add=add)
+            return column_sums(device, [dbias], sums, add)
         dgelu, size = device.scratch("dgelu", slope.shape, self.dtype), slope.size
         self.matmul_backward(dgelu, dweight, dout, gelu, weight, add)
         module = device.module("gelu", floatX=self.dtype)
@@ -116,8 +111,8 @@ class CudaBackend:
 
     def qkv_forward(self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None) -> None:
         _, T, _, _, D = qkv.shape
-        if self.hopper and len(x) >= 64 and table is not None and D == 64:
-            return self.own_matmul("matmul_rotary", x, weight, qkv, x, weight, bias, table, len(x), T)
+        if self.hopper and len(x) >= 64 and D == 64:
+            return self.own_matmul("matmul_qkv", x, weight, qkv, x, weight, bias, table, len(x), T)
         self.device.matmul(qkv.reshape(len(x), -1), x, weight.T, bias)
         if table is not None:
             rotary.rotate_qkv(self.device, qkv, table, 1)

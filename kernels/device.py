@@ -36,6 +36,13 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def pack_size(device: "Device", width: int, *arrays: Array | None) -> int:
+    """How many values of the first array fill 16 bytes, if the width and every address allow such loads; else 1."""
+    given = [array for array in arrays if array is not None]
+    vec: int = 16 // given[0].itemsize
+    return vec if width % vec == 0 and all(device.address(array) % 16 == 0 for array in given) else 1
+
+
 def regroups(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     """Whether one shape is the other with neighbouring axes joined."""
     cuts, wanted_cuts = ({1, *accumulate(sizes, mul)} for sizes in (shape, wanted))
@@ -100,7 +107,7 @@ class Device(ABC):
 
     name: str
     arch: int  # 90 is compute capability 9.0
-    array_type: type
+    array_type: type[Any]
     hopper: bool  # whether to use wgmma and TMA
     multiprocessors: int
     shared_bytes: int  # the most that a block can have
@@ -129,11 +136,6 @@ class Device(ABC):
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         """`work`, made cheap to repeat. It must launch the same kernels on the same memory each time."""
         return work
-
-    def side_by_side(self, first: Callable[[], None], second: Callable[[], None]) -> None:
-        """Two independent pieces of work, each free to fill the multiprocessors that the other leaves idle."""
-        first()
-        second()
 
     @contextmanager
     def timed(self, name: str, flops: float, traffic: int) -> Iterator[None]:

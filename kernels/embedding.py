@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from .device import Device, ceil_div
+from .device import Device, ceil_div, pack_size
 from .reference import Array
-from .residual import pack_size
 
 SORTERS, THREADS, PIECE, JOINERS = 1024, 128, 32, 8  # as in embedding.cu
 

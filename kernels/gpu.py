@@ -25,7 +25,6 @@ class Gpu(Device):
         self.name, self.arch = card["name"].decode(), 10 * card["major"] + card["minor"]
         self.multiprocessors, self.shared_bytes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"]
         self.hopper = self.arch == 90 and not portable
-        self.capturing, self.side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self.timings: list[tuple[str, float, int, Any, Any]] | None = None  # a list while a profile is taken
 
     @cached_property
@@ -72,7 +71,7 @@ class Gpu(Device):
 
     def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
         stream = cupy.cuda.get_current_stream().ptr
-        work = self.scratch("cublas aside" if stream == self.side.ptr else "cublas", (WORKSPACE_BYTES,), np.uint8)
+        work = self.scratch("cublas", (WORKSPACE_BYTES,), np.uint8)
         name = f"cuBLASLt {a.shape[-2]} x {a.shape[-1]} x {b.shape[-1]}"
         with self.timed(name, 2 * out.size * a.shape[-1], out.nbytes + a.nbytes + b.nbytes):
             self.cublas.matmul(out, a, b, bias, add, work, stream)
@@ -86,7 +85,7 @@ class Gpu(Device):
                 graph.launch()
                 return
             work()  # compiles and allocates, which a capture must not
-            with self.capturing as stream:
+            with cupy.cuda.Stream(non_blocking=True) as stream:
                 stream.begin_capture()
                 try:
                     work()
@@ -94,16 +93,6 @@ class Gpu(Device):
                     graph = stream.end_capture()
 
         return replay
-
-    def side_by_side(self, first: Callable[[], None], second: Callable[[], None]) -> None:
-        if self.timings is not None:
-            return super().side_by_side(first, second)
-        main = cupy.cuda.get_current_stream()
-        follow(self.side, main)
-        with self.side:
-            first()
-        second()
-        follow(main, self.side)
 
     @contextmanager
     def timed(self, name: str, flops: float, traffic: int) -> Iterator[None]:
@@ -113,8 +102,3 @@ class Gpu(Device):
         start = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
         yield
         self.timings.append((name, flops, traffic, start, cupy.cuda.get_current_stream().record(cupy.cuda.Event())))
-
-
-def follow(stream: Any, leader: Any) -> None:
-    """What `stream` is given next waits for all that `leader` has been given."""
-    stream.wait_event(leader.record(cupy.cuda.Event(disable_timing=True)))

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from .device import Device, ceil_div
+from .device import Device, ceil_div, pack_size
 from .reference import Array
-from .residual import pack_size
 
 THREADS, LANES = 256, 8  # as in hadamard.cu
 MAX_SIZE = 2048  # of E: in fp64, one pair's z then fills the shared memory that a tile may take

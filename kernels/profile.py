@@ -31,8 +31,9 @@ def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
     n = 8192
     x, y = device.empty((n, n), dtype), device.empty((n, n), dtype)
     device.write(x, np.resize(np.random.default_rng(0).standard_normal(1_000_003).astype(dtype), (n, n)))
-    product = milliseconds(lambda: device.matmul(y, x, x.T))
-    return 2 * n**3 / product, 2 * x.nbytes / milliseconds(lambda: y.data.copy_from_device_async(x.data, x.nbytes), 30)
+    flop_rate = 2 * n**3 / milliseconds(lambda: device.matmul(y, x, x.T), 500)
+    x, y = device.empty(2**29, np.uint8), device.empty(2**29, np.uint8)
+    return flop_rate, 2 * x.size / milliseconds(lambda: y.data.copy_from_device_async(x.data, x.size), 30)
 
 
 def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> str:
@@ -50,9 +51,12 @@ def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> s
     rows: dict[str, Any] = defaultdict(lambda: np.zeros(3))
     for name, flops, traffic, start, end in timings:
         rows[name] += 1, cupy.cuda.get_elapsed_time(start, end), max(flops / flop_rate, traffic / byte_rate)
-    ranked = [*sorted(rows.items(), key=lambda row: -row[1][1]), ("all, one at a time", total := sum(rows.values()))]
+    total = np.sum(list(rows.values()), axis=0)
+    ranked = [*sorted(rows.items(), key=lambda row: -row[1][1]), ("all, each with its timer", total)]
     lines = [f"{'kernel':<34}{'calls':>6}{'ms':>9}{'share':>8}{'floor ms':>10}"]
     for name, (calls, time, floor) in ranked:
         lines.append(f"{name:<34}{calls:>6.0f}{time:>9.3f}{time / total[1]:>8.1%}{floor:>10.3f}")
-    lines.append(f"As one graph: {step:.2f} ms. Floors from {flop_rate / 1e9:.0f} TFLOP/s and {byte_rate / 1e6:.0f} GB/s.")
+    lines.append(
+        f"As one graph: {step:.2f} ms. Floors from {flop_rate / 1e9:.0f} TFLOP/s and {byte_rate / 1e6:.0f} GB/s."
+    )
     return "\n".join(lines)

@@ -90,7 +90,7 @@ class NumpyBackend:
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
         """What the operations take for themselves at their peak."""
-        return batch * seq * max(4 * heads * seq, 20 * width) * self.dtype.itemsize
+        return int(batch * seq * max(4 * heads * seq, 20 * width) * self.dtype.itemsize)
 
     def encoder_forward(self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array) -> None:
         positions = 0 if wpe is None else wpe[start[0] : start[0] + tokens.shape[1]]

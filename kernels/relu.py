@@ -2,9 +2,8 @@
 
 import math
 
-from .device import Device, ceil_div
+from .device import Device, ceil_div, pack_size
 from .reference import Array
-from .residual import pack_size
 
 WARPS = 4  # as in relu.cu
 

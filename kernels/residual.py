@@ -5,18 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .device import Device, ceil_div
+from .device import Device, ceil_div, pack_size
 from .reference import Array
 from .sums import column_sums
 
 THREADS, SLAB = 256, 128  # as in residual.cu
-
-
-def pack_size(device: Device, width: int, *arrays: Array | None) -> int:
-    """How many values of the first array fill 16 bytes, if the width and every address allow such loads; else 1."""
-    given = [array for array in arrays if array is not None]
-    vec: int = 16 // given[0].itemsize
-    return vec if width % vec == 0 and all(device.address(array) % 16 == 0 for array in given) else 1
 
 
 def shares(

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from .device import Device, ceil_div
+from .device import Device, ceil_div, pack_size
 from .reference import Array
-from .residual import pack_size
 
 THREADS = 128  # as in rotary.cu
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .device import Device, ceil_div
+from .device import Device, ceil_div, pack_size
 from .reference import Array
 
 
 def column_sums(device: Device, outs: Sequence[Array | None], x: Array, add: bool) -> None:
     """x is one to three matrices (rows, width). The fp32 sum of each one's rows goes to its output, if not None."""
     rows, width = x.shape[-2:]
-    vec = 16 // x.itemsize if width * x.itemsize % 16 == device.address(x) % 16 == 0 else 1
+    vec = pack_size(device, width, x)
     module, blocks = device.module("sums", floatX=x.dtype, VEC=vec), ceil_div(width, 8 * vec)
     slabs = min(rows // 1024, ceil_div(4 * device.multiprocessors, max(blocks, 1)))
     if slabs > 1 and len(outs) == 1:  # too few columns to fill the GPU, so the rows are shared out first

@@ -13,7 +13,7 @@ from .config import Config
 if TYPE_CHECKING:
     from kernels import Array, Backend
 
-HEAD_ROWS = 8192  # enough for the head's products to run at full speed
+HEAD_ROWS = 5632  # enough for full speed: at C = 768, one 128 x 256 tile for each of an H100's 132 multiprocessors
 
 
 def rotary_table(start: int, count: int, head_size: int) -> NDArray[np.float64]:
@@ -26,7 +26,7 @@ def activation_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
     """Of Activations(training=True), less the few numbers per row."""
     rows = batch * seq
     values = rows * config.width * (16 * config.layers + 7) + min(rows, HEAD_ROWS) * config.padded_vocab
-    return values * ops.dtype.itemsize
+    return int(values * ops.dtype.itemsize)
 
 
 class Activations:

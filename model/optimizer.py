@@ -77,7 +77,7 @@ class Trainer(Scorer):
             ops.adamw(*state, self.norm, grads.flat, self.decayed, self.settings)
 
     def start_step(self, inputs: NDArray[Any], targets: NDArray[Any], step: int, lr: float) -> None:
-        """Set off update number `step`, from 0, on a whole number of micro-batches. A GPU works on in the background."""
+        """Set off update number `step`, from 0, on a whole number of micro-batches. A GPU works on meanwhile."""
         count = len(inputs) // self.batch
         self.share = 1 / (count * (self.across_ranks.ranks if self.across_ranks else 1))  # of one micro-batch
         corrections = 1 - BETA1 ** (step + 1), 1 - BETA2 ** (step + 1)

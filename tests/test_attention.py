@@ -19,7 +19,11 @@ def kind_of(attention, H, D):
 
 def forward_and_backward(t, attention, B, T, H, D, rope):
     kind, C = kind_of(attention, H, D), H * D
-    qkv, dout, table = t.random(B, T, 3, H, D), t.random(B * T, C), t.given(rotary_table(0, T, D), FP32) if rope else None
+    qkv, dout, table = (
+        t.random(B, T, 3, H, D),
+        t.random(B * T, C),
+        t.given(rotary_table(0, T, D), FP32) if rope else None,
+    )
     out, lse = t.poisoned(B * T, C), t.poisoned(B, H, T, dtype=FP32)
     dqkv, dbias = t.poisoned(B, T, 3, H, D), t.gradient(3 * C, add=rope)
     t.run("attention_forward", out, lse, qkv, kind)
@@ -111,5 +115,12 @@ def test_cached(device, attention, dtype):
     cache = t.random(140, 2, H, D)
     for start, T in [(0, 3), (3, 1), (135, 2)]:
         out = t.poisoned(T, H * D)
-        t.run("attention_cached", out, cache, t.random(1, T, 3, H, D), t.given([start], np.int32), kind_of(attention, H, D))
+        t.run(
+            "attention_cached",
+            out,
+            cache,
+            t.random(1, T, 3, H, D),
+            t.given([start], np.int32),
+            kind_of(attention, H, D),
+        )
         t.check(out=out, cache=cache)

@@ -124,7 +124,9 @@ def test_an_unusable_gpu_is_an_error_that_names_the_cure(monkeypatch, driver, cu
         kernels.open_backend()
 
 
-@pytest.mark.parametrize(("arch", "head_size", "obstacle"), [(75, 64, "capability 8.0"), (80, 32, "64 or 128"), (80, 128, "")])
+@pytest.mark.parametrize(
+    ("arch", "head_size", "obstacle"), [(75, 64, "capability 8.0"), (80, 32, "64 or 128"), (80, 128, "")]
+)
 def test_fp32_is_chosen_with_a_notice_where_bf16_cannot_run(device, monkeypatch, arch, head_size, obstacle):
     monkeypatch.setattr(kernels, "gpu_count", lambda: 1)
     monkeypatch.setattr(kernels, "open_gpu", lambda *_: device)

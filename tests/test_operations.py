@@ -56,7 +56,9 @@ class Twins:
 def test_encoder(device, dtype, C, positions):
     t = Twins(device, dtype)
     tokens, out = t.given(t.rng.integers(0, 9, (3, 7)), np.int32), t.poisoned(21, C)
-    t.run("encoder_forward", out, tokens, t.random(9, C), t.random(10, C) if positions else None, t.given([2], np.int32))
+    t.run(
+        "encoder_forward", out, tokens, t.random(9, C), t.random(10, C) if positions else None, t.given([2], np.int32)
+    )
     t.check(out=out)
     dwte, dwpe = t.gradient(9, C, add=True), t.gradient(10, C, add=True)
     t.run("encoder_backward", dwte, dwpe if positions else None, t.random(21, C), tokens, True)
@@ -114,7 +116,9 @@ def test_mlp_in_bf16(tensor_cores, rows, C, add):
     check_mlp(tensor_cores, BF16, rows, C, add)
 
 
-@pytest.mark.parametrize("shape", [(3, 100, 1, 64, True), (2, 35, 3, 64, True), (1, 70, 1, 128, True), (2, 33, 1, 64, False)])
+@pytest.mark.parametrize(
+    "shape", [(3, 100, 1, 64, True), (2, 35, 3, 64, True), (1, 70, 1, 128, True), (2, 33, 1, 64, False)]
+)
 def test_qkv_in_bf16(tensor_cores, shape):
     check_qkv(tensor_cores, BF16, *shape)
 

@@ -191,6 +191,10 @@ INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, in
 // The same for a part of dqkv, back through the rotation.
 INLINE void write_gradient(bf16* dqkv, float* sums, HeadBlock& x, const float* rotary, const Job& job, int tile,
                            Part part, int T, int H) {
-    if (rotary && part != V) rotate<D, -1>(x[0], rotary, [&](int row) { return min(64 * tile + row, T - 1); });
+    if (rotary && part != V) {
+        Rotation<D> rotation;
+        rotation.fetch(rotary, [&](int row) { return min(64 * tile + row, T - 1); });
+        rotation.turn(x[0], -1);
+    }
     write_rows<true>(dqkv, sums, x, job.batch, tile, (part * H + job.head) * D, T, 3 * H * D);
 }

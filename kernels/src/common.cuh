@@ -43,35 +43,39 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];
     INLINE T& operator[](int i) { return at[i]; }
     INLINE const T& operator[](int i) const { return at[i]; }
+    INLINE void set(int i, T value) { at[i] = value; }
+    template <class Wide>
+    INLINE void round(const Pack<Wide, N>& values) {
+        UNROLL for (int i = 0; i < N; i++) at[i] = T(values[i]);
+    }
 };
 
-template <int BYTES> struct Word { typedef Pack<u32, BYTES / 4> type; };
-template <> struct Word<2> { typedef u16 type; };
+// As words: given 16-bit values, the compiler unpacks each load on the spot, and so waits for it before the next.
+template <>
+struct alignas(16) Pack<bf16, 8> {
+    u32 pairs[4];
+    INLINE float operator[](int i) const { return i % 2 ? high_of(pairs[i / 2]) : low_of(pairs[i / 2]); }
+    INLINE void set(int i, bf16 value) {
+        pairs[i / 2] = i % 2 ? pairs[i / 2] & 0xffff | value.bits << 16 : pairs[i / 2] & ~0xffff | value.bits;
+    }
+    INLINE void round(const Pack<float, 8>& values) {
+        UNROLL for (int i = 0; i < 4; i++) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+    }
+};
 
 template <int N, class T>
-INLINE Pack<T, N> load(const T* from) {
-    // As words, or the compiler gives each 16-bit value a register of its own.
-    union { typename Word<sizeof(T) * N>::type words; Pack<T, N> values; } both;
-    both.words = *reinterpret_cast<const decltype(both.words)*>(from);
-    return both.values;
-}
+INLINE Pack<T, N> load(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
 
-// Rounds the values to T.
+// Rounds the values to T, and writes them to global memory.
 template <class T, class Wide, int N>
 INLINE void store(T* to, const Pack<Wide, N>& values) {
     Pack<T, N> rounded;
-    UNROLL for (int i = 0; i < N; i++) rounded[i] = T(values[i]);
-    *reinterpret_cast<Pack<T, N>*>(to) = rounded;
-}
-
-template <int N>
-INLINE void store(bf16* to, const Pack<float, N>& values) {
-    if constexpr (N == 1) {
-        *to = bf16(values[0]);
-    } else {
-        Pack<u32, N / 2> pairs;
-        UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
-        *reinterpret_cast<Pack<u32, N / 2>*>(to) = pairs;
+    rounded.round(values);
+    if constexpr (sizeof(rounded) % 16) {
+        *reinterpret_cast<Pack<T, N>*>(to) = rounded;
+    } else {  // in some loops the compiler would split a plain assignment into 4-byte stores
+        const uint4* words = reinterpret_cast<const uint4*>(&rounded);
+        UNROLL for (int i = 0; i < sizeof(rounded) / 16; i++) __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
     }
 }
 

@@ -12,7 +12,7 @@ KERNEL(THREADS, 2) cross_entropy(float* losses /* rows */, floatX* logits /* row
     auto waiting = [](int first) { return shared_pointer<floatX>(dynamic_shared() + first * sizeof(floatX)); };
     auto without_padding = [&](Logits x, int first) {
         if (first + VEC > vocab) {
-            UNROLL for (int i = 0; i < VEC; i++) if (first + i >= vocab) x[i] = floatX(-INF);
+            UNROLL for (int i = 0; i < VEC; i++) if (first + i >= vocab) x.set(i, floatX(-INF));
         }
         return x;
     };

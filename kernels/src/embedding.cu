@@ -2,7 +2,7 @@
 // indices are sorted, and each row's terms are summed in that order. The sorted list is cut into equal pieces, whatever
 // its runs of one index, so a frequent token is shared among many threads.
 // Defines: floatX, of dout; floatT, of dtable; intX, of the indices; VEC, neighbouring columns, dividing the width.
-#include "stores.cuh"
+#include "common.cuh"
 
 constexpr int SORTERS = 1024, DIGITS = 256;
 constexpr int THREADS = 128, PIECE = 32, BATCH = 4;  // BATCH: rows that a thread loads before it needs the first
@@ -85,9 +85,9 @@ KERNEL(THREADS) embedding_sum(floatT* dtable /* outer, vocab, width */, float* p
             if (key[n] == key[n + 1]) continue;
             if (inside(n)) {
                 UNROLL for (int i = 0; i < VEC; i++) sums[i] += old[n][i];
-                store_global(dtable + key[n] * width, sums);
+                store(dtable + key[n] * width, sums);
             } else {
-                store_global(partial + (key[n] != before) * width, sums);
+                store(partial + (key[n] != before) * width, sums);
             }
             sums = {};
         }
@@ -129,5 +129,5 @@ KERNEL(JOINERS * 32) embedding_join(floatT* dtable /* outer, vocab, width */,
         for (int other = 1; other < JOINERS; other++) sums[i] += of_warp[other][lane][i];
         sums[i] += old[i];
     }
-    store_global(dtable, sums);
+    store(dtable, sums);
 }

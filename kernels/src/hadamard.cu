@@ -2,7 +2,7 @@
 // its running mean, times its running scale. The odd width 3E + 1 would misalign every access to z, so a block keeps z
 // for a tile of pairs in shared memory, and moves the tile as one flat, aligned stretch.
 // Defines: floatX; VEC, a number of neighbouring columns that divides E, the fields and the pairs of a tile.
-#include "stores.cuh"
+#include "common.cuh"
 
 constexpr int THREADS = 256, LANES = 8;  // LANES threads share a pair, so a tile has up to 32
 constexpr int BATCH = 4;                 // packs that a thread loads before it needs the first
@@ -47,7 +47,7 @@ KERNEL(THREADS) hadamard_forward(floatX* out /* rows, fields * (3 * E + 1) */,
         const Values mean = load<VEC>(moments + c), scale = load<VEC>(moments + columns + c);
         Values y = load<VEC>(z + at);
         UNROLL for (int i = 0; i < VEC; i++) y[i] = (y[i] - mean[i]) * scale[i];
-        store_global(out + first * width + at, y);
+        store(out + first * width + at, y);
     }
 }
 
@@ -69,7 +69,7 @@ KERNEL(THREADS, 4) hadamard_backward(floatX* dx /* rows, fields * 2 * E */,
         UNROLL for (u32 n = 0, at = start; n < BATCH; n++, at += THREADS * VEC) {
             const Values scale = load<VEC>(moments + columns + (first_column + at) % columns);
             UNROLL for (int i = 0; i < VEC; i++) d[n][i] *= scale[i];
-            if (at <= last) store(u + at, d[n]);
+            if (at <= last) *reinterpret_cast<Values*>(u + at) = d[n];
         }
     }
     __syncthreads();
@@ -83,7 +83,7 @@ KERNEL(THREADS, 4) hadamard_backward(floatX* dx /* rows, fields * 2 * E */,
             const floatX through_product = u[2 * E + e + i] + u[3 * E];
             da[i] = u[e + i] + through_product * b[i], db[i] = u[E + e + i] + through_product * a[i];
         }
-        store_global(dx + e, da), store_global(dx + E + e, db);
+        store(dx + e, da), store(dx + E + e, db);
     }
 }
 

@@ -7,15 +7,15 @@ constexpr float EPSILON = 1e-5f;
 typedef Pack<float, 8> Values;
 typedef Pack<floatX, 8> Stored;
 
-INLINE bool is_column(int i) { return 8 * threadIdx.x + (C % 8 ? i : 0) < C; }
+INLINE bool is_column(int i) { return C == 8 * THREADS || 8 * threadIdx.x + i < C; }
 
 // This thread's columns of a row, or zeros where there is no such tensor, row or column.
 INLINE Stored load_row(const floatX* x, i64 row = 0, i64 rows = 1) {
     Stored values = {};
-    if (!x || row >= rows) return values;
+    const bool exists = x && row < rows;
     x += row * C + 8 * threadIdx.x;
-    if (C % 8 == 0 && is_column(0)) values = load<8>(x);
-    UNROLL for (int i = 0; i < 8; i++) if (C % 8 && is_column(i)) values[i] = x[i];
+    if (C % 8 == 0 && exists && is_column(0)) values = load<8>(x);
+    UNROLL for (int i = 0; i < 8; i++) if (C % 8 && exists && is_column(i)) values.set(i, x[i]);
     return values;
 }
 
@@ -37,9 +37,10 @@ KERNEL(THREADS) layernorm_forward(floatX* out /* rows, C */, float* stats /* row
     Values values[ROWS];
     float sum[ROWS] = {}, squares[ROWS] = {};
     UNROLL for (int r = 0; r < ROWS; r++) {
-        // Rounded first, so that the statistics are those of the x that the backward will read.
-        UNROLL for (int i = 0; i < 8; i++) sum[r] += values[r][i] = floatX(branches[r][i] + (skips[r][i] + x_biases[i]));
+        UNROLL for (int i = 0; i < 8; i++) values[r][i] = branches[r][i] + (skips[r][i] + x_biases[i]);
         if (skip) store_row(x, values[r], first + r, rows);
+        branches[r].round(values[r]);  // the statistics must be those of the x that the backward will read
+        UNROLL for (int i = 0; i < 8; i++) sum[r] += values[r][i] = branches[r][i];
     }
     block_reduce<THREADS>(sum);
     UNROLL for (int r = 0; r < ROWS; r++) {

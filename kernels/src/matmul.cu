@@ -3,14 +3,16 @@
 // These products are only C deep, so what follows each tile takes almost as long as the tile. Two warpgroups therefore
 // take turns: while one has the tensor cores, the other finishes its last tile. One more thread keeps the copy engine
 // ahead of both, and the two blocks of a cluster work on neighbouring rows, so each fetches half the weights for both.
-// Defines: C; DOWN and ACROSS, the Blocks in a warpgroup's tile; STAGES.
+// Defines: C.
 #define HOPPER 1
+#define STAGES 5
 #include "gelu.cuh"
 #include "tiles.cuh"
 
 static_assert(C % 64 == 0);
-constexpr int DEPTH = C / 64, BLOCKS = DOWN * ACROSS, STAGE_BYTES = (DOWN + ACROSS) * TILE_BYTES;
-// Shared memory: the stages, four tiles for each warpgroup's outputs, the ring's barriers, then each warpgroup's.
+constexpr int DOWN = 2, ACROSS = 2, BLOCKS = DOWN * ACROSS;  // in a warpgroup's tile
+constexpr int DEPTH = C / 64, STAGE_BYTES = (DOWN + ACROSS) * TILE_BYTES;
+// Shared memory: the stages, a tile for each Block of each warpgroup, the ring's barriers, then each warpgroup's.
 constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = OUTPUTS_AT + 8 * TILE_BYTES;
 
 INLINE bool leader() { return threadIdx.x % 128 == 0; }
@@ -44,16 +46,14 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
     if (group == 2) {
         release_registers<40>();
         for (int tile = blockIdx.x / 2; leader() && tile < tiles; tile += clusters) {
-            const int row = first_row(tile), column = first_column(tile);
+            const int row = first_row(tile), column = first_column(tile) + 64 * rank;
             for (int k = 0; k < C; k += 64, ring.advance()) {
                 const u32 stage = dynamic_shared() + ring.stage * STAGE_BYTES;
                 ring.wait_until_empty();
                 barrier_expect(ring.full(), STAGE_BYTES);
                 UNROLL for (int m = 0; m < DOWN; m++) tma_load(stage + m * TILE_BYTES, x, 0, row + 64 * m, k, ring.full());
-                for (int n = (rank + k / 64) % 2; n < ACROSS; n += 2) {
-                    const int at = column + 64 * n;
-                    tma_load_for_both(stage + (DOWN + n) * TILE_BYTES, weight, DEEP_ROWS ? k : at, DEEP_ROWS ? at : k, ring.full());
-                }
+                const u32 half = stage + (DOWN + rank) * TILE_BYTES;
+                tma_load_for_both(half, weight, DEEP_ROWS ? k : column, DEEP_ROWS ? column : k, ring.full());
             }
         }
     } else {
@@ -103,13 +103,19 @@ INLINE void add_bias(float* x, const bf16* bias, int column) {
     }
 }
 
-// A Block is one head, so the head size must be 64.
-KERNEL(384, 1) CLUSTER_OF(2) matmul_rotary(TILES qkv /* rows, 3*C */, TILES x /* rows, C */, TILES weight /* 3*C, C */,
+// For heads of 64, so that a Block is one head. `rotary` may be null.
+KERNEL(384, 1) CLUSTER_OF(2) matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C */, TILES weight /* 3*C, C */,
                                            const bf16* __restrict__ bias /* 3*C */,
                                            const float* __restrict__ rotary /* T, 32, 2 */, int rows, int T) {
-    product<3 * C, false>(x, weight, rows, [](int, int) {}, [&](float* sums, int block, int row, int column, int) {
+    Rotation<64> rotation;  // of the next 64 rows, fetched ahead of its use
+    auto turns = [&](int column) { return rotary && column < 2 * C; };
+    auto fetch = [&](int row, int column) {
+        if (turns(column)) rotation.fetch(rotary, [&](int offset) { return u32(row + offset) % T; });
+    };
+    product<3 * C, false>(x, weight, rows, fetch, [&](float* sums, int block, int row, int column, int) {
         add_bias<3 * C>(sums, bias, column);
-        if (rotary && column < 2 * C) rotate<64, 1>(sums, rotary, [&](int offset) { return u32(row + offset) % T; });
+        if (turns(column)) rotation.turn(sums, 1);
+        if (block == ACROSS - 1) fetch(row + 64, column - 64 * block);
         Operand rounded;
         round_to(rounded, sums);
         store_operand(output_tile(block), rounded);
@@ -137,17 +143,13 @@ KERNEL(384, 1) CLUSTER_OF(2) matmul_gelu(TILES out /* rows, 4*C */, TILES slope 
 // slope *= dout weight. The slopes arrive in the output tiles while the product is still under way.
 KERNEL(384, 1) CLUSTER_OF(2) matmul_gelu_backward(TILES slope /* rows, 4*C */, float* bias_sums /* (rows+63)/64, 4*C */,
                                                   TILES dout /* rows, C */, TILES weight /* C, 4*C */, int rows) {
-    int first_row, first_column;
-    auto fetch = [&](int block) {
-        if (!leader() || block >= BLOCKS) return;
-        const int row = first_row + block / ACROSS * 64, column = first_column + block % ACROSS * 64;
-        barrier_expect(input_barrier(block), TILE_BYTES);
-        tma_load(output_tile(block), slope, 0, row, column, input_barrier(block));
-    };
     auto begin = [&](int row, int column) {
-        first_row = row, first_column = column;
         publish();
-        UNROLL for (int block = 0; block < 4; block++) fetch(block);
+        for (int block = 0; leader() && block < BLOCKS; block++) {
+            const u32 barrier = input_barrier(block);
+            barrier_expect(barrier, TILE_BYTES);
+            tma_load(output_tile(block), slope, 0, row + block / ACROSS * 64, column + block % ACROSS * 64, barrier);
+        }
     };
     product<4 * C, true>(dout, weight, rows, begin, [&](float* sums, int block, int row, int column, int lap) {
         const u32 tile = output_tile(block);
@@ -158,7 +160,6 @@ KERNEL(384, 1) CLUSTER_OF(2) matmul_gelu_backward(TILES slope /* rows, 4*C */, f
         store_operand(tile, x);
         publish();
         if (leader()) tma_store(slope, row, column, tile);
-        if (block > 0) fetch(block + 3);
-        if (row < rows && column < 4 * C) sum_columns(bias_sums + row / 64 * i64(4 * C) + column, tile);
+        if (row < rows) sum_columns(bias_sums + row / 64 * i64(4 * C) + column, tile);
     });
 }

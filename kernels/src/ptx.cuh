@@ -156,26 +156,11 @@ INLINE void wgmma(float (&d)[32], const u32* a, u64 b, bool add) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }
 
-// The same for a wider d, with a in shared memory.
+// The same for a d of 64 x 128, with a in shared memory.
 template <bool DEEP_ROWS>
 INLINE void wgmma(float (&d)[64], u64 a, u64 b, bool add) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
                  " {" THIRTY TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63}, %64, %65, add, 1, 1, 0, %67;}"
                  : F32(d, 0), F32(d, 32)
-                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
-}
-template <bool DEEP_ROWS>
-INLINE void wgmma(float (&d)[96], u64 a, u64 b, bool add) {
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %98, 0; wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16"
-                 " {" THIRTY TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95}, %96, %97, add, 1, 1, 0, %99;}"
-                 : F32(d, 0), F32(d, 32), F32(d, 64)
-                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
-}
-template <bool DEEP_ROWS>
-INLINE void wgmma(float (&d)[128], u64 a, u64 b, bool add) {
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
-                 " {" THIRTY TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
-                 "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, add, 1, 1, 0, %131;}"
-                 : F32(d, 0), F32(d, 32), F32(d, 64), F32(d, 96)
                  : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }

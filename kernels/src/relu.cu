@@ -1,7 +1,7 @@
 // Causal ReLU on stored scores: weights = max(scale * s, 0) / (i + 1)^alpha where j <= i, and 0 above the diagonal.
 // A warp takes a row, so the power is computed once for many elements, and nothing above the diagonal is read.
 // Defines: floatX; VEC, a number of neighbouring columns that divides the length.
-#include "stores.cuh"
+#include "common.cuh"
 
 constexpr int WARPS = 4, BATCH = 4;  // rows of a block; packs that a thread loads before it needs the first
 
@@ -24,7 +24,7 @@ INLINE void gate_row(floatX* out, const floatX* x, const floatX* scores, i64 row
                 const float score = s[n][k], product = factor * values[n][k], kept = score > 0 ? product : score;
                 gated[k] = j + k > i || score <= 0 ? 0 : kept;  // a NaN fails both comparisons, and is handed on
             }
-            if (j < seq) store_global(out + j, gated);
+            if (j < seq) store(out + j, gated);
         }
     }
 }

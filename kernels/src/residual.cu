@@ -1,7 +1,7 @@
 // The residual add with its biases. Every mode is one formula, in which a null input takes no part:
 //     hidden += attention_share * attention + share * (residual + attention_bias + final_bias)
 // Defines: floatX; VEC, a number of neighbouring columns that divides the width.
-#include "stores.cuh"
+#include "common.cuh"
 
 constexpr int THREADS = 256, DOWN = THREADS / 32;
 constexpr int SLAB = 128, BATCH = 4;  // the backward's rows per block; rows that a thread loads before it needs one
@@ -18,7 +18,7 @@ KERNEL(THREADS, 4) residual_forward(floatX* hidden /* rows, width */, const floa
     const auto ba = read(attention_bias, column), bf = read(final_bias, column);
     Pack<float, VEC> sum;
     UNROLL for (int i = 0; i < VEC; i++) sum[i] = h[i] + attention_share * a[i] + share * (r[i] + ba[i] + bf[i]);
-    store_global(hidden + at, sum);
+    store(hidden + at, sum);
 }
 
 // One reading of dout gives each gradient that is not null. A block takes 32 packs across and a slab of rows, and
@@ -40,7 +40,7 @@ KERNEL(THREADS) residual_backward(floatX* dhidden /* rows, width */, floatX* dre
             auto write = [&](floatX* gradient, float factor) {
                 Pack<float, VEC> scaled;
                 UNROLL for (int i = 0; i < VEC; i++) scaled[i] = factor ? factor * d[n][i] : 0;  // even for a NaN
-                store_global(gradient + (row + n * DOWN) * width + column, scaled);
+                store(gradient + (row + n * DOWN) * width + column, scaled);
             };
             if (dhidden) write(dhidden, 1);
             if (dresidual) write(dresidual, share);
@@ -54,5 +54,5 @@ KERNEL(THREADS) residual_backward(floatX* dhidden /* rows, width */, floatX* dre
     for (int other = 1; other < DOWN; other++) {
         UNROLL for (int i = 0; i < VEC; i++) sums[i] += of_warp[other][lane][i];
     }
-    store_global(partial + slab * width + column, sums);
+    store(partial + slab * width + column, sums);
 }

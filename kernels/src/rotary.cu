@@ -1,7 +1,7 @@
 // Rotary positions: y = x cos + x_rot sin. The model's form works in place from a table. The general form is given
 // angles, and a thread takes its few through all the heads, so that a sine costs little beside the bytes moved.
 // Defines: floatX; VEC, a number of neighbouring columns that divides the size (for the model's form, its half).
-#include "stores.cuh"
+#include "common.cuh"
 
 constexpr int THREADS = 128;
 typedef Pack<float, VEC> Floats;
@@ -10,13 +10,13 @@ typedef Pack<floatX, VEC> Values;
 INLINE void store_turned(floatX* to, const Values& x, const Floats& cos, const Values& x_rot, const Floats& sin) {
     Floats y;
     UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * cos[i] + x_rot[i] * sin[i];
-    store_global(to, y);
+    store(to, y);
 }
 
 INLINE void store_product(floatX* to, const Values& x, const Floats& factor) {
     Floats y;
     UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * factor[i];
-    store_global(to, y);
+    store(to, y);
 }
 
 // A block takes a token. With x = (x1, x2) the halves of a head, x_rot is (-x2, x1); `sign` -1 turns back.

@@ -70,18 +70,26 @@ INLINE void await(Results&... results) {
     if constexpr (HOPPER) wgmma_wait<LATER>(), (pin(results), ...);
 }
 
-// Turns a head's rows, SIZE / 64 Blocks side by side, by the angles at position(row); SIGN -1 turns them back.
-// A thread holds both numbers of each pair that it turns.
-template <int SIZE, int SIGN, class Position>
-INLINE void rotate(float* x, const float* table, Position position) {
-    UNROLL for (int i = 0; i < SIZE / 4; i += 2) {
-        const auto angles = load<4>(table + position(row_of(i)) * i64(SIZE) + 2 * column_of(i));
-        UNROLL for (int j = 0; j < 2; j++) {
-            const float x1 = x[i + j], x2 = x[i + j + SIZE / 4], cos = angles[2 * j], sin = SIGN * angles[2 * j + 1];
-            x[i + j] = x1 * cos - x2 * sin, x[i + j + SIZE / 4] = x2 * cos + x1 * sin;
+// The rotation of a head's rows, SIZE / 64 Blocks side by side. A thread holds both numbers of each pair that it turns.
+template <int SIZE>
+struct Rotation {
+    Pack<float, 4> angles[SIZE / 8];  // cos and sin for two neighbouring elements
+
+    // `position` is a function of the row.
+    template <class Position>
+    INLINE void fetch(const float* table, Position position) {
+        UNROLL for (int i = 0; i < SIZE / 4; i += 2) {
+            angles[i / 2] = load<4>(table + position(row_of(i)) * i64(SIZE) + 2 * column_of(i));
         }
     }
-}
+    INLINE void turn(float* x, int sign) const {
+        UNROLL for (int i = 0; i < SIZE / 4; i++) {
+            const float x1 = x[i], x2 = x[i + SIZE / 4];
+            const float cos = angles[i / 2][i % 2 * 2], sin = sign * angles[i / 2][i % 2 * 2 + 1];
+            x[i] = x1 * cos - x2 * sin, x[i + SIZE / 4] = x2 * cos + x1 * sin;
+        }
+    }
+};
 
 // The 64 sums of a tile's columns: its share of a bias's gradient.
 INLINE void sum_columns(float* sums, u32 tile) {

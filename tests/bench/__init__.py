@@ -17,7 +17,7 @@ class Work:
     peer: Callable | None = None  # given `torch` and a function that views an array as a tensor, PyTorch's `run`
 
 
-def case(name, **keywords):
+def case(name, /, **keywords):
     """Registers `function(bench, **keywords) -> Work`. It is called again for more buffers while they fit in L2."""
 
     def register(function):

@@ -34,16 +34,6 @@ def seconds(run, samples=9):
     return statistics.median(cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(events[2:])) / 1e3
 
 
-def copy_ceiling(bench):
-    source, target = bench.random(2**28, np.float32), bench.device.empty(2**28, np.float32)
-    return 2 * source.nbytes / seconds(lambda: target.data.copy_from_device_async(source.data, source.nbytes))
-
-
-def gemm_ceiling(bench, size=8192):
-    out, a, b = (bench.random((size, size), BF16) for _ in range(3))
-    return 2 * size**3 / seconds(lambda: bench.device.matmul(out, a, b.T), samples=200)  # long enough to be sustained
-
-
 def in_turn(runs):
     """One function for several calls, which share the cost of starting it, and their number."""
     calls = runs * ceil_div(4, len(runs))
@@ -83,7 +73,9 @@ def report(bench, names, with_peer):
             print(f"{name} failed: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
             return fallback
 
-    copy, gemm = attempt("copy", copy_ceiling, bench), attempt("bf16 GEMM", gemm_ceiling, bench)
+    from kernels.profile import ceilings
+
+    gemm, copy = (1e3 * rate for rate in ceilings(bench.device, BF16))
     print(f"Ceilings: copy {copy / 1e9:.0f} GB/s, bf16 GEMM {gemm / 1e12:.0f} TFLOP/s\n")
     width = max(map(len, names))
     print(f"{'':{width}} {'ms':>8} {'rate':>13} {'of ceiling':>10} {'PyTorch ms':>10}")

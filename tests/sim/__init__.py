@@ -1,4 +1,4 @@
-"""A simulated GPU: the shipped .cu files, compiled by g++, behind the shipped launchers. NumPy stands in for cuBLASLt."""
+"""A simulated GPU: the shipped .cu files, compiled by g++, behind the shipped launchers. NumPy plays cuBLASLt."""
 
 import ctypes
 import hashlib
