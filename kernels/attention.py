@@ -58,14 +58,15 @@ def plain_backward(
 
 
 @cache
-def job_list(device: Device, B: int, H: int, tiles: int, groups: int, by_key: bool) -> tuple[Array, int]:
+def job_list(device: Device, B: int, H: int, tiles: int, groups: int, name: str) -> tuple[Array, int]:
     """Rows of (batch, head, first tile, end of the stream), and how many blocks take turns in that list.
 
     Jobs differ in length, so the longest go first, each to the block with the least work so far; but only among as many
     heads as give each block a few, so that a head's tiles are still in the L2 cache when its next job wants them.
     """
+    by_key = name == "dkv"
     spans = [(at, tiles) if by_key else (tiles - at - groups, tiles - at) for at in range(0, tiles, groups)]
-    heads = list(np.ndindex(B, H))
+    heads = list(np.ndindex(B, H))[:: 1 if name == "dq" else -1]  # from where the kernel before left off
     rounds = max(len(heads) * len(spans) // (2 * device.multiprocessors), 1)
     together = ceil_div(len(heads), rounds)
     jobs = [(*head, *span) for at in range(0, len(heads), together) for span in spans for head in heads[at:][:together]]
@@ -91,7 +92,7 @@ def launch_fused(
     stage_bytes, other_bytes = max(groups, 2) * D // 64 * TILE_BYTES + 512 + 16, groups * TILE_BYTES  # as attention.cuh
     stages = min((device.shared_bytes - other_bytes) // stage_bytes, MAX_STAGES) if device.hopper else 2
     shape = {"HOPPER": device.hopper, "D": D, "RELU": kind.attention == "relu", "GROUPS": groups, "STAGES": stages}
-    jobs, blocks = job_list(device, B, H, ceil_div(T, 64), groups, name == "dkv")
+    jobs, blocks = job_list(device, B, H, ceil_div(T, 64), groups, name)
     device.module(f"attention_{name}", **shape, **defines).launch(
         f"attention_{name}", blocks, 128 * (groups + device.hopper), *arrays, jobs, len(jobs), B, T, H, *scalars,
         shared=stages * stage_bytes + other_bytes, flops=products * B * H * T * T * D,

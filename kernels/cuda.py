@@ -10,8 +10,6 @@ from .device import BF16, Device, Module, ceil_div, pack_size
 from .reference import Array, Attention
 from .sums import column_sums
 
-LN_ROWS, LN_BLOCKS, ADAM_BLOCKS = 2, 5, 16
-
 
 class CudaBackend:
     is_gpu = True
@@ -48,7 +46,7 @@ class CudaBackend:
 
     def layernorm(self, C: int) -> tuple[Module, int, int]:
         threads = 32 * ceil_div(C, 256)
-        rows = LN_ROWS if self.fused and threads <= 256 else 1  # as many as fit in the registers
+        rows = 4 if self.fused and threads <= 256 else 1  # as many as fit in the registers
         return self.device.module("layernorm", floatX=self.dtype, C=C, THREADS=threads, ROWS=rows), threads, rows
 
     def residual_layernorm_forward(
@@ -66,7 +64,7 @@ class CudaBackend:
         dout: Array, dskip: Array | None, x: Array, stats: Array, gain: Array, add: bool,
     ) -> None:  # fmt: skip
         module, threads, rows = self.layernorm(x.shape[1])
-        blocks = min(ceil_div(len(x), 2 * rows), self.device.multiprocessors * max(LN_BLOCKS * 96 // threads, 1))
+        blocks = min(ceil_div(len(x), 2 * rows), self.device.multiprocessors * max(384 // threads, 1))
         sums = self.device.scratch("bias sums", (3, blocks, x.shape[1]), np.float32)
         module.launch("layernorm_backward", blocks, threads, dx, sums, dout, dskip, x, stats, gain, len(x), blocks)
         column_sums(self.device, [dgain, dbias, dx_bias if self.fused else None], sums, add)
@@ -147,7 +145,7 @@ class CudaBackend:
         column_sums(self.device, [out], values.reshape(-1, 1), add)
 
     def over_weights(self, size: int) -> tuple[Module, int]:
-        blocks = min(ceil_div(size, 2048), ADAM_BLOCKS * self.device.multiprocessors)
+        blocks = min(ceil_div(size, 2048), 16 * self.device.multiprocessors)
         return self.device.module("adamw", floatX=self.dtype, CHUNK=128), blocks
 
     def cast(self, out: Array, values: Array) -> None:

@@ -8,7 +8,7 @@
 #pragma once
 #include "tiles.cuh"
 
-static_assert(D % 64 == 0 && (HOPPER || (GROUPS == 1 && STAGES == 2)));
+static_assert(D % 64 == 0 && (HOPPER ? GROUPS == 2 || GROUPS == 3 : GROUPS == 1 && STAGES == 2));
 constexpr int PANELS = D / 64, HEAD_BYTES = PANELS * TILE_BYTES, THREADS = 128 * (GROUPS + HOPPER);
 constexpr int STAGE_BYTES = (GROUPS > 2 ? GROUPS : 2) * HEAD_BYTES, NOTE_BYTES = 64 * 2 * sizeof(float);
 // Shared memory: the stages, a tile for each warpgroup's output, each stage's notes on its rows, the barriers.
@@ -124,7 +124,7 @@ INLINE void for_each_job(const int* list, int count, Fetch fetch, Work work) {
                 while (stream.step < stream.steps) stream.load_step();
             }
         } else {
-            claim_registers<GROUPS == 2 ? 232 : GROUPS == 3 ? 160 : 112>();
+            claim_registers<GROUPS == 2 ? 232 : 160>();
             for (int slot = blockIdx.x; start(slot); slot += gridDim.x) {
                 const int tile = stream.job.first + stream.group;
                 if (0 <= tile && tile < stream.job.end) work(stream, stream.job, tile);
@@ -188,13 +188,13 @@ INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, in
     }
 }
 
-// The same for a part of dqkv, back through the rotation.
-INLINE void write_gradient(bf16* dqkv, float* sums, HeadBlock& x, const float* rotary, const Job& job, int tile,
-                           Part part, int T, int H) {
-    if (rotary && part != V) {
-        Rotation<D> rotation;
-        rotation.fetch(rotary, [&](int row) { return min(64 * tile + row, T - 1); });
-        rotation.turn(x[0], -1);
-    }
+// The same for a part of dqkv.
+INLINE void write_gradient(bf16* dqkv, float* sums, HeadBlock& x, const Job& job, int tile, Part part, int T, int H) {
     write_rows<true>(dqkv, sums, x, job.batch, tile, (part * H + job.head) * D, T, 3 * H * D);
+}
+
+INLINE Rotation<D> rotation_of(const float* table, int tile, int T) {
+    Rotation<D> rotation = {};
+    if (table) rotation.fetch(table, [&](int row) { return min(64 * tile + row, T - 1); });
+    return rotation;
 }

@@ -47,15 +47,17 @@ KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* 
         }
         stream.keep(k);
         if constexpr (WANT_DK) stream.keep(v);
+        const auto rotation = rotation_of(WANT_DK ? rotary : nullptr, tile, T);
         if constexpr (WANT_DV) {
             await<WANT_DK>(dv);
-            write_gradient(dqkv, sums, dv, rotary, job, tile, V, T, H);
+            write_gradient(dqkv, sums, dv, job, tile, V, T, H);
         }
         if constexpr (WANT_DK) await<0>(dk);
         stream.give_back();
         if constexpr (WANT_DK) {
             if (!RELU) scale_rows(dk, scale, scale);
-            write_gradient(dqkv, sums, dk, rotary, job, tile, K, T, H);
+            if (rotary) rotation.turn(dk[0], -1);
+            write_gradient(dqkv, sums, dk, job, tile, K, T, H);
         }
     });
 }

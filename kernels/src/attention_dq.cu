@@ -55,9 +55,12 @@ KERNEL(THREADS, 1) attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B
             round_to(ds, s);
             start_sum(dq, ds, k);
         }
+        stream.keep(q), stream.keep(dy);
+        const auto rotation = rotation_of(rotary, tile, T);
         await<0>(dq);
-        stream.give_back(), stream.keep(q), stream.keep(dy);
+        stream.give_back();
         scale_rows(dq, RELU ? note[0] : scale, RELU ? note[1] : scale);
-        write_gradient(dqkv, sums, dq, rotary, job, tile, Q, T, H);
+        if (rotary) rotation.turn(dq[0], -1);
+        write_gradient(dqkv, sums, dq, job, tile, Q, T, H);
     });
 }

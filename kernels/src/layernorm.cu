@@ -1,5 +1,6 @@
 // LayerNorm, fused with the residual add before it and with that add's bias. A thread keeps the same eight columns for
-// all rows, so the backward sums three gradients in registers while it reads each tensor once.
+// all rows, so the backward sums three gradients in registers while it reads each tensor once. The last
+// rows go first: the product before has just left them in the L2 cache.
 // Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight.
 #include "common.cuh"
 
@@ -30,7 +31,7 @@ INLINE void store_row(T* x, const Values& values, i64 row, i64 rows) {
 KERNEL(THREADS) layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX* x /* rows, C */,
                                   const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
                                   const floatX* gain /* C */, const floatX* bias /* C */, i64 rows) {
-    const i64 first = i64(blockIdx.x) * ROWS;
+    const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
     Stored branches[ROWS], skips[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) branches[r] = load_row(x, first + r, rows), skips[r] = load_row(skip, first + r, rows);
     const Stored x_biases = load_row(x_bias), gains = load_row(gain), biases = load_row(bias);
@@ -65,7 +66,7 @@ KERNEL(THREADS) layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, b
                                    const floatX* gain /* C */, i64 rows, int blocks) {
     const Stored gains = load_row(gain);
     Values dgain = {}, dbias = {}, dx_bias = {};
-    for (i64 first = blockIdx.x * ROWS; first < rows; first += blocks * ROWS) {
+    for (i64 first = ((rows - 1) / ROWS - blockIdx.x) * ROWS; first >= 0; first -= blocks * ROWS) {
         Stored xs[ROWS], douts[ROWS], dskips[ROWS];
         Pack<float, 2> stat[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) {
