@@ -104,7 +104,8 @@ class Run:
         plan.fit_step(s, given, world.size, len(data.train))
         config = with_context(loaded.config, s.seq) if loaded else new_config(s, data.vocab)
         s.layers, s.heads, s.width, s.rope = config.layers, config.heads, config.width, int(config.rope)
-        s.relu, s.temperature, s.relu_alpha = int(config.attention == "relu"), config.temperature, config.alpha
+        s.relu = list(DEFAULT_TEMPERATURE).index(config.attention)
+        s.temperature, s.relu_alpha = config.temperature, config.alpha
         s.tokenizer = data.tokenizer["name"] if data.tokenizer else None
 
         ops = backend(s, config, world.local_rank)
@@ -113,6 +114,8 @@ class Run:
         size = sum(map(math.prod, parameters.shapes(config).values()))
         best_bytes = keeps_best * size * ops.dtype.itemsize
         plan.require_memory(s, lambda b: optimizer.training_bytes(config, ops, b, s.seq) + best_bytes, ops, world.size)
+        if ops.is_gpu and not loaded:  # the first weights are drawn on the host
+            plan.require_memory(s, lambda _: 4 * size, open_backend("cpu"))
         if s.save and self.start < s.steps:
             run_folder.require_room(4 * size * (3 + keeps_best))
         plan.show(s, config, size, data, ops.description, world.size)
@@ -184,7 +187,7 @@ def mean_loss(scorer: gpt2.Scorer, tokens: shards.Tokens, s: flags.Settings, wor
 
 def with_attention(config: Config, s: flags.Settings) -> Config:
     """What the flags leave open stays as it is, except that another attention brings its own temperature."""
-    if s.relu is not None and (attention := ["softmax", "relu"][s.relu]) != config.attention:
+    if s.relu is not None and (attention := list(DEFAULT_TEMPERATURE)[s.relu]) != config.attention:
         config = replace(config, attention=attention, temperature=DEFAULT_TEMPERATURE[attention])
     alpha = config.alpha if s.relu_alpha is None else s.relu_alpha
     rope = config.rope if s.rope is None else bool(s.rope)

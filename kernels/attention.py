@@ -57,6 +57,12 @@ def plain_backward(
     column_sums(device, [dbias], dqkv.reshape(B * T, -1), add)
 
 
+def is_relu(kind: Attention) -> bool:
+    if kind.attention not in ("softmax", "relu"):
+        raise ValueError(f"{kind.attention} attention has no fused or cached kernel: use --dtype fp32 -s 0")
+    return kind.attention == "relu"
+
+
 @cache
 def job_list(device: Device, B: int, H: int, tiles: int, groups: int, name: str) -> tuple[Array, int]:
     """Rows of (batch, head, first tile, end of the stream), and how many blocks take turns in that list.
@@ -91,7 +97,7 @@ def launch_fused(
     groups = (GROUPS[name] if D == 64 else 2) if device.hopper else 1
     stage_bytes, other_bytes = max(groups, 2) * D // 64 * TILE_BYTES + 512 + 16, groups * TILE_BYTES  # as attention.cuh
     stages = min((device.shared_bytes - other_bytes) // stage_bytes, MAX_STAGES) if device.hopper else 2
-    shape = {"HOPPER": device.hopper, "D": D, "RELU": kind.attention == "relu", "GROUPS": groups, "STAGES": stages}
+    shape = {"HOPPER": device.hopper, "D": D, "RELU": is_relu(kind), "GROUPS": groups, "STAGES": stages}
     jobs, blocks = job_list(device, B, H, ceil_div(T, 64), groups, name)
     device.module(f"attention_{name}", **shape, **defines).launch(
         f"attention_{name}", blocks, 128 * (groups + device.hopper), *arrays, jobs, len(jobs), B, T, H, *scalars,
@@ -125,6 +131,6 @@ def fused_backward(
 
 def cached(device: Device, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention) -> None:
     _, T, _, H, D = qkv.shape
-    module = device.module("attention_cached", floatX=qkv.dtype, D=D, RELU=kind.attention == "relu")
+    module = device.module("attention_cached", floatX=qkv.dtype, D=D, RELU=is_relu(kind))
     arguments = out, cache, qkv, start, len(cache), T, H, kind.score_scale, kind.alpha
     module.launch("attention_cached", (T, H), 1024 if D <= 128 else 32, *arguments)

@@ -4,12 +4,12 @@ Outputs come first and are the caller's. A weight's gradient is overwritten, or 
 """
 
 import math
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+
+from .host import host_memory
 
 Array = Any  # of NumPy or CuPy
 GELU_SCALE, GELU_CUBIC, LAYERNORM_EPSILON = math.sqrt(2 / math.pi), 0.044715, 1e-5
@@ -81,12 +81,7 @@ class NumpyBackend:
         raise ValueError("--profile times CUDA kernels, and this run is on the CPU")
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes, as far as the system tells."""
-        if (meminfo := Path("/proc/meminfo")).exists():
-            kib = {line.split()[0]: int(line.split()[1]) for line in meminfo.read_text().splitlines()}
-            return 1024 * kib.get("MemAvailable:", kib["MemFree:"]), 1024 * kib["MemTotal:"]
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62
-        return total, total
+        return host_memory()
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
         """What the operations take for themselves at their peak."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-DEFAULT_TEMPERATURE = {"softmax": 1.0, "relu": 4.0}
+DEFAULT_TEMPERATURE = {"softmax": 1.0, "relu": 4.0}  # of every attention, in the order of -r
 GPT2_WIDTHS = {6: 384, 12: 768, 24: 1024, 36: 1280, 48: 1600}  # by depth; every head is 64 wide
 MAX_WIDTH = 8192  # the LayerNorm kernels hold a row in one block's registers
 
@@ -55,4 +55,4 @@ class Config:
     @property
     def formula(self) -> str:
         score = f"q.k / (sqrt({self.head_size}) * {self.temperature:g})"
-        return f"relu({score}) / (i + 1)^{self.alpha:g}" if self.attention == "relu" else f"softmax({score})"
+        return f"{self.attention}({score})" + f" / (i + 1)^{self.alpha:g}" * (self.attention == "relu")

@@ -6,7 +6,7 @@ import pytest
 from kernels.device import BF16
 from kernels.reference import attention_weights, by_head, rotate
 from model.activations import rotary_table
-from model.config import Config
+from model.config import DEFAULT_TEMPERATURE, Config
 
 from .test_operations import FP32, Twins, dtypes
 
@@ -89,7 +89,7 @@ def test_fused_with_the_card_full(card, attention, shape):
         assert np.array_equal(t.arena.get(dqkv), first)
 
 
-@attentions
+@pytest.mark.parametrize("attention", DEFAULT_TEMPERATURE)
 @pytest.mark.parametrize("shape", [(2, 1, 2, 1, False), (2, 37, 3, 6, True), (1, 70, 1, 64, False)], ids=str)
 def test_plain(device, attention, shape):
     t = Twins(device, FP32)

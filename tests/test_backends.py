@@ -136,3 +136,12 @@ def test_fp32_is_chosen_with_a_notice_where_bf16_cannot_run(device, monkeypatch,
     if obstacle:
         with pytest.raises(ValueError, match="use --dtype fp32"):
             kernels.open_backend(dtype="bf16", head_size=head_size)
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("max", (3072, 4096)), ("2000", (2000, 2000))])
+def test_host_memory_heeds_a_container(tmp_path, monkeypatch, limit, expected):
+    (tmp_path / "meminfo").write_text("MemTotal: 4 kB\nMemFree: 1 kB\nMemAvailable: 3 kB\n")
+    (tmp_path / "limit").write_text(limit + "\n")
+    monkeypatch.setattr(kernels.host, "MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(kernels.host, "CONTAINER_LIMITS", [tmp_path / "limit", tmp_path / "absent"])
+    assert kernels.open_backend("cpu").memory() == expected

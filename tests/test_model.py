@@ -8,7 +8,7 @@ import pytest
 
 from kernels.reference import NumpyBackend
 from model import activations
-from model.config import Config
+from model.config import DEFAULT_TEMPERATURE, Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2, Scorer
 from model.optimizer import Trainer, learning_rate, training_bytes
@@ -16,7 +16,7 @@ from model.parameters import initial_weights, shapes
 
 VARIANTS = [
     Config(2, 2, 12, vocab=37, context=9, attention=attention, temperature=1.7, alpha=0.6, rope=rope)
-    for attention in ("softmax", "relu")
+    for attention in DEFAULT_TEMPERATURE
     for rope in (False, True)
 ]
 variants = pytest.mark.parametrize("config", VARIANTS, ids=lambda c: f"{c.attention}-rope{c.rope:d}")

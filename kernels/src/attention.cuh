@@ -146,7 +146,9 @@ INLINE void start_scores(Block& scores, const HeadOperand& rows, u32 others) {
 // sum += weights others.
 INLINE void start_sum(HeadBlock& sum, const Operand& weights, u32 others) {
     if constexpr (HOPPER) wgmma_begin();
-    UNROLL for (int panel = 0; panel < PANELS; panel++) multiply<true>(sum[panel], weights, others + panel * TILE_BYTES, true);
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        multiply<true>(sum[panel], weights, others + panel * TILE_BYTES, true);
+    }
     if constexpr (HOPPER) wgmma_commit();
 }
 
@@ -161,7 +163,9 @@ INLINE void hide_future(Block& scores) {
     }
 }
 
-INLINE float relu_factor(int position, float scale, float alpha) { return scale * fast_exp2(-alpha * fast_log2(position + 1)); }
+INLINE float relu_factor(int position, float scale, float alpha) {
+    return scale * fast_exp2(-alpha * fast_log2(position + 1));
+}
 
 INLINE void scale_rows(HeadBlock& x, float upper, float lower) {
     UNROLL for (int i = 0; i < D / 2; i++) x[i / 32][i % 32] *= side_of(i) ? lower : upper;
@@ -181,7 +185,9 @@ INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, in
         const int row = 16 * warp() + lane() / 8, t = 64 * tile + row;
         auto to = reinterpret_cast<Pack<u32, 4>*>(out + (i64(batch) * T + t) * width + column) + lane() % 8;
         Pack<u32, 4> chunks[4];
-        UNROLL for (int i = 0; i < 4; i++) chunks[i] = *shared_pointer<Pack<u32, 4>>(chunk_at(staging, row + 4 * i, lane() % 8));
+        UNROLL for (int i = 0; i < 4; i++) {
+            chunks[i] = *shared_pointer<Pack<u32, 4>>(chunk_at(staging, row + 4 * i, lane() % 8));
+        }
         UNROLL for (int i = 0; i < 4; i++, to += width / 2) if (t + 4 * i < T) *to = chunks[i];
         __syncwarp();
         if (SUMS) sum_columns(sums + (i64(batch) * ceil_div(T, 64) + tile) * width + column, staging);

@@ -26,7 +26,8 @@ KERNEL(32 * WARPS) attention_cached(floatX* out /* T, H, D */, floatX* cache /* 
         UNROLL for (int n = 0; n < KEYS; n++) {
             const float score = warp_reduce(s[n]), new_peak = fmaxf(peak, score);
             if (first + n > position) break;
-            const float shrink = RELU ? 1 : expf(peak - new_peak), w = RELU ? (score < 0 ? 0 : score) : expf(score - new_peak);
+            const float shrink = RELU ? 1 : expf(peak - new_peak);
+            const float w = RELU ? (score < 0 ? 0 : score) : expf(score - new_peak);
             for (int i = 0; i < EACH; i++) y[i] = y[i] * shrink + w * v[n][i];
             peak = new_peak, total = total * shrink + w;
         }
@@ -42,6 +43,8 @@ KERNEL(32 * WARPS) attention_cached(floatX* out /* T, H, D */, floatX* cache /* 
         float sum = 0;
         for (int w = 0; w < WARPS; w++) sum += sums[w][d];
         out[blockIdx.x * C + blockIdx.y * D + d] = floatX(sum);
-        for (int part = 0; part < 2; part++) cache[(2 * position + part) * C + d] = qkv[(3 * blockIdx.x + 1 + part) * C + d];
+        for (int part = 0; part < 2; part++) {
+            cache[(2 * position + part) * C + d] = qkv[(3 * blockIdx.x + 1 + part) * C + d];
+        }
     }
 }

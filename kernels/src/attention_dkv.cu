@@ -23,8 +23,8 @@ KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* 
             const Stage stage = stream.take();
             const u32 q = stage.address, dy = q + HEAD_BYTES;
             auto note = [&](int i, int which) {
-                const auto four = load<4>(shared_pointer<float>(stage.notes + 256 * which + i / 8 * 64 + lane() % 4 * 16));
-                return four[i / 4 % 2 * 2 + i % 2];
+                const u32 four = stage.notes + 256 * which + i / 8 * 64 + lane() % 4 * 16;
+                return load<4>(shared_pointer<float>(four))[i / 4 % 2 * 2 + i % 2];
             };
             Block w, dw;
             start_scores(w, k, q);
@@ -32,15 +32,21 @@ KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* 
             await<WANT_DK>(w);
             if (query_tile > tile) stream.give_back();
             else hide_future<true>(w);
-            UNROLL for (int i = 0; i < 32; i++) w[i] = RELU ? w[i] * note(i, 0) : fast_exp2(w[i] * (scale * LOG2E) - note(i, 0));
+            UNROLL for (int i = 0; i < 32; i++) {
+                w[i] = RELU ? w[i] * note(i, 0) : fast_exp2(w[i] * (scale * LOG2E) - note(i, 0));
+            }
             Operand weights, ds;
             if constexpr (WANT_DV) {
-                UNROLL for (int p = 0; p < 16; p++) weights[p] = (RELU ? pack_bf16_relu : pack_bf16)(w[2 * p], w[2 * p + 1]);
+                UNROLL for (int p = 0; p < 16; p++) {
+                    weights[p] = (RELU ? pack_bf16_relu : pack_bf16)(w[2 * p], w[2 * p + 1]);
+                }
                 start_sum(dv, weights, dy);
             }
             if constexpr (WANT_DK) {
                 await<WANT_DV>(dw);
-                UNROLL for (int i = 0; i < 32; i++) w[i] = RELU ? (w[i] > 0 ? dw[i] * note(i, 0) : 0) : w[i] * (dw[i] - note(i, 1));
+                UNROLL for (int i = 0; i < 32; i++) {
+                    w[i] = RELU ? (w[i] > 0 ? dw[i] * note(i, 0) : 0) : w[i] * (dw[i] - note(i, 1));
+                }
                 round_to(ds, w);
                 start_sum(dk, ds, q);
             }

@@ -50,7 +50,9 @@ KERNEL(THREADS, 1) attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B
                 UNROLL for (int i = 0; i < 32; i++) s[i] = fast_exp2(s[i] * (scale * LOG2E) - note[side_of(i)]);
             }
             await<0>(dw);
-            UNROLL for (int i = 0; i < 32; i++) s[i] = RELU ? (s[i] > 0 ? dw[i] : 0) : s[i] * (dw[i] - expected[side_of(i)]);
+            UNROLL for (int i = 0; i < 32; i++) {
+                s[i] = RELU ? (s[i] > 0 ? dw[i] : 0) : s[i] * (dw[i] - expected[side_of(i)]);
+            }
             Operand ds;
             round_to(ds, s);
             start_sum(dq, ds, k);

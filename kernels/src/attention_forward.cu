@@ -1,5 +1,5 @@
 // y = weights(q k') v for 64 queries at a time. Softmax keeps a running maximum and total for each query, and rescales
-// what it has summed when the maximum grows. ReLU needs none of that: its whole scale is one factor on the finished row.
+// what it has summed when the maximum grows. ReLU needs none of that: its scale is one factor on the finished row.
 #include "attention.cuh"
 
 KERNEL(THREADS, 1) attention_forward(bf16* out /* B, T, H, D */, float* lse /* B, H, T */, TILES qkv /* B, T, 3*H*D */,
@@ -49,7 +49,8 @@ KERNEL(THREADS, 1) attention_forward(bf16* out /* B, T, H, D */, float* lse /* B
             } else {
                 const float sum = warp_reduce<4>(total[side]);
                 factor[side] = __fdividef(1, sum);
-                if (t < T && lane() % 4 == 0) lse[(i64(job.batch) * H + job.head) * T + t] = peak[side] + fast_log2(sum);
+                const i64 head = i64(job.batch) * H + job.head;
+                if (t < T && lane() % 4 == 0) lse[head * T + t] = peak[side] + fast_log2(sum);
             }
         }
         await<0>(y);

@@ -7,7 +7,8 @@ constexpr int THREADS = 512, VEC = 16 / sizeof(floatX), IN_FLIGHT = 4;
 typedef Pack<floatX, VEC> Logits;
 
 KERNEL(THREADS, 2) cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
-                                 const int* targets /* rows */, int rows, int vocab, int padded, int kept, float scale) {
+                                 const int* targets /* rows */, int rows, int vocab, int padded, int kept,
+                                 float scale) {
     floatX* row = logits + i64(blockIdx.x) * padded;
     auto waiting = [](int first) { return shared_pointer<floatX>(dynamic_shared() + first * sizeof(floatX)); };
     auto without_padding = [&](Logits x, int first) {
@@ -21,7 +22,9 @@ KERNEL(THREADS, 2) cross_entropy(float* losses /* rows */, floatX* logits /* row
     float peak = -1e30f, total = 0;  // in units of log 2; finite, for threads that meet only padding
     for (int start = threadIdx.x * VEC; start < padded; start += IN_FLIGHT * THREADS * VEC) {
         Logits loaded[IN_FLIGHT];
-        UNROLL for (int n = 0; n < IN_FLIGHT; n++) loaded[n] = load<VEC>(row + min(start + n * THREADS * VEC, padded - VEC));
+        UNROLL for (int n = 0; n < IN_FLIGHT; n++) {
+            loaded[n] = load<VEC>(row + min(start + n * THREADS * VEC, padded - VEC));
+        }
         UNROLL for (int n = 0; n < IN_FLIGHT; n++) {
             const int first = start + n * THREADS * VEC;
             if (first >= padded) break;

@@ -20,7 +20,8 @@ KERNEL(SORTERS) embedding_sort(intX* sorted_keys /* count */, int* sorted_order 
         const intX key = keys[i] < 0 ? keys[i] + vocab : keys[i];
         return key < 0 || key > vocab ? vocab : int(key);
     };
-    if (thread < DIGITS) counts[0][thread] = counts[1][thread] = sixteens[thread / 16] = 0;
+    if (thread < DIGITS) counts[0][thread] = counts[1][thread] = 0;
+    if (thread < DIGITS / 16) sixteens[thread] = 0;
     __syncthreads();
     for (int start = thread; start < count; start += 8 * SORTERS) {
         int key[8];

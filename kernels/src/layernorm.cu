@@ -33,7 +33,9 @@ KERNEL(THREADS) layernorm_forward(floatX* out /* rows, C */, float* stats /* row
                                   const floatX* gain /* C */, const floatX* bias /* C */, i64 rows) {
     const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
     Stored branches[ROWS], skips[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++) branches[r] = load_row(x, first + r, rows), skips[r] = load_row(skip, first + r, rows);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        branches[r] = load_row(x, first + r, rows), skips[r] = load_row(skip, first + r, rows);
+    }
     const Stored x_biases = load_row(x_bias), gains = load_row(gain), biases = load_row(bias);
     Values values[ROWS];
     float sum[ROWS] = {}, squares[ROWS] = {};
@@ -71,7 +73,8 @@ KERNEL(THREADS) layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, b
         Pack<float, 2> stat[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) {
             const i64 row = first + r;
-            xs[r] = load_row(x, row, rows), douts[r] = load_row(dout, row, rows), dskips[r] = load_row(dskip, row, rows);
+            xs[r] = load_row(x, row, rows), douts[r] = load_row(dout, row, rows);
+            dskips[r] = load_row(dskip, row, rows);
             stat[r] = load<2>(stats + 2 * min(row, rows - 1));
         }
         auto normed = [&](int r, int i) { return (xs[r][i] - stat[r][0]) * stat[r][1]; };

@@ -51,7 +51,9 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
                 const u32 stage = dynamic_shared() + ring.stage * STAGE_BYTES;
                 ring.wait_until_empty();
                 barrier_expect(ring.full(), STAGE_BYTES);
-                UNROLL for (int m = 0; m < DOWN; m++) tma_load(stage + m * TILE_BYTES, x, 0, row + 64 * m, k, ring.full());
+                UNROLL for (int m = 0; m < DOWN; m++) {
+                    tma_load(stage + m * TILE_BYTES, x, 0, row + 64 * m, k, ring.full());
+                }
                 const u32 half = stage + (DOWN + rank) * TILE_BYTES;
                 tma_load_for_both(half, weight, DEEP_ROWS ? k : column, DEEP_ROWS ? column : k, ring.full());
             }
@@ -68,12 +70,14 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
             barrier_wait(turn_barrier(group), lap ^ group ^ 1);
 #pragma unroll 1
             for (int step = 0; step < DEPTH; step++, ring.advance()) {
-                const u64 a = wgmma_operand(dynamic_shared() + ring.stage * STAGE_BYTES), b = a + DOWN * TILE_BYTES / 16;
+                const u64 a = wgmma_operand(dynamic_shared() + ring.stage * STAGE_BYTES);
+                const u64 b = a + DOWN * TILE_BYTES / 16;
                 ring.wait_until_full();
                 wgmma_begin();
                 UNROLL for (int k = 0; k < 4; k++) {
                     UNROLL for (int m = 0; m < DOWN; m++) {
-                        wgmma<DEEP_ROWS>(sums[m], a + m * TILE_BYTES / 16 + 2 * k, b + k * (DEEP_ROWS ? 128 : 2), step || k);
+                        const u64 part_of_a = deeper<false>(a + m * TILE_BYTES / 16, k);
+                        wgmma<DEEP_ROWS>(sums[m], part_of_a, deeper<DEEP_ROWS>(b, k), step || k);
                     }
                 }
                 wgmma_commit();
@@ -156,7 +160,9 @@ KERNEL(384, 1) CLUSTER_OF(2) matmul_gelu_backward(TILES slope /* rows, 4*C */, f
         Operand x;
         barrier_wait(input_barrier(block), lap);
         load_operand(x, tile);
-        UNROLL for (int p = 0; p < 16; p++) x[p] = pack_bf16(low_of(x[p]) * sums[2 * p], high_of(x[p]) * sums[2 * p + 1]);
+        UNROLL for (int p = 0; p < 16; p++) {
+            x[p] = pack_bf16(low_of(x[p]) * sums[2 * p], high_of(x[p]) * sums[2 * p + 1]);
+        }
         store_operand(tile, x);
         publish();
         if (leader()) tma_store(slope, row, column, tile);

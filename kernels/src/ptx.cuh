@@ -38,7 +38,9 @@ template <class T>
 INLINE T* shared_pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
 
 // A barrier for some of a block's warps. __syncthreads is number 0.
-INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+INLINE void sync_threads(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // ---- From compute capability 8.0 ----
 
@@ -90,7 +92,9 @@ INLINE void barrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                  ::"r"(barrier), "r"(arrivals) : "memory");
 }
-INLINE void barrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+INLINE void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
 INLINE void barrier_arrive_in_block(u32 barrier, int block) {
     asm volatile("{.reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far];}"
                  ::"r"(barrier), "r"(block) : "memory");
@@ -106,7 +110,8 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 
 // TMA, the copy engine. One thread asks; loads count their bytes on a barrier.
 INLINE void tma_load(u32 to, const Tiles& from, int batch, int row, int column, u32 barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4}], [%5];"
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2,%3,%4}], [%5];"
                  ::"r"(to), "l"(&from), "r"(column), "r"(row), "r"(batch), "r"(barrier) : "memory");
 }
 // The same tile, and count, at the same place in both blocks of a cluster.
@@ -120,7 +125,8 @@ INLINE void tma_load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 INLINE void tma_store(const Tiles& to, int row, int column, u32 from) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1,%2,%3}], [%4]; cp.async.bulk.commit_group;"
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1,%2,%3}], [%4];"
+                 "cp.async.bulk.commit_group;"
                  ::"l"(&to), "r"(column), "r"(row), "r"(0), "r"(from) : "memory");
 }
 // Until all but this thread's last N stores have read their shared memory.
@@ -142,7 +148,8 @@ INLINE u64 wgmma_operand(u32 address) {
     return SWIZZLE_128B | NEXT_ROWS | NEXT_TILE | (address & 0x3ffff) / 16;
 }
 
-#define F8(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define F4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define F8(d, i) F4(d, i), F4(d, i + 4)
 #define F32(d, i) F8(d, i), F8(d, i + 8), F8(d, i + 16), F8(d, i + 24)
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define THIRTY TEN() TEN(1) TEN(2)

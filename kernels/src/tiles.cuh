@@ -12,7 +12,7 @@ typedef u32 Operand[16];
 
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return threadIdx.x / 32 % 4; }
-INLINE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }  // the shuffle tells the compiler it is uniform
+INLINE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }  // so the compiler knows it is uniform
 INLINE void sync_warpgroup() { sync_threads(1 + threadIdx.x / 128, 128); }
 
 // Where element i of this thread's Block lies. A thread has two rows, and shares them with three neighbours.
@@ -39,12 +39,16 @@ INLINE void round_to(Operand& pairs, const float* x) {
     UNROLL for (int p = 0; p < 16; p++) pairs[p] = pack_bf16(x[2 * p], x[2 * p + 1]);
 }
 
+// A wgmma operand, 16 k further along its depth.
+template <bool DEEP_ROWS>
+INLINE u64 deeper(u64 operand, int k) { return operand + k * (DEEP_ROWS ? 128 : 2); }
+
 // d = a b if DEEP_ROWS, else a b'; plus d if `add`. On Hopper it is under way until `await`.
 template <bool DEEP_ROWS>
 INLINE void multiply(Block& d, const Operand& a, u32 b, bool add) {
     if constexpr (HOPPER) {
         const u64 operand = wgmma_operand(b);
-        UNROLL for (int k = 0; k < 4; k++) wgmma<DEEP_ROWS>(d, a + 4 * k, operand + k * (DEEP_ROWS ? 128 : 2), add || k);
+        UNROLL for (int k = 0; k < 4; k++) wgmma<DEEP_ROWS>(d, a + 4 * k, deeper<DEEP_ROWS>(operand, k), add || k);
     } else {
         UNROLL for (int i = 0; i < 32; i++) d[i] = add ? d[i] : 0;
         UNROLL for (int k = 0; k < 4; k++) {

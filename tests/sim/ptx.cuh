@@ -80,7 +80,7 @@ inline void own_rows(u32* pairs, const u32* a) {
 template <bool DEEP_ROWS, bool A_SHARED, int N>
 void run_wgmma(const Deferred& work) {
     const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
-    auto element = [](u32 address) { return value(*reinterpret_cast<u16*>(self->block->shared + swizzled(address)), 0); };
+    auto element = [](u32 at) { return value(*reinterpret_cast<u16*>(self->block->shared + swizzled(at)), 0); };
     float a[2][16], *d = static_cast<float*>(work.to);
     for (int i = 0; i < 32; i++) {
         a[i / 16][i % 16] = A_SHARED ? element(work.words[0] + 128 * (row + i / 16 * 8) + i % 16 * 2)
@@ -90,7 +90,8 @@ void run_wgmma(const Deferred& work) {
         const int n = i / 4 * 8 + lane % 4 * 2 + i % 2;
         float upper = 0, lower = 0;
         for (int k = 0; k < 16; k++) {
-            const float b = element(work.words[16] + (DEEP_ROWS ? n / 64 * 8192 + 128 * k + n % 64 * 2 : 128 * n + 2 * k));
+            const u32 offset = DEEP_ROWS ? n / 64 * 8192 + 128 * k + n % 64 * 2 : 128 * n + 2 * k;
+            const float b = element(work.words[16] + offset);
             upper += a[0][k] * b, lower += a[1][k] * b;
         }
         d[i] = upper + (work.words[17] ? d[i] : 0), d[i + 2] = lower + (work.words[17] ? d[i + 2] : 0);
@@ -101,7 +102,9 @@ void run_wgmma(const Deferred& work) {
 }  // namespace sim
 
 template <class T> T* shared_pointer(u32 address) { return sim::shared<T>(address); }
-inline void sync_threads(int barrier, int threads) { sim::arrive_and_wait(sim::self->block->barriers[barrier], threads); }
+inline void sync_threads(int barrier, int threads) {
+    sim::arrive_and_wait(sim::self->block->barriers[barrier], threads);
+}
 inline void sync_cluster() { sim::arrive_and_wait(sim::cluster_barrier, sim::cluster_size * blockDim.x); }
 
 inline void copy_async(u32 to, const void* from, bool valid) {
@@ -124,7 +127,9 @@ void load_matrices(u32* r, u32 row) {
 
 inline void store_matrices(u32 row, const u32* r) {
     const sim::Offers<sim::Four> all({r[0], r[1], r[2], r[3]});
-    for (int i = 0; i < 4; i++) sim::shared<sim::Four>(row)->at[i] = all[threadIdx.x % 8 * 4 + i].at[threadIdx.x % 32 / 8];
+    for (int i = 0; i < 4; i++) {
+        sim::shared<sim::Four>(row)->at[i] = all[threadIdx.x % 8 * 4 + i].at[threadIdx.x % 32 / 8];
+    }
 }
 
 inline void mma(float* d, const u32* a, const u32* b) {
@@ -170,7 +175,8 @@ inline void tma_load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
 }
 inline void tma_store(const Tiles& to, int row, int column, u32 from) {
     auto run = [](const sim::Deferred& w) {
-        sim::move_tile(false, sim::self->block, w.words[0], *static_cast<const Tiles*>(w.from), 0, w.words[1], w.words[2]);
+        const Tiles& tensor = *static_cast<const Tiles*>(w.from);
+        sim::move_tile(false, sim::self->block, w.words[0], tensor, 0, w.words[1], w.words[2]);
     };
     sim::defer(sim::STORES, {run, nullptr, &to, {from, u32(row), u32(column)}});
     sim::self->groups[sim::STORES]++;

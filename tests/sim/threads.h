@@ -112,7 +112,8 @@ inline const char* launch(void (*kernel)(void**), void** args, Dim grid, unsigne
                 const int i = first / cluster % 2 ? count - 1 - turn : turn;  // no one order is to be relied on
                 const size_t block = first + i / threads;
                 threadIdx = {i % threads, 0, 0};
-                blockIdx = {unsigned(block % grid.x), unsigned(block / grid.x % grid.y), unsigned(block / grid.x / grid.y)};
+                const unsigned rest = block / grid.x;
+                blockIdx = {unsigned(block % grid.x), rest % grid.y, rest / grid.y};
                 if (!all[i].finished) run_until_it_waits(all[i]);
             }
             if (!progressed && !failure) failure = "deadlock";
