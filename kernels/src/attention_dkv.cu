@@ -49,6 +49,7 @@ KERNEL(THREADS, 1) attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* sums /* 
                 }
                 round_to(ds, w);
                 start_sum(dk, ds, q);
+                if (D > 64) await<0>(dk);  // the next scores need ds's registers
             }
         }
         stream.keep(k);

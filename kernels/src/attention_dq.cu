@@ -56,6 +56,7 @@ KERNEL(THREADS, 1) attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B
             Operand ds;
             round_to(ds, s);
             start_sum(dq, ds, k);
+            if (D > 64) await<0>(dq);  // the next scores need ds's registers
         }
         stream.keep(q), stream.keep(dy);
         const auto rotation = rotation_of(rotary, tile, T);
