@@ -63,8 +63,8 @@ def test_in_place_as_the_trainer_has_it(arena):
     weights, dscores = arena.put(scores), arena.put(dweights)
     relu.forward(arena.device, weights, weights, 0.25, 0.5)
     relu.backward(arena.device, dscores, dscores, weights, 0.25, 0.5)
-    assert_close(arena.get(weights), causal_relu(scores), 1e-5)
-    assert_close(arena.get(dscores), causal_relu_backward(dweights, scores), 1e-5)
+    assert_close(arena.get(weights), causal_relu(scores, temperature=4, alpha=0.5), 1e-5)
+    assert_close(arena.get(dscores), causal_relu_backward(dweights, scores, temperature=4, alpha=0.5), 1e-5)
 
 
 @pytest.mark.parametrize("wrong", [{"temperature": 0}, {"temperature": -1}, {"temperature": np.nan}, {"alpha": np.inf}])
