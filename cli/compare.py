@@ -67,7 +67,8 @@ def compare(paths: list[str], picture: str) -> None:
     differing = [name for name in runs[0].settings() if len({run.settings()[name] for run in runs}) > 1]
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        label = " ".join(f"{name} {value}" for name in differing if (value := run.settings()[name]) is not None)
+        shown = run.settings() | ({} if run.stored["flags"]["relu"] else {"--relu-alpha": None})
+        label = " ".join(f"{name} {shown[name]}" for name in differing if shown[name] is not None)
         groups.setdefault(label or "(all alike)", []).append(run)
 
     common = max(min(run.losses()) for run in runs)  # the lowest loss that every run reached

@@ -20,7 +20,7 @@ def test_the_figures_of_runs_with_known_curves():
     runs = {
         "a": ("-r 0 --seed 1", 32, [5, 3, 2]),
         "b": ("-r 0 --seed 2", 32, [5, 2, 2.5]),
-        "c": ("-r 1", 64, [5, 4, 3]),
+        "c": ("-r 1 --relu-alpha 0", 64, [5, 4, 3]),
     }
     for name, (flags, speed, losses) in runs.items():
         call(f"{TINY} -x 20 --temperature 1 {flags} -o {name}")
@@ -31,7 +31,7 @@ def test_the_figures_of_runs_with_known_curves():
     assert table(shown.stdout) == [
         ["settings", "runs", "final loss", "best loss", "tokens/s", "seconds to 3.0000"],
         ["-r 0", "2", "2.2500 ± 0.3536", "2.0000 ± 0.0000", "32 ± 0", "8.33 ± 2.36"],
-        ["-r 1", "1", "3.0000", "3.0000", "64", "10.00"],
+        ["-r 1 --relu-alpha 0.0", "1", "3.0000", "3.0000", "64", "10.00"],
     ]
     assert "warning" not in shown.stderr and Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
