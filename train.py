@@ -95,10 +95,12 @@ class Run:
         chosen = plan.resumed(stored["flags"], given, self.start) if stored else given
         s = flags.Settings(**chosen)
         is_gpu = s.device == "cuda" or (s.device == "auto" and gpu_count() > 0)
-        is_text = not s.train_data or not dataset.find_data(s.train_data, validation=False)[0]
+        found = dataset.find_training(s.train_data)  # a wrong -i shows before a model is downloaded
+        is_text = not found[0]
         loaded = saved.model() if saved else None if named_size(s.model) else open_model(s)
         known = (loaded.tokenizer if loaded else None) or tokenizer.NAMED.get(s.tokenizer or "")
-        self.data = data = dataset.open_data(s.train_data, s.val_data, known, loaded.config.vocab if loaded else None)
+        vocab = loaded.config.vocab if loaded else None
+        self.data = data = dataset.open_data(s.train_data, s.val_data, known, vocab, found)
         defaults = {"seq": loaded.config.context} if loaded else plan.preset(chosen, is_gpu, is_text)
         self.settings = s = flags.Settings(**defaults | chosen)
         plan.fit_step(s, given, world.size, len(data.train))

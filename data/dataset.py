@@ -16,6 +16,7 @@ from .tokenizer import NAMED, Description, Ids, Tokenizer, load_tokenizer
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TEXT_LIMIT = 256 << 20  # bytes; text is tokenized at every start and kept in memory
+Found = tuple[list[Shard], list[Path]]  # shards or texts, never both
 
 
 @dataclass
@@ -27,10 +28,15 @@ class Data:
 
 
 def open_data(
-    train: str | None, val: str | None, tokenizer: Description | None = None, vocab: int | None = None
+    train: str | None,
+    val: str | None,
+    tokenizer: Description | None = None,
+    vocab: int | None = None,
+    found: Found | None = None,
 ) -> Data:
-    """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's. None leaves it to the data."""
-    train_shards, train_texts = find_data(train, validation=False) if train else ([], [])
+    """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's. None leaves it to the data.
+    `found` is find_training(train), from a caller that has already looked."""
+    train_shards, train_texts = found or find_training(train)
     val_shards, val_texts = find_data(val, validation=True) if val else ([], [])
     if train and not val:
         val_shards = [open_shard(path) for path in folder_shards(train, validation=True)]
@@ -64,8 +70,11 @@ def folder_shards(pattern: str, validation: bool) -> list[Path]:
     return val if validation else [path for path in rest if "train" in path.stem.lower()] or rest
 
 
-def find_data(pattern: str, validation: bool) -> tuple[list[Shard], list[Path]]:
-    """Shards or texts, never both."""
+def find_training(pattern: str | None) -> Found:
+    return find_data(pattern, validation=False) if pattern else ([], [])
+
+
+def find_data(pattern: str, validation: bool) -> Found:
     paths = folder_shards(pattern, validation) or folder_shards(pattern, not validation) or find_files(pattern)
     texts = [path for path in paths if path.suffix.lower() not in SHARDS]
     if 0 < len(texts) < len(paths):

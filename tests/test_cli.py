@@ -131,3 +131,10 @@ def test_hellaswag_takes_the_lowest_mean_loss():
     examples = [{"ctx": "a cat sat on", "endings": endings, "label": label} for label in (2, 2, 0)]
     Path("swag.jsonl").write_text("\n".join(map(json.dumps, examples)))
     assert "accuracy 0.6667 (2 of 3)" in call("eval -e run --hellaswag swag.jsonl --device cpu").stdout
+
+
+def test_a_folder_is_searched_once():
+    Path("books").mkdir()
+    Path("books/a.txt").write_text("some words " * 50)
+    Path("books/cover.png").write_text("not text")
+    assert call(f"{TINY} -i books -x 1 -o run").stderr.count("Leaving out") == 1
