@@ -13,16 +13,6 @@ Batch = tuple[NDArray[np.int32], NDArray[np.int32]]  # inputs and targets, each 
 IGNORED = -1  # a target that takes no part in the loss
 
 
-def epoch_sequences(tokens: Tokens, seq: int, batch: int = 1) -> int:
-    """The sequences in one epoch, refusing data that cannot fill one batch."""
-    if len(tokens) <= batch * seq:
-        raise ValueError(
-            f"{tokens.name} has {len(tokens):,} training tokens, and one batch of {batch} x {seq} needs "
-            f"{batch * seq + 1:,}; lower -b or -t, or add data"
-        )
-    return (len(tokens) - 1) // seq
-
-
 def shuffled(index: int, size: int, key: str) -> int:
     """A permutation of range(size) with no table: a Feistel network on a square, repeated until it lands inside."""
     side = math.isqrt(size - 1) + 1
@@ -37,7 +27,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 
 def training_batch(tokens: Tokens, first: int, count: int, seq: int, seed: int, shuffle: bool = True) -> Batch:
     """Sequences [first, first + count) of an endless order that visits each sequence once per epoch."""
-    size = epoch_sequences(tokens, seq)
+    size = (len(tokens) - 1) // seq
     rows = np.empty((count, seq + 1), np.int32)
     for row in range(count):
         epoch, index = divmod(first + row, size)

@@ -48,9 +48,6 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return list(self.encode_array(text).tolist())
 
-    def decode_bytes(self, ids: list[int]) -> bytes:
-        return b"".join(self.pieces[token] for token in ids)
-
     def huggingface_files(self) -> dict[str, bytes]:
         """What `AutoTokenizer` needs beside an exported model."""
         vocab = {piece.decode("latin-1").translate(SPELLING): token for token, piece in enumerate(self.pieces)}

@@ -17,7 +17,7 @@ import pytest
 from data import dataset, download, prepare, text
 from data.dataset import open_data, open_validation
 from data.hellaswag import Example, read_hellaswag
-from data.loader import epoch_sequences, shuffled, training_batch, validation_batches
+from data.loader import shuffled, training_batch, validation_batches
 from data.tokenizer import NAMED, load_tokenizer
 
 BYTES, GPT2 = NAMED["bytes"], NAMED["gpt2"]
@@ -70,6 +70,10 @@ def everything(tokens):
     return tokens.read(0, len(tokens)).tolist()
 
 
+def spelled(tokenizer, ids):
+    return b"".join(tokenizer.pieces[token] for token in ids)
+
+
 def all_of(name, tokenizer=BYTES):
     return everything(open_validation(name, tokenizer, tokenizer["vocab"]))
 
@@ -80,7 +84,7 @@ def all_of(name, tokenizer=BYTES):
 def test_gpt2_gives_openais_ids_and_keeps_text_as_text(gpt2):
     assert gpt2.encode("Hello, world!") == [15496, 11, 995, 0]
     assert gpt2.encode("<|endoftext|>") == [27, 91, 437, 1659, 5239, 91, 29]
-    assert gpt2.decode_bytes(gpt2.encode(PROSE)) == PROSE.encode()
+    assert spelled(gpt2, gpt2.encode(PROSE)) == PROSE.encode()
     assert (gpt2.describe(), gpt2.end_of_text) == (GPT2, 50256)
 
 
@@ -92,7 +96,7 @@ def test_cutting_a_text_into_pieces_changes_no_token(gpt2, monkeypatch, piece):
 
 @pytest.mark.parametrize("character", [" ", "a", "\n"])
 def test_a_megabyte_without_a_word_boundary(gpt2, character):
-    assert gpt2.decode_bytes(all_of(write("a.txt", character * 1_100_000), GPT2)[1:]) == character.encode() * 1_100_000
+    assert spelled(gpt2, all_of(write("a.txt", character * 1_100_000), GPT2)[1:]) == character.encode() * 1_100_000
 
 
 def test_offline_a_new_model_falls_back_and_says_so(offline, capsys):
@@ -255,7 +259,7 @@ def test_nanogpt_characters():
     assert (everything(data.train), everything(data.val), data.vocab) == ([0, 2, 1, 0], [2, 2], 3)
     tokenizer = load_tokenizer(json.loads(json.dumps(data.tokenizer)))
     assert tokenizer.describe() == data.tokenizer
-    assert (tokenizer.encode("éa"), tokenizer.decode_bytes([2, 1]), tokenizer.start) == ([2, 0], "é\n".encode(), 1)
+    assert (tokenizer.encode("éa"), spelled(tokenizer, [2, 1]), tokenizer.start) == ([2, 0], "é\n".encode(), 1)
     with pytest.raises(ValueError, match=r"b\.txt: .* lack 'b'"):
         open_data("char", write("b.txt", "ab"))
     with pytest.raises(ValueError, match=r"train\.bin has another tokenizer \(characters"):
@@ -301,12 +305,6 @@ def test_each_epoch_is_a_new_order_of_every_sequence_however_it_is_cut():
     assert (inputs[:100] != inputs[100:]).any() and (inputs != training_batch(tokens, 0, 200, 4, seed=2)[0]).any()
     assert (training_batch(tokens, 97, 7, 4, seed=1)[0] == inputs[97:104]).all()
     assert training_batch(tokens, 99, 2, 4, seed=1, shuffle=False)[0].ravel().tolist() == [*range(396, 400), *range(4)]
-
-
-def test_one_batch_is_b_times_t_plus_one_tokens():
-    assert epoch_sequences(counting(13), 4, batch=3) == 3
-    with pytest.raises(ValueError, match=r"count\.bin has 12 .* needs 13"):
-        epoch_sequences(counting(12), 4, batch=3)
 
 
 @pytest.mark.parametrize(("count", "limit", "scored"), [(2, None, 1), (12, 99, 11), (37, None, 36), (99, 26, 26)])
