@@ -169,6 +169,17 @@ def test_the_same_command_gives_the_same_bits(flags):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("flags", ["-r 0", "-r 1"])
+def test_long_runs_that_share_the_card_give_the_same_bits(flags):
+    """A race that a small model never loses needs a full card and thousands of launches."""
+    write_shard("train.bin", np.random.default_rng(0).integers(257, size=2**20))
+    line = f"-i train.bin --tokenizer bytes -e d12 --layers 2 -b 8 -t 1024 -x 2000 -s 0 --device cuda {flags} -o"
+    with started(f"{line} first") as first, started(f"{line} second") as second:
+        finish(first), finish(second)
+    assert_same_run("first", "second")
+
+
+@pytest.mark.gpu
 def test_the_best_weights_from_a_gpu_give_the_best_loss():
     call(f"{FOR_GPU} -x 40 -a 1 -v 4 -m -1 -j text.txt -o run")
     best = min(loss for _, loss in logged("run", "val_loss"))

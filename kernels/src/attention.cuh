@@ -80,6 +80,7 @@ struct Stream {
     INLINE void take_own(HeadOperand& rows) {
         const u32 slot = take().address + group * HEAD_BYTES;
         UNROLL for (int panel = 0; panel < PANELS; panel++) load_operand(rows[panel], slot + panel * TILE_BYTES);
+        if constexpr (HOPPER) tma_fence();  // or the arrival overtakes the loads, and the next copy does too
         give_back();
     }
     // ptxas 12.8 to 13.0 reuses the registers of an operand that only wgmma reads, though the loop comes round to it

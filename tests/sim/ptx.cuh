@@ -118,6 +118,7 @@ inline void wait_for_copies() { sim::self->groups[sim::COPIES]++, sim::finish_al
 template <bool TRANSPOSE>
 void load_matrices(u32* r, u32 row) {
     const sim::Offers<sim::Four> rows(*sim::shared<sim::Four>(row));
+    sim::self->unfenced_read = true;
     const int down = threadIdx.x % 32 / 4, across = threadIdx.x % 4;
     for (int m = 0; m < 4; m++) {
         auto transposed = [&](int i) { return rows[8 * m + 2 * across + i].at[down / 2] >> down % 2 * 16 & 0xffff; };
@@ -148,7 +149,10 @@ template <int N> void release_registers() {}
 template <int N> void claim_registers() {}
 
 inline void barrier_init(u32 barrier, int n) { *sim::shared<sim::Mbarrier>(barrier) = {0, short(n), u8(n), 0}; }
-inline void barrier_arrive(u32 barrier) { sim::update(sim::shared<sim::Mbarrier>(barrier), 1, 0); }
+inline void barrier_arrive(u32 barrier) {
+    sim::require(!sim::self->unfenced_read, "an arrival may overtake an ldmatrix: put tma_fence between them");
+    sim::update(sim::shared<sim::Mbarrier>(barrier), 1, 0);
+}
 inline void barrier_expect(u32 barrier, int bytes) { sim::update(sim::shared<sim::Mbarrier>(barrier), 1, bytes); }
 inline void barrier_arrive_in_block(u32 barrier, int block) {
     sim::require(sim::blocks[block].running, "an arrival in a block that has ended");
@@ -182,7 +186,7 @@ inline void tma_store(const Tiles& to, int row, int column, u32 from) {
     sim::self->groups[sim::STORES]++;
 }
 template <int N> void tma_store_wait() { sim::finish_all_but(sim::STORES, N); }
-inline void tma_fence() {}
+inline void tma_fence() { sim::self->unfenced_read = false; }
 
 inline void wgmma_begin() {}
 inline void wgmma_commit() { sim::self->groups[sim::PRODUCTS]++; }

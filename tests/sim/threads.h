@@ -29,7 +29,7 @@ struct Thread {
     ucontext_t start;
     Block* block;
     int index, exchanges, groups[3], counts[3];
-    bool started, finished;
+    bool started, finished, unfenced_read;
     Deferred pending[3][64];  // asynchronous work, which is put off for as long as the kernel allows
 };
 
