@@ -2,8 +2,9 @@
 PYTHON := .venv/bin/python
 SEEDS := 1 2
 OUT := runs/compare
+CUDA := $(wildcard kernels/src/* tests/sim/*.h tests/sim/*.cuh)
 
-.PHONY: train test lint bench compare
+.PHONY: train test lint format bench compare
 
 train: .venv/installed
 	$(PYTHON) train.py -r 1 $(ARGS)
@@ -13,7 +14,13 @@ test: .venv/installed-dev
 
 lint: .venv/installed-dev
 	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror $(CUDA)
 	$(PYTHON) -m mypy
+
+format: .venv/installed-dev
+	$(PYTHON) -m ruff format .
+	.venv/bin/clang-format -i $(CUDA)
 
 bench: .venv/installed-dev
 	$(PYTHON) -m tests.bench $(ARGS)

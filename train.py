@@ -19,13 +19,35 @@ if TYPE_CHECKING or not __package__:  # in a clone
     from cli import compare, flags, folder, plan, progress, ranks
     from data import dataset, hellaswag, loader, prepare, shards, tokenizer
     from kernels import Backend, collective, gpu_count, open_backend
-    from model import checkpoint, decoder, files, gpt2, huggingface, llmc, load, optimizer, parameters, sampling
+    from model import (
+        checkpoint,
+        decoder,
+        files,
+        gpt2,
+        huggingface,
+        llmc,
+        load,
+        optimizer,
+        parameters,
+        sampling,
+    )
     from model.config import DEFAULT_TEMPERATURE, Config, named_size
 else:  # installed, as llmcupy
     from .cli import compare, flags, folder, plan, progress, ranks
     from .data import dataset, hellaswag, loader, prepare, shards, tokenizer
     from .kernels import Backend, collective, gpu_count, open_backend
-    from .model import checkpoint, decoder, files, gpt2, huggingface, llmc, load, optimizer, parameters, sampling
+    from .model import (
+        checkpoint,
+        decoder,
+        files,
+        gpt2,
+        huggingface,
+        llmc,
+        load,
+        optimizer,
+        parameters,
+        sampling,
+    )
     from .model.config import DEFAULT_TEMPERATURE, Config, named_size
 
 
@@ -36,7 +58,9 @@ def train(run: Run, signals: list[Exception]) -> None:
         run.validate(step)
     clock = time.perf_counter()
     while step < s.steps and not stop:
-        lr = optimizer.learning_rate(step, s.steps, s.learning_rate, s.warmup, s.schedule, s.final_fraction)
+        lr = optimizer.learning_rate(
+            step, s.steps, s.learning_rate, s.warmup, s.schedule, s.final_fraction
+        )
         trainer.start_step(*batch, step, lr)
 
         # While the GPU works: log the last step, load the next, and agree whether to stop.
@@ -50,7 +74,13 @@ def train(run: Run, signals: list[Exception]) -> None:
         loss, norm = trainer.finish_step()
         run.require_finite(step, loss=loss, gradient=norm)
         began, clock = clock, time.perf_counter()
-        log.add(step=step, loss=loss, lr=lr, norm=norm, tokens_per_s=round(s.step_tokens / (clock - began), 1))
+        log.add(
+            step=step,
+            loss=loss,
+            lr=lr,
+            norm=norm,
+            tokens_per_s=round(s.step_tokens / (clock - began), 1),
+        )
         step += 1
 
         last = step == s.steps
@@ -101,28 +131,45 @@ class Run:
         known = (loaded.tokenizer if loaded else None) or tokenizer.NAMED.get(s.tokenizer or "")
         vocab = loaded.config.vocab if loaded else None
         self.data = data = dataset.open_data(s.train_data, s.val_data, known, vocab, found)
-        defaults = {"seq": loaded.config.context} if loaded else plan.preset(chosen, is_gpu, is_text)
+        defaults = (
+            {"seq": loaded.config.context} if loaded else plan.preset(chosen, is_gpu, is_text)
+        )
         self.settings = s = flags.Settings(**defaults | chosen)
         plan.fit_step(s, given, world.size, len(data.train))
         config = with_context(loaded.config, s.seq) if loaded else new_config(s, data.vocab)
-        s.layers, s.heads, s.width, s.rope = config.layers, config.heads, config.width, int(config.rope)
+        s.layers, s.heads, s.width, s.rope = (
+            config.layers,
+            config.heads,
+            config.width,
+            int(config.rope),
+        )
         s.relu = list(DEFAULT_TEMPERATURE).index(config.attention)
         s.temperature, s.relu_alpha = config.temperature, config.alpha
         s.tokenizer = data.tokenizer["name"] if data.tokenizer else None
 
         ops = backend(s, config, world.local_rank)
-        self.stored = plan.to_store(s, stored, data, world) | {"attention": config.formula, "hardware": ops.description}
+        self.stored = plan.to_store(s, stored, data, world) | {
+            "attention": config.formula,
+            "hardware": ops.description,
+        }
         keeps_best = bool(s.save and s.val_every and data.val and world.rank == 0)
         size = sum(map(math.prod, parameters.shapes(config).values()))
         best_bytes = keeps_best * size * ops.dtype.itemsize
-        plan.require_memory(s, lambda b: optimizer.training_bytes(config, ops, b, s.seq) + best_bytes, ops, world.size)
+        plan.require_memory(
+            s,
+            lambda b: optimizer.training_bytes(config, ops, b, s.seq) + best_bytes,
+            ops,
+            world.size,
+        )
         if ops.is_gpu and not loaded:  # the first weights are drawn on the host
             plan.require_memory(s, lambda _: 4 * size, open_backend("cpu"))
         if s.save and self.start < s.steps:
             run_folder.require_room(4 * size * (3 + keeps_best))
         plan.show(s, config, size, data, ops.description, world.size)
 
-        model = gpt2.GPT2(config, ops, loaded.weights if loaded else parameters.initial_weights(config, s.seed))
+        model = gpt2.GPT2(
+            config, ops, loaded.weights if loaded else parameters.initial_weights(config, s.seed)
+        )
         across_ranks = collective.gradient_sum(ops, world.comm) if world.comm else None
         self.trainer = optimizer.Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks)
         if saved:
@@ -157,7 +204,9 @@ class Run:
             self.folder.flush()
             self.save_best()
             shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
-            raise FloatingPointError(f"step {step} is not finite ({shown}): start again with a lower -l or a longer -u")
+            raise FloatingPointError(
+                f"step {step} is not finite ({shown}): start again with a lower -l or a longer -u"
+            )
 
     def save(self, step: int) -> None:
         s, trainer = self.settings, self.trainer
@@ -166,21 +215,32 @@ class Run:
             self.save_best()
             state = self.stored | {"position": step * s.step_tokens // s.seq}  # in sequences
             facts = self.folder.path, step, trainer.model.config, self.data.tokenizer, state
-            checkpoint.save_checkpoint(*facts, weights=trainer.model.master, m=trainer.m, v=trainer.v)
+            checkpoint.save_checkpoint(
+                *facts, weights=trainer.model.master, m=trainer.m, v=trainer.v
+            )
             checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every)
 
     def save_best(self) -> None:
         if self.best and self.unsaved_best is not None:
-            place, facts = self.folder.path / "best", (self.trainer.model.config, self.data.tokenizer)
-            newest = checkpoint.save_checkpoint(place, self.unsaved_best, *facts, {}, weights=self.best)
+            place, facts = (
+                self.folder.path / "best",
+                (self.trainer.model.config, self.data.tokenizer),
+            )
+            newest = checkpoint.save_checkpoint(
+                place, self.unsaved_best, *facts, {}, weights=self.best
+            )
             for path in set(checkpoint.checkpoints(place).values()) - {newest}:
                 path.unlink()
             self.unsaved_best = None
 
 
-def mean_loss(scorer: gpt2.Scorer, tokens: shards.Tokens, s: flags.Settings, world: ranks.Ranks) -> tuple[float, int]:
+def mean_loss(
+    scorer: gpt2.Scorer, tokens: shards.Tokens, s: flags.Settings, world: ranks.Ranks
+) -> tuple[float, int]:
     total, count = 0.0, 0
-    for inputs, targets in loader.validation_batches(tokens, s.batch, s.seq, s.val_tokens, world.rank, world.size):
+    for inputs, targets in loader.validation_batches(
+        tokens, s.batch, s.seq, s.val_tokens, world.rank, world.size
+    ):
         total += float(scorer.losses(inputs, targets).sum(dtype=np.float64))
         count += int((targets >= 0).sum())
     total, count = map(sum, zip(*world.gather((total, count)), strict=True))
@@ -199,12 +259,16 @@ def with_attention(config: Config, s: flags.Settings) -> Config:
 def new_config(s: flags.Settings, vocab: int) -> Config:
     layers, heads, width = named_size(s.model) or (0, 0, 0)
     heads = s.heads or (max(s.width // 64, 1) if s.width else heads)
-    return with_attention(Config(s.layers or layers, heads, s.width or width, vocab, s.seq, rope=s.rope != 0), s)
+    return with_attention(
+        Config(s.layers or layers, heads, s.width or width, vocab, s.seq, rope=s.rope != 0), s
+    )
 
 
 def with_context(config: Config, seq: int) -> Config:
     if seq > config.context and not config.rope:
-        raise ValueError(f"-t {seq} is beyond the model's {config.context} learned positions: use -t {config.context}")
+        raise ValueError(
+            f"-t {seq} is beyond the model's {config.context} learned positions: use -t {config.context}"
+        )
     return replace(config, context=max(seq, config.context))
 
 
@@ -213,14 +277,24 @@ def open_model(s: flags.Settings) -> files.StoredModel:
     own, weights, description = load.load_model(s.model)
     for name in ("layers", "heads", "width"):
         if getattr(s, name) not in (None, getattr(own, name)):
-            raise ValueError(f"--{name} sizes a new model, and {s.model} has {getattr(own, name)}: drop it, or drop -e")
+            raise ValueError(
+                f"--{name} sizes a new model, and {s.model} has {getattr(own, name)}: drop it, or drop -e"
+            )
     if s.tokenizer and description and s.tokenizer != description["name"]:
-        raise ValueError(f"{s.model} was trained with the {description['name']} tokenizer: drop --tokenizer")
+        raise ValueError(
+            f"{s.model} was trained with the {description['name']} tokenizer: drop --tokenizer"
+        )
     config = with_attention(own, s)
     if config.formula != own.formula:
-        progress.note(f"warning: {s.model} was trained with {own.formula}, and now runs with {config.formula}")
+        progress.note(
+            f"warning: {s.model} was trained with {own.formula}, and now runs with {config.formula}"
+        )
     if config.rope != own.rope:
-        change = "drops its position table" if config.rope else "replaces its rotary positions with a table of zeros"
+        change = (
+            "drops its position table"
+            if config.rope
+            else "replaces its rotary positions with a table of zeros"
+        )
         progress.note(f"warning: --rope {s.rope} changes {s.model}: it {change}")
         weights["wpe"] = np.zeros((own.context, own.width), np.float32)
     return files.StoredModel(config, weights, description or tokenizer.NAMED.get(s.tokenizer or ""))
@@ -234,7 +308,10 @@ def backend(s: flags.Settings, config: Config, local_rank: int = 0) -> Backend:
 
 
 def sample_printer(
-    s: flags.Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
+    s: flags.Settings,
+    model: gpt2.GPT2,
+    description: tokenizer.Description | None,
+    optional: bool = False,
 ) -> Callable[[], float]:
     """A function that prints a sample and returns its tokens/s. Without a tokenizer, prompt and sample are ids."""
     try:
@@ -245,16 +322,24 @@ def sample_printer(
         words = None
         progress.note(f"warning: sampling token ids in place of text, as {error}")
     if not words and not all(word.isdecimal() for word in s.prompt.split()):
-        raise ValueError("this model has no known tokenizer: give --prompt token ids, or name one with --tokenizer")
-    prompt = (words.encode(s.prompt) or [words.start]) if words else [*map(int, s.prompt.split())] or [0]
+        raise ValueError(
+            "this model has no known tokenizer: give --prompt token ids, or name one with --tokenizer"
+        )
+    prompt = (
+        (words.encode(s.prompt) or [words.start]) if words else [*map(int, s.prompt.split())] or [0]
+    )
     if len(prompt) > (context := model.config.context):
-        progress.note(f"warning: the model sees only the last {context:,} of the prompt's {len(prompt):,} tokens")
+        progress.note(
+            f"warning: the model sees only the last {context:,} of the prompt's {len(prompt):,} tokens"
+        )
     cached = decoder.Decoder(model, min(context, len(prompt) + s.sample_tokens))
     sampler = sampling.Sampler(
         words.vocab if words else model.config.vocab, s.seed, s.sample_temperature, s.top_k, s.top_p
     )
     spell = words.pieces.__getitem__ if words else b" %d".__mod__
-    return lambda: progress.stream_text(s.prompt, sampler.generate(cached, prompt, s.sample_tokens), spell)
+    return lambda: progress.stream_text(
+        s.prompt, sampler.generate(cached, prompt, s.sample_tokens), spell
+    )
 
 
 def train_command(given: plan.Flags, world: ranks.Ranks) -> None:
@@ -262,15 +347,22 @@ def train_command(given: plan.Flags, world: ranks.Ranks) -> None:
         run = Run(given, world, run_folder)
         if run.settings.profile:
             return progress.result(run.trainer.profile(*run.batch(0)))
-        if world.gather(world.rank == 0 and not run.settings.save and run_folder.reached(run.settings.steps))[0]:
+        if world.gather(
+            world.rank == 0 and not run.settings.save and run_folder.reached(run.settings.steps)
+        )[0]:
             return progress.result(f"{run_folder.path} is finished")
         try:
-            with progress.deferred_signals() as signals, run_folder:  # closing the logs can fail too
+            with (
+                progress.deferred_signals() as signals,
+                run_folder,
+            ):  # closing the logs can fail too
                 if world.rank == 0:
                     run_folder.begin(run.stored, run.start if run.resumed else None)
                 train(run, signals)
         except OSError as error:
-            raise RuntimeError(f"{error}; to go on from the last checkpoint, use -y 1 -o {run_folder.path}") from None
+            raise RuntimeError(
+                f"{error}; to go on from the last checkpoint, use -y 1 -o {run_folder.path}"
+            ) from None
 
 
 def sample_command(given: plan.Flags) -> None:
@@ -294,17 +386,23 @@ def eval_command(given: plan.Flags) -> None:
     if tokens:
         plan.count_validation(s)
         shallow = replace(config, layers=1)  # scoring keeps one layer's activations
-        plan.require_memory(s, lambda batch: optimizer.training_bytes(shallow, ops, batch, s.seq), ops)
+        plan.require_memory(
+            s, lambda batch: optimizer.training_bytes(shallow, ops, batch, s.seq), ops
+        )
         loss, count = mean_loss(gpt2.Scorer(model, s.batch, s.seq), tokens, s, ranks.Ranks())
         progress.result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {count:,} tokens")
     if examples:
         scorer, correct = cache(lambda rows, seq: gpt2.Scorer(model, rows, seq)), 0
         for example in progress.counted(examples):
             longest = len(example.context) + max(map(len, example.endings))
-            inputs, targets = example.rows(min(s.seq, 1 << longest.bit_length()))  # few shapes, little padding
+            inputs, targets = example.rows(
+                min(s.seq, 1 << longest.bit_length())
+            )  # few shapes, little padding
             losses = scorer(*inputs.shape).losses(inputs, targets).sum(1) / (targets >= 0).sum(1)
             correct += losses.argmin() == example.label
-        progress.result(f"HellaSwag accuracy {correct / len(examples):.4f} ({correct:,} of {len(examples):,})")
+        progress.result(
+            f"HellaSwag accuracy {correct / len(examples):.4f} ({correct:,} of {len(examples):,})"
+        )
 
 
 def export_command(given: plan.Flags) -> None:
@@ -314,15 +412,21 @@ def export_command(given: plan.Flags) -> None:
     elif given.get("dtype") == "bf16":
         raise ValueError("--format hf is written in fp32: drop --dtype")
     else:
-        words = tokenizer.load_tokenizer(model.tokenizer).huggingface_files() if model.tokenizer else {}
+        words = (
+            tokenizer.load_tokenizer(model.tokenizer).huggingface_files() if model.tokenizer else {}
+        )
         huggingface.export_huggingface(model, path, words)
     progress.result(f"wrote {path}")
 
 
 def prepare_command(given: plan.Flags) -> None:
-    counts = prepare.prepare(given["paths"], given["output"], tokenizer.NAMED.get(given.get("tokenizer", "")))
+    counts = prepare.prepare(
+        given["paths"], given["output"], tokenizer.NAMED.get(given.get("tokenizer", ""))
+    )
     progress.result(
-        "{:,} training and {:,} validation tokens; train on them with -i {}".format(*counts, given["output"])
+        "{:,} training and {:,} validation tokens; train on them with -i {}".format(
+            *counts, given["output"]
+        )
     )
 
 
@@ -331,15 +435,21 @@ def compare_command(given: plan.Flags) -> None:
 
 
 SUBCOMMANDS = {
-    "sample": sample_command, "eval": eval_command, "export": export_command,
-    "prepare": prepare_command, "compare": compare_command,
-}  # fmt: skip
+    "sample": sample_command,
+    "eval": eval_command,
+    "export": export_command,
+    "prepare": prepare_command,
+    "compare": compare_command,
+}
 
 
 def main(words: list[str] | None = None) -> int:
     world = ranks.Ranks()
     try:
-        with ExitStack() as stack, np.errstate(all="ignore"):  # what is not finite gets a message of our own
+        with (
+            ExitStack() as stack,
+            np.errstate(all="ignore"),
+        ):  # what is not finite gets a message of our own
             world.join()
             if world.rank > 0:
                 nowhere = stack.enter_context(open(os.devnull, "w"))
@@ -350,7 +460,9 @@ def main(words: list[str] | None = None) -> int:
             if command == "train":
                 train_command(given, world)
             elif world.size > 1:
-                raise ValueError(f"{command} is a job for one process: start it without mpiexec or srun")
+                raise ValueError(
+                    f"{command} is a job for one process: start it without mpiexec or srun"
+                )
             else:
                 SUBCOMMANDS[command](given)
         return 0

@@ -36,7 +36,11 @@ POSITIVE = ranged(float, "a finite number above 0", lambda x: 0 < x < math.inf)
 FROM_ZERO = ranged(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = ranged(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 PATH = ranged(str, "a name or path", bool)
-RELU = ranged(int, "0 (softmax) or 1 (ReLU attention); llm.c's -r, recompute, does not exist here", (0, 1).__contains__)
+RELU = ranged(
+    int,
+    "0 (softmax) or 1 (ReLU attention); llm.c's -r, recompute, does not exist here",
+    (0, 1).__contains__,
+)
 
 
 def flag(short: str, parse: Parser | None, default: Any, description: str) -> Any:
@@ -47,17 +51,35 @@ def flag(short: str, parse: Parser | None, default: Any, description: str) -> An
 class Settings:
     """A field's name is its long flag. None means that the value follows from the model, the data or other flags."""
 
-    model: str = flag("-e", PATH, "d12", "a run, llm.c .bin, gpt2 or Hugging Face folder; to train, also d6, d12...")
-    layers: int = flag("", ranged(int, "from 1 to 1000", range(1, 1001).__contains__), None, "layers of a new model")
+    model: str = flag(
+        "-e",
+        PATH,
+        "d12",
+        "a run, llm.c .bin, gpt2 or Hugging Face folder; to train, also d6, d12...",
+    )
+    layers: int = flag(
+        "",
+        ranged(int, "from 1 to 1000", range(1, 1001).__contains__),
+        None,
+        "layers of a new model",
+    )
     heads: int = flag("", COUNT, None, "attention heads of a new model")
     width: int = flag("", COUNT, None, "width of a new model")
     relu: int = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
-    temperature: float = flag("", POSITIVE, None, "divides attention's scores (default: 1 for softmax, 4 for ReLU)")
-    relu_alpha: float = flag("", FROM_ZERO, None, "ReLU weights are divided by (position + 1)^alpha (default: 0.5)")
+    temperature: float = flag(
+        "", POSITIVE, None, "divides attention's scores (default: 1 for softmax, 4 for ReLU)"
+    )
+    relu_alpha: float = flag(
+        "", FROM_ZERO, None, "ReLU weights are divided by (position + 1)^alpha (default: 0.5)"
+    )
     rope: int = flag("", SWITCH, None, "1 rotary positions (default), 0 GPT-2's learned table")
 
-    train_data: str | None = flag("-i", PATH, None, "text, shard or glob to train on (default: Tiny Shakespeare)")
-    val_data: str | None = flag("-j", PATH, None, "text, shard or glob to validate on (default: held out of a text)")
+    train_data: str | None = flag(
+        "-i", PATH, None, "text, shard or glob to train on (default: Tiny Shakespeare)"
+    )
+    val_data: str | None = flag(
+        "-j", PATH, None, "text, shard or glob to validate on (default: held out of a text)"
+    )
     tokenizer: str | None = flag("", one_of("gpt2", "bytes"), None, "gpt2 (default) or bytes")
     shuffle: int = flag("", SWITCH, 1, "1 shuffles each epoch, 0 reads in order")
     overfit: int = flag("-a", SWITCH, 0, "1 repeats the first training batch")
@@ -65,25 +87,44 @@ class Settings:
 
     batch: int = flag("-b", COUNT, 4, "sequences per micro-batch on each rank")
     seq: int = flag("-t", COUNT, 1024, "tokens per sequence")
-    step_tokens: int = flag("-d", COUNT, None, "tokens per step over all ranks (default: one micro-batch each)")
+    step_tokens: int = flag(
+        "-d", COUNT, None, "tokens per step over all ranks (default: one micro-batch each)"
+    )
     steps: int = flag("-x", WHOLE_OR_ALL, -1, "steps; -1 is one epoch")
     learning_rate: float = flag("-l", POSITIVE, 3e-4, "peak learning rate")
     warmup: int = flag("-u", WHOLE, 0, "warm-up steps")
-    schedule: str = flag("-k", one_of("cosine", "linear", "constant", "wsd"), "cosine", "cosine, linear, constant, wsd")
-    final_fraction: float = flag("-q", FRACTION, 1.0, "last learning rate as a fraction of the peak")
+    schedule: str = flag(
+        "-k",
+        one_of("cosine", "linear", "constant", "wsd"),
+        "cosine",
+        "cosine, linear, constant, wsd",
+    )
+    final_fraction: float = flag(
+        "-q", FRACTION, 1.0, "last learning rate as a fraction of the peak"
+    )
     weight_decay: float = flag("-c", FROM_ZERO, 0.0, "weight decay")
 
     val_every: int = flag("-v", WHOLE, 20, "validate every N steps; 0 is off")
     val_batches: int = flag("-m", COUNT_OR_ALL, 20, "validate on N batches; -1 is all")
     val_tokens: int = flag("", COUNT, None, "validate on N tokens, whatever -b is")
-    sample_every: int = flag("-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only")
+    sample_every: int = flag(
+        "-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only"
+    )
     sample_tokens: int = flag("-g", WHOLE, 64, "tokens per sample")
-    prompt: str = flag("", ranged(str, "text", lambda text: True), "", "text that a sample continues")
-    sample_temperature: float = flag("", FROM_ZERO, 1.0, "divides the logits; 0 takes the likeliest token")
+    prompt: str = flag(
+        "", ranged(str, "text", lambda text: True), "", "text that a sample continues"
+    )
+    sample_temperature: float = flag(
+        "", FROM_ZERO, 1.0, "divides the logits; 0 takes the likeliest token"
+    )
     top_k: int = flag("", WHOLE, 0, "sample among the K likeliest tokens; 0 is all")
-    top_p: float = flag("", FRACTION, 1.0, "sample among the likeliest tokens that hold this much probability")
+    top_p: float = flag(
+        "", FRACTION, 1.0, "sample among the likeliest tokens that hold this much probability"
+    )
 
-    output: str | None = flag("-o", PATH, None, "where to write (a run's default: a new folder under runs/)")
+    output: str | None = flag(
+        "-o", PATH, None, "where to write (a run's default: a new folder under runs/)"
+    )
     checkpoint_every: int = flag("-n", WHOLE, 0, "checkpoint every N steps; 0 is at the end only")
     keep: int = flag("-nk", WHOLE, 0, "keep the last N checkpoints; 0 keeps all")
     keep_every: int = flag("-nm", WHOLE, 0, "keep for good the checkpoints at multiples of N steps")
@@ -92,12 +133,20 @@ class Settings:
     tensorboard: int = flag("", SWITCH, 0, "1 also logs for TensorBoard")
 
     device: str = flag("", one_of("auto", "cuda", "cpu"), "auto", "auto, cuda or cpu")
-    dtype: str | None = flag("", one_of("bf16", "fp32"), None, "bf16 or fp32 (default: bf16 where the GPU has it)")
-    kernels: str = flag("", one_of("auto", "portable"), "auto", "auto, or portable to leave out the Hopper kernels")
+    dtype: str | None = flag(
+        "", one_of("bf16", "fp32"), None, "bf16 or fp32 (default: bf16 where the GPU has it)"
+    )
+    kernels: str = flag(
+        "", one_of("auto", "portable"), "auto", "auto, or portable to leave out the Hopper kernels"
+    )
     profile: bool = flag("", None, False, "print each kernel's share of a step, and exit")
 
-    hellaswag: str | None = flag("", PATH, None, "HellaSwag as llm.c's .bin or the original JSON Lines")
-    format: str = flag("", one_of("hf", "llmc"), None, "hf (a folder for transformers) or llmc (a .bin)")
+    hellaswag: str | None = flag(
+        "", PATH, None, "HellaSwag as llm.c's .bin or the original JSON Lines"
+    )
+    format: str = flag(
+        "", one_of("hf", "llmc"), None, "hf (a folder for transformers) or llmc (a .bin)"
+    )
     paths: list[str] = field(default_factory=list)
 
 
@@ -109,9 +158,21 @@ CHANGEABLE = """train_data val_data batch steps val_every sample_every sample_to
 LOADING = "relu temperature relu_alpha rope tokenizer device dtype kernels"
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(TRAINING)),
-    "prepare": ("Turn text files, folders and JSON Lines into token shards", "paths output", "tokenizer"),
-    "sample": ("Continue a prompt", "model", f"prompt sample_tokens sample_temperature top_k top_p seed {LOADING}"),
-    "eval": ("Score a model", "model", f"val_data hellaswag batch seq val_batches val_tokens {LOADING}"),
+    "prepare": (
+        "Turn text files, folders and JSON Lines into token shards",
+        "paths output",
+        "tokenizer",
+    ),
+    "sample": (
+        "Continue a prompt",
+        "model",
+        f"prompt sample_tokens sample_temperature top_k top_p seed {LOADING}",
+    ),
+    "eval": (
+        "Score a model",
+        "model",
+        f"val_data hellaswag batch seq val_batches val_tokens {LOADING}",
+    ),
     "export": ("Write a model for transformers or llm.c", "model format output", "dtype"),
     "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
 }
@@ -123,7 +184,10 @@ LLMC_ONLY = {
     "-ge": "GELU fusion; it is always chosen for you",
     "-z": "ZeRO; every rank keeps the whole optimizer",
     **dict.fromkeys(["-sl", "-sg"], "skipping outlier updates; gradients are always clipped"),
-    **dict.fromkeys(["-pn", "-pr", "-pg", "-pi", "-pf", "-pm", "-pp", "-ps"], "ranks; mpiexec or srun sets them up"),
+    **dict.fromkeys(
+        ["-pn", "-pr", "-pg", "-pi", "-pf", "-pm", "-pp", "-ps"],
+        "ranks; mpiexec or srun sets them up",
+    ),
 }
 
 
@@ -148,12 +212,18 @@ def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
     while rest:
         word = rest.pop(0)
         spelling, equals, value = word.partition("=")
-        if not word.startswith("-") or word == "--help" or (word == "-h" and rest[:1] not in (["0"], ["1"])):
+        if (
+            not word.startswith("-")
+            or word == "--help"
+            or (word == "-h" and rest[:1] not in (["0"], ["1"]))
+        ):
             yield word
         elif spelling in LLMC_ONLY:
             raise ValueError(f"drop {spelling}: it is llm.c's flag for {LLMC_ONLY[spelling]}")
         elif spelling not in known:
-            raise ValueError(f"unknown flag {spelling} (-h lists the flags; a space goes before a flag's value)")
+            raise ValueError(
+                f"unknown flag {spelling} (-h lists the flags; a space goes before a flag's value)"
+            )
         elif FLAGS[known[spelling]].metadata["parse"] and (equals or rest):
             yield f"{long_name(known[spelling])}={MARK}{value if equals else rest.pop(0)}"
         else:
@@ -165,7 +235,9 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     command, words = (words[0], words[1:]) if words and words[0] in COMMANDS else ("train", words)
     summary, required, optional = COMMANDS[command]
     names = [name for name in f"{required} {optional}".split() if name in FLAGS]
-    parser = ArgumentParser(description=summary + ".", argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    parser = ArgumentParser(
+        description=summary + ".", argument_default=argparse.SUPPRESS, allow_abbrev=False
+    )
     if command == "train":
         parser.usage = f"%(prog)s [{' | '.join(list(COMMANDS)[1:])}] [flags]"
     else:
@@ -178,7 +250,13 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
         if entry.metadata["parse"] is None:
             parser.add_argument(*spellings, action="store_true", help=text)
             continue
-        if not needed and entry.default not in (None, "") and (command, name) != ("eval", "val_batches"):
+        if (
+            not needed
+            and entry.default not in (None, "")
+            and (command, name) != ("eval", "val_batches")
+        ):
             text += f" (default: {entry.default})"
-        parser.add_argument(*spellings, type=entry.metadata["parse"], required=needed, metavar="X", help=text)
+        parser.add_argument(
+            *spellings, type=entry.metadata["parse"], required=needed, metavar="X", help=text
+        )
     return command, vars(parser.parse_intermixed_args(list(spell_out(words, names))))

@@ -28,7 +28,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
             return stored
     except (OSError, ValueError, AttributeError):
         pass
-    raise ValueError(f"{folder} is not the folder of an llmcupy run ({path.name} is missing or damaged): name another")
+    raise ValueError(
+        f"{folder} is not the folder of an llmcupy run ({path.name} is missing or damaged): name another"
+    )
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -42,7 +44,11 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def llmc_line(record: Record) -> str:
-    line = "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}" if "loss" in record else "s:{step} tel:{val_loss:.4f}"
+    line = (
+        "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}"
+        if "loss" in record
+        else "s:{step} tel:{val_loss:.4f}"
+    )
     return line.format_map(record) + "\n"
 
 
@@ -58,7 +64,9 @@ class RunFolder(ExitStack):
     def claim(self, output: str | None, resume: bool) -> None:
         if resume and not output:
             raise ValueError("-y 1 needs -o, the folder of the run to go on with")
-        output = output or os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
+        output = output or os.path.join(
+            "runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
+        )
         self.path, self.claimed = Path(output), True
         try:
             if not self.path.exists():
@@ -68,15 +76,23 @@ class RunFolder(ExitStack):
             self.enter_context(FileLock(self.path / ".lock", blocking=False))
         except Timeout:
             self.pop_all()
-            raise ValueError(f"another run is using {output}: wait for it to end, or choose another -o") from None
+            raise ValueError(
+                f"another run is using {output}: wait for it to end, or choose another -o"
+            ) from None
         except OSError as error:
             self.pop_all()
-            raise ValueError(f"cannot write to {output} ({error.strerror}): choose another -o") from None
+            raise ValueError(
+                f"cannot write to {output} ({error.strerror}): choose another -o"
+            ) from None
         if self.holds_run() and not resume:
-            raise ValueError(f"{output} already holds a run: add -y 1 to go on with it, or choose another -o")
+            raise ValueError(
+                f"{output} already holds a run: add -y 1 to go on with it, or choose another -o"
+            )
 
     def holds_run(self) -> bool:
-        return any((self.path / name).exists() for name in FILES) or any(self.path.glob("*.safetensors"))
+        return any((self.path / name).exists() for name in FILES) or any(
+            self.path.glob("*.safetensors")
+        )
 
     def remove_if_unused(self) -> None:
         if not self.holds_run():
@@ -98,24 +114,42 @@ class RunFolder(ExitStack):
     def begin(self, stored: dict[str, Any], start: int | None) -> None:
         """Cut the logs back to the checkpoint of step `start`, if any, which holds that step's validation."""
         records = [] if start is None else read_metrics(self.path)
-        history = [record for record in records if record["step"] < (start or 0) + ("val_loss" in record)]
+        history = [
+            record for record in records if record["step"] < (start or 0) + ("val_loss" in record)
+        ]
         self.best = min(
-            [self.best, *((record["val_loss"], record["step"]) for record in history if "val_loss" in record)]
+            [
+                self.best,
+                *(
+                    (record["val_loss"], record["step"])
+                    for record in history
+                    if "val_loss" in record
+                ),
+            ]
         )
         replace_text(self.path / "settings.json", json.dumps(stored, indent=2) + "\n")
-        replace_text(self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history))
+        replace_text(
+            self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history)
+        )
         replace_text(self.path / "main.log", "".join(map(llmc_line, history)))
-        self.logs = [self.enter_context((self.path / name).open("a", buffering=1, newline="\n")) for name in FILES[1:]]
+        self.logs = [
+            self.enter_context((self.path / name).open("a", buffering=1, newline="\n"))
+            for name in FILES[1:]
+        ]
         self.flags, self.board = stored["flags"], None
         if self.flags["tensorboard"]:
             from tensorboardX import SummaryWriter
 
             # purge_step hides what a killed run wrote from there on, so that step's validation is written again.
-            self.board = self.enter_context(SummaryWriter(str(self.path / "tensorboard"), purge_step=start or 0))
+            self.board = self.enter_context(
+                SummaryWriter(str(self.path / "tensorboard"), purge_step=start or 0)
+            )
             if history and history[-1]["step"] == start:
                 self.board.add_scalar("val_loss", history[-1]["val_loss"], start)
         self.plotter = self.enter_context(plots.live(self.path))
-        note(f"folder     {self.path}" + ("" if start is None else f", going on from step {start:,}"))
+        note(
+            f"folder     {self.path}" + ("" if start is None else f", going on from step {start:,}")
+        )
         self.progress = Progress(start or 0, self.flags["steps"])
         self.callback(self.progress.bar.close)
         self.writing = True
@@ -153,5 +187,9 @@ class RunFolder(ExitStack):
             kept = f", kept in {self.path / 'best'}" if self.flags["save"] else ""
             result(f"best validation loss {self.best[0]:.4f} at step {self.best[1]}{kept}")
         if self.flags["save"]:
-            hint = f"; go on with -y 1 -o {shlex.quote(str(self.path))}" if step < self.flags["steps"] else ""
+            hint = (
+                f"; go on with -y 1 -o {shlex.quote(str(self.path))}"
+                if step < self.flags["steps"]
+                else ""
+            )
             result(f"the checkpoint of step {step} is in {self.path}{hint}")

@@ -22,8 +22,20 @@ MAX_STEP_TOKENS = 1 << 28
 # With no model named, a run is sized to show learning within a minute. A flag always wins.
 GPU_SIZE: Flags = {"model": "d6", "batch": 16, "seq": 256}
 CPU_SIZE: Flags = {"layers": 2, "heads": 2, "width": 64, "batch": 4, "seq": 64, "val_batches": 8}
-GPU_SCHEDULE: Flags = {"steps": 300, "learning_rate": 1e-3, "warmup": 30, "final_fraction": 0.1, "val_every": 50}
-CPU_SCHEDULE: Flags = {"steps": 300, "learning_rate": 5e-3, "warmup": 10, "final_fraction": 0.1, "val_every": 50}
+GPU_SCHEDULE: Flags = {
+    "steps": 300,
+    "learning_rate": 1e-3,
+    "warmup": 30,
+    "final_fraction": 0.1,
+    "val_every": 50,
+}
+CPU_SCHEDULE: Flags = {
+    "steps": 300,
+    "learning_rate": 5e-3,
+    "warmup": 10,
+    "final_fraction": 0.1,
+    "val_every": 50,
+}
 
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
@@ -39,12 +51,20 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
     for name, value in given.items():
         if name not in CHANGEABLE.split() and value != stored.get(name, value):
             flag, was = flag_name(name), stored[name]
-            raise ValueError(f"{flag} {value} contradicts the run in {given['output']} ({flag} {was}): drop the flag")
+            raise ValueError(
+                f"{flag} {value} contradicts the run in {given['output']} ({flag} {was}): drop the flag"
+            )
     if 0 <= given.get("steps", -1) < step:
-        raise ValueError(f"-x {given['steps']} contradicts the run in {given['output']}, at step {step}: drop the flag")
+        raise ValueError(
+            f"-x {given['steps']} contradicts the run in {given['output']}, at step {step}: drop the flag"
+        )
     if given.get("steps", -1) not in (-1, stored["steps"]):
-        note(f"warning: -x goes from {stored['steps']} to {given['steps']}; the schedule follows the new length")
-    return {name: value for name, value in stored.items() if name not in ("device", "dtype", "kernels")} | given
+        note(
+            f"warning: -x goes from {stored['steps']} to {given['steps']}; the schedule follows the new length"
+        )
+    return {
+        name: value for name, value in stored.items() if name not in ("device", "dtype", "kernels")
+    } | given
 
 
 def count_validation(s: Settings) -> None:
@@ -63,18 +83,27 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
         s.step_tokens = s.batch * s.seq * ranks
     elif "batch" not in given:
         s.batch = largest_batch(s, ranks, lambda batch: True) or s.batch
-    unit, shape = s.batch * s.seq * ranks, f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1)
+    unit, shape = (
+        s.batch * s.seq * ranks,
+        f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1),
+    )
     if s.step_tokens % unit:
         below, batch = s.step_tokens // unit * unit, largest_batch(s, ranks, lambda batch: True)
-        cures = [f"-d {below}"] * (below > 0) + [f"-d {below + unit}"] + [f"-b {batch}"] * (batch > 0)
-        raise ValueError(f"-d {s.step_tokens} is not a multiple of {unit} ({shape}): use {' or '.join(cures)}")
+        cures = (
+            [f"-d {below}"] * (below > 0) + [f"-d {below + unit}"] + [f"-b {batch}"] * (batch > 0)
+        )
+        raise ValueError(
+            f"-d {s.step_tokens} is not a multiple of {unit} ({shape}): use {' or '.join(cures)}"
+        )
     if tokens <= unit:
         raise ValueError(
             f"{s.train_data or 'the default data'} has {tokens:,} training tokens, and one batch ({shape}) needs "
             f"{unit + 1:,}: lower -b or -t, or give -i more data"
         )
     if s.step_tokens > MAX_STEP_TOKENS:
-        raise ValueError(f"-d is at most {MAX_STEP_TOKENS}, as a step's tokens are loaded at once: lower it")
+        raise ValueError(
+            f"-d is at most {MAX_STEP_TOKENS}, as a step's tokens are loaded at once: lower it"
+        )
     if s.steps == -1:
         s.steps = max(1, (tokens - 1) // s.step_tokens)
     count_validation(s)
@@ -83,7 +112,14 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
 def largest_batch(s: Settings, ranks: int, fits: Callable[[int], bool]) -> int:
     """Up to -b, and dividing the step; 0 if there is none."""
     sizes = range(min(s.batch, 4096), 0, -1)
-    return next((batch for batch in sizes if (s.step_tokens or 0) % (batch * s.seq * ranks) == 0 and fits(batch)), 0)
+    return next(
+        (
+            batch
+            for batch in sizes
+            if (s.step_tokens or 0) % (batch * s.seq * ranks) == 0 and fits(batch)
+        ),
+        0,
+    )
 
 
 def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, ranks: int = 1) -> None:
@@ -91,7 +127,10 @@ def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, rank
     if needed(s.batch) > free:
         cure = "not even -b 1 fits, so lower -t or the size of the model"
         if batch := largest_batch(s, ranks, lambda batch: needed(batch) <= free):
-            cure = f"-b {batch} fits" + f" (add -d {s.step_tokens} to keep the size of a step)" * bool(s.step_tokens)
+            cure = (
+                f"-b {batch} fits"
+                + f" (add -d {s.step_tokens} to keep the size of a step)" * bool(s.step_tokens)
+            )
         sizes = f"{needed(s.batch) / 2**30:,.1f} GiB of {where} memory and {free / 2**30:,.1f} GiB is free"
         raise ValueError(f"-b {s.batch} -t {s.seq} needs {sizes}: {cure}")
 
@@ -102,11 +141,18 @@ def scored_tokens(s: Settings, data: Data) -> int:
 
 def to_store(s: Settings, before: Flags | None, data: Data, world: Ranks) -> Flags:
     """What settings.json and each checkpoint record. The data goes by fingerprint, so it may move."""
-    prints = {"train": data.train.fingerprint, "val": f"{data.val and data.val.fingerprint}:{scored_tokens(s, data)}"}
+    prints = {
+        "train": data.train.fingerprint,
+        "val": f"{data.val and data.val.fingerprint}:{scored_tokens(s, data)}",
+    }
     if any(theirs != prints for theirs in world.gather(prints)):
-        raise ValueError("-i and -j give the ranks different tokens: put the same files on every node")
+        raise ValueError(
+            "-i and -j give the ranks different tokens: put the same files on every node"
+        )
     if before and before["data"] != prints:
-        raise ValueError(f"-i and -j give other tokens than the run in {s.output} had: name its data, or a new -o")
+        raise ValueError(
+            f"-i and -j give other tokens than the run in {s.output} had: name its data, or a new -o"
+        )
     if s.tensorboard and not find_spec("tensorboardX"):
         raise ValueError("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
     flags = {name: getattr(s, name) for name in TRAINING}
@@ -119,7 +165,9 @@ def show(s: Settings, config: Config, size: int, data: Data, device: str, ranks:
     parts = f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1)
     if (micro_batches := s.step_tokens // (s.batch * s.seq * ranks)) > 1:
         parts += f" x {micro_batches} micro-batches"
-    validation = f"validating on {scored_tokens(s, data):,}" if data.val else "no validation without -j"
+    validation = (
+        f"validating on {scored_tokens(s, data):,}" if data.val else "no validation without -j"
+    )
     note(f"""\
 model      {s.layers} layers, {s.heads} heads, width {s.width}, vocabulary {config.vocab:,}: {size:,} parameters
 attention  {config.formula}, {"rotary" if s.rope else "learned"} positions

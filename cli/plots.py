@@ -27,7 +27,9 @@ def read_metrics(folder: Path) -> list[Record]:
 
 
 def curve(records: list[Record], x: str, y: str) -> Curve:
-    return [record[x] for record in records if y in record], [record[y] for record in records if y in record]
+    return [record[x] for record in records if y in record], [
+        record[y] for record in records if y in record
+    ]
 
 
 def new_figure(x_labels: list[str], y_label: str) -> tuple[Any, list[Any]]:
@@ -49,7 +51,9 @@ def draw_run(folder: Path) -> None:
     steps, losses = curve(records, "step", "val_loss")
     if losses:
         loss, step = min(zip(losses, steps, strict=True))
-        panel.plot(steps, losses, marker="o" if len(steps) < 60 else "", markersize=4, label="validation")
+        panel.plot(
+            steps, losses, marker="o" if len(steps) < 60 else "", markersize=4, label="validation"
+        )
         panel.plot(step, loss, "k*", markersize=11, label=f"best: {loss:.4f} at step {step}")
     panel.xaxis.get_major_locator().set_params(integer=True)
     panel.set_title(json.loads((folder / "settings.json").read_bytes())["attention"], fontsize=10)
@@ -62,11 +66,20 @@ def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
     figure, panels = new_figure(["tokens", "seconds of training"], "validation loss")
     trained = [record["val_loss"] for runs in groups.values() for run in runs for record in run[1:]]
     for index, (label, runs) in enumerate(groups.items()):
-        style = {"color": f"C{index}", "linestyle": ["-", "--", ":"][index // 10 % 3], "marker": ".", "linewidth": 1.2}
+        style = {
+            "color": f"C{index}",
+            "linestyle": ["-", "--", ":"][index // 10 % 3],
+            "marker": ".",
+            "linewidth": 1.2,
+        }
         for panel, x in zip(panels, ["tokens", "seconds"], strict=True):
             for run in runs:
-                panel.plot(*curve(run, x, "val_loss"), **style, label=label if run is runs[0] else None)
-    if trained and (span := max(trained) - min(trained)):  # the untrained loss would flatten all that follows
+                panel.plot(
+                    *curve(run, x, "val_loss"), **style, label=label if run is runs[0] else None
+                )
+    if trained and (
+        span := max(trained) - min(trained)
+    ):  # the untrained loss would flatten all that follows
         panels[0].set_ylim(min(trained) - 0.05 * span, max(trained) + 0.05 * span)
     for text in panels[0].legend().get_texts():
         text.set_parse_math(False)  # a $ in a file name is not TeX
@@ -83,7 +96,9 @@ def live(folder: Path) -> Iterator[Callable[[], None]]:
             process.stdin.write(b"\n")
 
     command = [sys.executable, __file__, str(folder)]
-    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True) as process:  # no Ctrl-C
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
+    ) as process:  # no Ctrl-C
         try:
             yield redraw
         finally:

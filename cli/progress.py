@@ -14,7 +14,9 @@ from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
-LINE_SECONDS = 1.0  # between the plain lines that stand in for the bar when standard error is not a terminal
+LINE_SECONDS = (
+    1.0  # between the plain lines that stand in for the bar when standard error is not a terminal
+)
 T = TypeVar("T")
 
 
@@ -32,7 +34,9 @@ def write(stream: TextIO, text: str) -> bool:
     try:
         stream.write(text)
         stream.flush()
-    except BrokenPipeError:  # Ctrl-C ends a `| tee` first, and the checkpoint is still to be written
+    except (
+        BrokenPipeError
+    ):  # Ctrl-C ends a `| tee` first, and the checkpoint is still to be written
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return False
     return True
@@ -75,13 +79,17 @@ def stream_text(prompt: str, tokens: Iterable[int], spell: Callable[[int], bytes
                 break
             times.append(time.perf_counter())
         write(sys.stdout, "\n")
-    return (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0  # the first two tokens load kernels
+    return (
+        (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0
+    )  # the first two tokens load kernels
 
 
 class Progress:
     def __init__(self, start: int, steps: int) -> None:
         self.start, self.steps, self.last_line = start, steps, -math.inf
-        self.bar = tqdm(initial=start, total=steps, unit="step", disable=None, leave=False, dynamic_ncols=True)
+        self.bar = tqdm(
+            initial=start, total=steps, unit="step", disable=None, leave=False, dynamic_ncols=True
+        )
 
     def show(self, step: int, loss: float, tokens_per_s: float) -> None:
         status, now = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s", time.monotonic()
@@ -112,7 +120,9 @@ def deferred_signals() -> Iterator[list[Exception]]:
         first = min(first, time.monotonic())
         received.append(Stopped(number))
 
-    previous = {number: signal.signal(number, collect) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {
+        number: signal.signal(number, collect) for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield received
     finally:

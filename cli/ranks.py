@@ -8,7 +8,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # Where each launcher says how many ranks it started, innermost first: Open MPI, MPICH and its kin, srun, torchrun.
-SIZE_VARIABLES = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"]
+SIZE_VARIABLES = [
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "WORLD_SIZE",
+]
 PATIENCE = 2.0  # seconds that a failed rank waits to learn whether all the others failed with it
 
 
@@ -17,17 +23,27 @@ class Ranks:
     comm: Any = None
 
     def join(self) -> None:
-        sizes = {name: int(os.environ[name]) for name in SIZE_VARIABLES if os.environ.get(name, "").isdecimal()}
+        sizes = {
+            name: int(os.environ[name])
+            for name in SIZE_VARIABLES
+            if os.environ.get(name, "").isdecimal()
+        }
         variable, started = next((item for item in sizes.items() if item[1] > 1), (None, None))
-        if not started and (sizes or "PMIX_RANK" not in os.environ):  # PMIx alone gives a rank but no size
+        if not started and (
+            sizes or "PMIX_RANK" not in os.environ
+        ):  # PMIx alone gives a rank but no size
             return
         launch = f"started as one of several ranks ({variable or 'PMIX_RANK'} is set)"
         if variable == "WORLD_SIZE":
-            raise ValueError(f"{launch}, but torchrun and its kin are not supported: use mpiexec -n {started} or srun")
+            raise ValueError(
+                f"{launch}, but torchrun and its kin are not supported: use mpiexec -n {started} or srun"
+            )
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise ValueError(f"{launch}, which needs an MPI library and `pip install '.[mpi]'` ({error})") from error
+            raise ValueError(
+                f"{launch}, which needs an MPI library and `pip install '.[mpi]'` ({error})"
+            ) from error
         world = MPI.COMM_WORLD
         if started not in (None, world.size):
             raise ValueError(
@@ -37,7 +53,9 @@ class Ranks:
         if world.size > 1:
             self.comm, self.rank, self.size = world, world.rank, world.size
             self.local_rank = world.Split_type(MPI.COMM_TYPE_SHARED).rank
-            self.failures = world.Dup()  # of its own, so that it never pairs with a collective of a healthy rank
+            self.failures = (
+                world.Dup()
+            )  # of its own, so that it never pairs with a collective of a healthy rank
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -51,7 +69,9 @@ class Ranks:
             while not (together := barrier.Test()) and time.monotonic() < deadline:
                 time.sleep(0.01)
         if self.rank == 0 or not together:
-            print(message if together else f"rank {self.rank}: {message}", file=sys.stderr, flush=True)
+            print(
+                message if together else f"rank {self.rank}: {message}", file=sys.stderr, flush=True
+            )
         if not together:
             time.sleep(0.2)  # lets the launcher pass the message on
             self.comm.Abort(status)

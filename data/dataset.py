@@ -13,7 +13,9 @@ from .shards import SHARDS, Shard, Tokens, open_shard
 from .text import find_files, tokenize
 from .tokenizer import NAMED, Description, Ids, Tokenizer, load_tokenizer
 
-SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+)
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TEXT_LIMIT = 256 << 20  # bytes; text is tokenized at every start and kept in memory
 Found = tuple[list[Shard], list[Path]]  # shards or texts, never both
@@ -46,9 +48,14 @@ def open_data(
     if encoder and val_texts:
         val_shards = [in_memory(val_name, encode_files(val_name, val_texts, encoder))]
     if encoder and not train_shards:
-        name, ids = (name, encode_files(name, train_texts, encoder)) if train else default_text(encoder)
+        name, ids = (
+            (name, encode_files(name, train_texts, encoder)) if train else default_text(encoder)
+        )
         cut = 0 if val else held_out(len(ids), name)
-        train_shards, val_shards = [in_memory(name, ids[cut:])], val_shards or [in_memory(name, ids[:cut])]
+        train_shards, val_shards = (
+            [in_memory(name, ids[cut:])],
+            val_shards or [in_memory(name, ids[:cut])],
+        )
     elif both := {shard.name for shard in train_shards} & {shard.name for shard in val_shards}:
         print(f"Warning: {min(both)} is both training and validation data", file=sys.stderr)
     validation = scorable(val or name, val_shards, vocab) if val_shards else None
@@ -59,13 +66,21 @@ def open_validation(val: str, tokenizer: Description | None, vocab: int) -> Toke
     """All of -j, for scoring a loaded model."""
     shards, texts = find_data(val, validation=True)
     *_, encoder = agree(shards, bool(texts), tokenizer, vocab)
-    return scorable(val, [in_memory(val, encode_files(val, texts, encoder))] if encoder else shards, vocab)
+    return scorable(
+        val, [in_memory(val, encode_files(val, texts, encoder))] if encoder else shards, vocab
+    )
 
 
 def folder_shards(pattern: str, validation: bool) -> list[Path]:
     """The shards directly in a folder, told apart by "train" and "val" in their names."""
-    paths = sorted(path for path in Path(pattern).expanduser().glob("[!.]*") if path.suffix.lower() in SHARDS)
-    val = [path for path in paths if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.stem.lower())]
+    paths = sorted(
+        path for path in Path(pattern).expanduser().glob("[!.]*") if path.suffix.lower() in SHARDS
+    )
+    val = [
+        path
+        for path in paths
+        if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.stem.lower())
+    ]
     rest = [path for path in paths if path not in val]
     return val if validation else [path for path in rest if "train" in path.stem.lower()] or rest
 
@@ -75,12 +90,20 @@ def find_training(pattern: str | None) -> Found:
 
 
 def find_data(pattern: str, validation: bool) -> Found:
-    paths = folder_shards(pattern, validation) or folder_shards(pattern, not validation) or find_files(pattern)
+    paths = (
+        folder_shards(pattern, validation)
+        or folder_shards(pattern, not validation)
+        or find_files(pattern)
+    )
     texts = [path for path in paths if path.suffix.lower() not in SHARDS]
     if 0 < len(texts) < len(paths):
-        raise ValueError(f"{pattern} matches both token shards and {texts[0]}; narrow it, or name the folder")
+        raise ValueError(
+            f"{pattern} matches both token shards and {texts[0]}; narrow it, or name the folder"
+        )
     if (size := sum(path.stat().st_size for path in texts)) > TEXT_LIMIT:
-        raise ValueError(f"{pattern} is {size >> 20:,} MiB of text; above {TEXT_LIMIT >> 20} MiB, run `prepare` first")
+        raise ValueError(
+            f"{pattern} is {size >> 20:,} MiB of text; above {TEXT_LIMIT >> 20} MiB, run `prepare` first"
+        )
     return [] if texts else [open_shard(path) for path in paths], texts
 
 
@@ -91,7 +114,10 @@ def agree(
     source = "the model or --tokenizer"
     for shard in shards:
         if tokenizer and shard.tokenizer and shard.tokenizer != tokenizer:
-            theirs, ours = (f"{t['name'] or 'its own'}, {t['vocab']:,} tokens" for t in (shard.tokenizer, tokenizer))
+            theirs, ours = (
+                f"{t['name'] or 'its own'}, {t['vocab']:,} tokens"
+                for t in (shard.tokenizer, tokenizer)
+            )
             raise ValueError(
                 f"{shard.name} has another tokenizer ({theirs}) than {source} ({ours}); prepare it with that"
             )
@@ -130,17 +156,28 @@ def encode_files(name: str, paths: list[Path], tokenizer: Tokenizer) -> Ids:
 
 def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
     if len(tokens := Tokens(name, shards, vocab)) < 2:
-        raise ValueError(f"{name} has {len(tokens)} validation tokens, and a loss needs two; give -j more data")
+        raise ValueError(
+            f"{name} has {len(tokens)} validation tokens, and a loss needs two; give -j more data"
+        )
     return tokens
 
 
 def default_text(tokenizer: Tokenizer) -> tuple[str, Ids]:
     try:
-        name, text = "Tiny Shakespeare", fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL).decode()
+        name, text = (
+            "Tiny Shakespeare",
+            fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL).decode(),
+        )
     except ConnectionError as error:
         from pydoc_data.topics import topics
 
-        print(f"Training on Python's own documentation in place of Tiny Shakespeare: {error}", file=sys.stderr)
+        print(
+            f"Training on Python's own documentation in place of Tiny Shakespeare: {error}",
+            file=sys.stderr,
+        )
         # The topics repeat whole sections, which would leak into validation.
-        name, text = "Python's documentation", "\n\n".join(dict.fromkeys("\n".join(topics.values()).split("\n\n")))
+        name, text = (
+            "Python's documentation",
+            "\n\n".join(dict.fromkeys("\n".join(topics.values()).split("\n\n"))),
+        )
     return name, np.array([tokenizer.start, *tokenizer.encode(text)], np.uint16)

@@ -21,10 +21,17 @@ def from_url(url: str) -> bytes:
 
 
 def from_hub(name: str) -> bytes:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import (
+        get_hf_file_metadata,
+        hf_hub_download,
+        hf_hub_url,
+        try_to_load_from_cache,
+    )
 
     if not isinstance(path := try_to_load_from_cache(HUB_REPOSITORY, name), str):
-        get_hf_file_metadata(hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT)  # offline, a download retries for long
+        get_hf_file_metadata(
+            hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT
+        )  # offline, a download retries for long
         path = hf_hub_download(HUB_REPOSITORY, name)
     return Path(path).read_bytes()
 

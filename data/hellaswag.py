@@ -35,15 +35,21 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     """From llm.c's .bin or the original JSON Lines, for a model with this tokenizer."""
     path = Path(name).expanduser()
     if not path.is_file():
-        raise FileNotFoundError(f"--hellaswag {name} is not a file; give hellaswag_val.bin or hellaswag_val.jsonl")
+        raise FileNotFoundError(
+            f"--hellaswag {name} is not a file; give hellaswag_val.bin or hellaswag_val.jsonl"
+        )
     if not tokenizer:
         raise ValueError(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
     if first_bytes(path).startswith(LLMC_START):
         if tokenizer != NAMED["gpt2"]:
-            raise ValueError(f"{path} holds GPT-2 tokens, not the model's ({tokenizer['name']}); give the JSON Lines")
+            raise ValueError(
+                f"{path} holds GPT-2 tokens, not the model's ({tokenizer['name']}); give the JSON Lines"
+            )
         examples = list(from_llmc(path))
     elif path.suffix.lower() == ".bin":
-        raise ValueError(f"{path} is not llm.c's HellaSwag file; give hellaswag_val.bin or hellaswag_val.jsonl")
+        raise ValueError(
+            f"{path} is not llm.c's HellaSwag file; give hellaswag_val.bin or hellaswag_val.jsonl"
+        )
     else:
         examples = list(from_json_lines(path, load_tokenizer(tokenizer)))
     if not examples:
@@ -53,7 +59,9 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
 
 def from_llmc(path: Path) -> Iterator[Example]:
     content = path.read_bytes()
-    words = (word for (word,) in struct.iter_unpack("<H", content[HEADER_BYTES : len(content) // 2 * 2]))
+    words = (
+        word for (word,) in struct.iter_unpack("<H", content[HEADER_BYTES : len(content) // 2 * 2])
+    )
 
     def take(count: int) -> list[int]:
         return [next(words) for _ in range(count)]
@@ -64,7 +72,11 @@ def from_llmc(path: Path) -> Iterator[Example]:
             lists = [take(next(words)) for _ in range(1 + endings)]
         except StopIteration:
             raise ValueError(f"{path} is cut short at example {index}; download it again") from None
-        if marker != 65535 or label >= endings or not all(ids and max(ids) < NAMED["gpt2"]["vocab"] for ids in lists):
+        if (
+            marker != 65535
+            or label >= endings
+            or not all(ids and max(ids) < NAMED["gpt2"]["vocab"] for ids in lists)
+        ):
             raise ValueError(f"{path} is damaged at example {index}; download it again")
         yield Example(lists[0], lists[1:], label)
 
@@ -77,9 +89,17 @@ def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
                 record.get("endings"),
                 str(record.get("label")).removesuffix(".0"),
             )
-            if not isinstance(endings, list) or not all(isinstance(text, str) for text in [context, *endings]):
-                raise ValueError(f'{where} needs a text under "ctx" and a list of texts under "endings"')
+            if not isinstance(endings, list) or not all(
+                isinstance(text, str) for text in [context, *endings]
+            ):
+                raise ValueError(
+                    f'{where} needs a text under "ctx" and a list of texts under "endings"'
+                )
             if label not in map(str, range(len(endings))):
-                raise ValueError(f'{where} has no "label" that counts an ending from 0; use the validation split')
+                raise ValueError(
+                    f'{where} has no "label" that counts an ending from 0; use the validation split'
+                )
             context_ids = tokenizer.encode(record["ctx"]) or [tokenizer.start]
-            yield Example(context_ids, [tokenizer.encode(" " + ending) for ending in endings], int(label))
+            yield Example(
+                context_ids, [tokenizer.encode(" " + ending) for ending in endings], int(label)
+            )

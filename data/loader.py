@@ -25,13 +25,17 @@ def shuffled(index: int, size: int, key: str) -> int:
             return index
 
 
-def training_batch(tokens: Tokens, first: int, count: int, seq: int, seed: int, shuffle: bool = True) -> Batch:
+def training_batch(
+    tokens: Tokens, first: int, count: int, seq: int, seed: int, shuffle: bool = True
+) -> Batch:
     """Sequences [first, first + count) of an endless order that visits each sequence once per epoch."""
     size = (len(tokens) - 1) // seq
     rows = np.empty((count, seq + 1), np.int32)
     for row in range(count):
         epoch, index = divmod(first + row, size)
-        rows[row] = tokens.read(seq * (shuffled(index, size, f"{seed} {epoch}") if shuffle else index), seq + 1)
+        rows[row] = tokens.read(
+            seq * (shuffled(index, size, f"{seed} {epoch}") if shuffle else index), seq + 1
+        )
     return rows[:, :-1].copy(), rows[:, 1:].copy()
 
 

@@ -36,7 +36,9 @@ def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
                     file.seek(0, os.SEEK_END)
                     file.write(ids.tobytes())
             except OSError as error:
-                raise OSError(f"cannot write to {folder.parent} ({error.strerror}); make room, or change -o") from None
+                raise OSError(
+                    f"cannot write to {folder.parent} ({error.strerror}); make room, or change -o"
+                ) from None
             total += len(ids)
     return total
 
@@ -45,12 +47,17 @@ def prepare(paths: list[str], output: str, tokenizer: Description | None = None)
     """Write train_*.bin and val_*.bin into `output`, and return how many tokens each split has."""
     from tqdm import tqdm
 
-    files, folder = list(dict.fromkeys(file for pattern in paths for file in find_files(pattern))), Path(output)
+    files, folder = (
+        list(dict.fromkeys(file for pattern in paths for file in find_files(pattern))),
+        Path(output),
+    )
     if folder.is_file() or any(folder.glob("*.bin")):
         raise FileExistsError(f"-o {output} is a file or already holds shards; name a new folder")
     for path in files:  # most bad files show at their start: find them before the long work
         if path.suffix.lower() in SHARDS:
-            raise ValueError(f"{path} is named like a token shard, which needs no preparing; give it to -i")
+            raise ValueError(
+                f"{path} is named like a token shard, which needs no preparing; give it to -i"
+            )
         with open_text(path) as file:
             file.read(1)
     encoder = load_tokenizer(tokenizer)
@@ -61,7 +68,12 @@ def prepare(paths: list[str], output: str, tokenizer: Description | None = None)
         raise OSError(f"cannot write to {output} ({error.strerror}); choose another -o") from None
     with (  # shards appear under their names only once all are whole
         partial as scratch,
-        tqdm(total=sum(path.stat().st_size for path in files), unit="B", unit_scale=True, disable=None) as bar,
+        tqdm(
+            total=sum(path.stat().st_size for path in files),
+            unit="B",
+            unit_scale=True,
+            disable=None,
+        ) as bar,
     ):
         stream, head = tokenize(files, encoder, bar.update), bytearray()
         for part in stream:  # just enough to know the size of the validation split

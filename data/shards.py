@@ -30,7 +30,9 @@ class Shard:
     name: str
     count: int
     load: Callable[[], Ids]
-    tokenizer: Description | None = None  # if the data tells; its "name" is None if it only tells the size
+    tokenizer: Description | None = (
+        None  # if the data tells; its "name" is None if it only tells the size
+    )
 
 
 def shard_header(count: int) -> bytes:
@@ -39,7 +41,9 @@ def shard_header(count: int) -> bytes:
 
 def map_file(path: Path, dtype: np.dtype[np.integer], offset: int) -> Ids:
     with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype, offset=offset)
+        return np.frombuffer(
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype, offset=offset
+        )
 
 
 def looks_like_text(head: bytes) -> bool:
@@ -59,18 +63,32 @@ def open_shard(path: Path) -> Shard:
         try:
             array = np.load(path, mmap_mode="r")
         except ValueError as error:
-            raise ValueError(f"{path} is cut short or holds no plain array ({error}); write it again") from None
+            raise ValueError(
+                f"{path} is cut short or holds no plain array ({error}); write it again"
+            ) from None
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-            raise ValueError(f"{path} holds {array.dtype} of shape {array.shape}; save the ids as one row of integers")
+            raise ValueError(
+                f"{path} holds {array.dtype} of shape {array.shape}; save the ids as one row of integers"
+            )
         dtype, offset, count = array.dtype, array.offset, array.size
     elif (magic, version) == GPT2_SHARD:
-        dtype, offset, tokenizer = np.dtype("<u2"), HEADER_BYTES, recorded_tokenizer(path.parent / TOKENIZER_FILE)
+        dtype, offset, tokenizer = (
+            np.dtype("<u2"),
+            HEADER_BYTES,
+            recorded_tokenizer(path.parent / TOKENIZER_FILE),
+        )
     elif (magic, version) == LLAMA3_SHARD:
         dtype, offset, tokenizer = np.dtype("<u4"), HEADER_BYTES, {"name": None, "vocab": 128256}
-    elif 20240000 < magic < 20250000 or (size == HEADER_BYTES + 2 * count and count and not any(head[12:])):
+    elif 20240000 < magic < 20250000 or (
+        size == HEADER_BYTES + 2 * count and count and not any(head[12:])
+    ):
         # llm.c's magic numbers are dates, and no pair of GPT-2 ids looks like one.
-        cure = "give it to eval --hellaswag" if magic == 20240522 else "download or prepare it again"
-        raise ValueError(f"{path} has an llm.c header, but no token shard's (magic {magic}, version {version}); {cure}")
+        cure = (
+            "give it to eval --hellaswag" if magic == 20240522 else "download or prepare it again"
+        )
+        raise ValueError(
+            f"{path} has an llm.c header, but no token shard's (magic {magic}, version {version}); {cure}"
+        )
     elif looks_like_text(head):
         raise ValueError(
             f"{path} holds text, not tokens: it starts {head[:30]!r}. "
@@ -90,7 +108,9 @@ def recorded_tokenizer(path: Path) -> Description | None:
     try:
         return NAMED[json.loads(path.read_bytes())["tokenizer"]] if path.exists() else None
     except (ValueError, LookupError, TypeError):
-        raise ValueError(f'{path} is damaged; it should read {{"tokenizer": "gpt2"}}, or "bytes"') from None
+        raise ValueError(
+            f'{path} is damaged; it should read {{"tokenizer": "gpt2"}}, or "bytes"'
+        ) from None
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -109,9 +129,13 @@ def nanogpt_tokenizer(path: Path) -> Description | None:
         if not 0 < (vocab := int(meta["vocab_size"])) <= 1 << 16:
             raise ValueError(f"vocab_size is {vocab}")
         symbols = [meta["itos"][token] for token in range(vocab)] if "itos" in meta else []
-        if len(set(symbols)) == vocab and all(isinstance(symbol, str) and len(symbol) == 1 for symbol in symbols):
+        if len(set(symbols)) == vocab and all(
+            isinstance(symbol, str) and len(symbol) == 1 for symbol in symbols
+        ):
             return {"name": "characters", "vocab": vocab, "characters": "".join(symbols)}
-        return None if vocab in (50257, 50304) else {"name": None, "vocab": vocab}  # GPT-2's, bare or padded
+        return (
+            None if vocab in (50257, 50304) else {"name": None, "vocab": vocab}
+        )  # GPT-2's, bare or padded
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError(
             f"{path} is not nanoGPT's plain dict of vocab_size and itos ({error}); write it again"
@@ -124,11 +148,15 @@ class Tokens:
     def __init__(self, name: str, shards: list[Shard], vocab: int) -> None:
         self.name, self.shards, self.vocab = name, shards, vocab
         self.starts = [0, *accumulate(shard.count for shard in shards)]
-        self.load = lru_cache(maxsize=100)(lambda index: shards[index].load())  # each map holds a file descriptor
+        self.load = lru_cache(maxsize=100)(
+            lambda index: shards[index].load()
+        )  # each map holds a file descriptor
         # 64 evenly spaced windows cover a set of four million tokens whole, and take no longer for a trillion.
         digest, stride = hashlib.sha256(str(len(self)).encode()), len(self) // 64 + 1
         for start in range(0, len(self), stride):
-            digest.update(self.read(start, min(stride, 1 << 16, len(self) - start)).astype("<u4").tobytes())
+            digest.update(
+                self.read(start, min(stride, 1 << 16, len(self) - start)).astype("<u4").tobytes()
+            )
         self.fingerprint = digest.hexdigest()[:16]
 
     def __len__(self) -> int:

@@ -35,18 +35,27 @@ def find_files(pattern: str) -> list[Path]:
     """A file, the texts under a folder, or a glob's matches. A name that exists is never a glob."""
     path = Path(os.path.expanduser(pattern))
     if path.is_dir():
-        names = glob.glob(os.path.join(glob.escape(str(path)), "**"), recursive=True)  # leaves hidden ones out
+        names = glob.glob(
+            os.path.join(glob.escape(str(path)), "**"), recursive=True
+        )  # leaves hidden ones out
         visible = {Path(name) for name in names if os.path.isfile(name)}
         if not (files := [file for file in visible if file.suffix.lower() in TEXT]):
-            raise FileNotFoundError(f"{pattern} holds no {', '.join(TEXT)} files; name the files themselves")
+            raise FileNotFoundError(
+                f"{pattern} holds no {', '.join(TEXT)} files; name the files themselves"
+            )
         if others := visible.difference(files):
-            print(f"Leaving out {len(others)} file(s) like {min(others)}; name them to read them", file=sys.stderr)
+            print(
+                f"Leaving out {len(others)} file(s) like {min(others)}; name them to read them",
+                file=sys.stderr,
+            )
     elif path.exists():
         if not path.is_file():
             raise ValueError(f"{pattern} is a pipe or a device; save it to a file first")
         files = [path]
     else:  # brackets are part of the name if that finds anything, else a set of characters
-        names = glob.glob(str(path).replace("[", "[[]"), recursive=True) or glob.glob(str(path), recursive=True)
+        names = glob.glob(str(path).replace("[", "[[]"), recursive=True) or glob.glob(
+            str(path), recursive=True
+        )
         if not (files := [Path(name) for name in names if os.path.isfile(name)]):
             raise FileNotFoundError(f"no file matches {pattern}; check the path")
     return sorted(files)
@@ -86,7 +95,9 @@ def json_records(path: Path, file: TextFile) -> Iterator[tuple[str, dict[str, An
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):
-                raise ValueError(f"{path}, line {number} is not a JSON object; JSON Lines has a whole one on each line")
+                raise ValueError(
+                    f"{path}, line {number} is not a JSON object; JSON Lines has a whole one on each line"
+                )
             yield f"{path}, line {number}", record
 
 
@@ -96,7 +107,9 @@ def documents(path: Path, file: TextFile) -> Iterator[io.TextIOBase]:
         return
     for where, record in json_records(path, file):
         if not isinstance(record.get("text"), str):
-            raise ValueError(f'{where} needs its document as a string under "text"; its keys are {list(record)}')
+            raise ValueError(
+                f'{where} needs its document as a string under "text"; its keys are {list(record)}'
+            )
         yield io.StringIO(record["text"])
 
 
@@ -135,16 +148,23 @@ def jobs(paths: list[Path], advance: Callable[[int], object]) -> Iterator[list[s
         yield job
 
 
-def tokenize(paths: list[Path], tokenizer: Tokenizer, advance: Callable[[int], object] = int) -> Iterator[Ids]:
+def tokenize(
+    paths: list[Path], tokenizer: Tokenizer, advance: Callable[[int], object] = int
+) -> Iterator[Ids]:
     """The files' tokens in order, in bounded memory, on all cores. `advance` is told of the bytes read."""
-    separator = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.uint16)
+    separator = np.array(
+        [] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.uint16
+    )
 
     def encode(job: list[str | None]) -> Ids:
         return np.concatenate(
-            [separator if text is None else tokenizer.encode_array(text) for text in job], dtype="<u2"
+            [separator if text is None else tokenizer.encode_array(text) for text in job],
+            dtype="<u2",
         )
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     pending: deque[Future[Ids]] = deque()
     with ThreadPoolExecutor(cores) as pool:  # tiktoken releases the GIL
         for job in jobs(paths, advance):

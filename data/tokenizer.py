@@ -11,12 +11,21 @@ from .download import fetch
 
 Description = dict[str, Any]  # "name", "vocab" and, for nanoGPT's tokenizer, "characters"
 Ids = NDArray[np.integer[Any]]
-NAMED: dict[str, Description] = {"gpt2": {"name": "gpt2", "vocab": 50257}, "bytes": {"name": "bytes", "vocab": 257}}
+NAMED: dict[str, Description] = {
+    "gpt2": {"name": "gpt2", "vocab": 50257},
+    "bytes": {"name": "bytes", "vocab": 257},
+}
 
 OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
 GPT2_FILES = {
-    "vocab.json": ("196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783", OPENAI + "encoder.json"),
-    "merges.txt": ("1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5", OPENAI + "vocab.bpe"),
+    "vocab.json": (
+        "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+        OPENAI + "encoder.json",
+    ),
+    "merges.txt": (
+        "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+        OPENAI + "vocab.bpe",
+    ),
 }
 GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 END_OF_TEXT = "<|endoftext|>"
@@ -50,7 +59,10 @@ class Tokenizer:
 
     def huggingface_files(self) -> dict[str, bytes]:
         """What `AutoTokenizer` needs beside an exported model."""
-        vocab = {piece.decode("latin-1").translate(SPELLING): token for token, piece in enumerate(self.pieces)}
+        vocab = {
+            piece.decode("latin-1").translate(SPELLING): token
+            for token, piece in enumerate(self.pieces)
+        }
         return {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
 
 
@@ -63,9 +75,15 @@ class GPT2Tokenizer(Tokenizer):
 
         vocab = json.loads(fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True))
         unspell = {character: byte for byte, character in SPELLING.items()}
-        self.pieces = [word.translate(unspell).encode("latin-1") for word in sorted(vocab, key=vocab.get)]
-        ranks = {piece: token for token, piece in enumerate(self.pieces[:-1])}  # GPT-2's ids are its merge order
-        self.encoding = tiktoken.Encoding("gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={})
+        self.pieces = [
+            word.translate(unspell).encode("latin-1") for word in sorted(vocab, key=vocab.get)
+        ]
+        ranks = {
+            piece: token for token, piece in enumerate(self.pieces[:-1])
+        }  # GPT-2's ids are its merge order
+        self.encoding = tiktoken.Encoding(
+            "gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}
+        )
 
     def encode_array(self, text: str) -> Ids:
         return np.array(self.encoding.encode_ordinary(text), np.uint16)
@@ -90,13 +108,20 @@ class CharacterTokenizer(Tokenizer):
 
     def encode_array(self, text: str) -> Ids:
         if unknown := set(text) - self.ids.keys():
-            raise UnicodeError(f"the model's characters lack {''.join(sorted(unknown))[:40]!r}; leave those out")
+            raise UnicodeError(
+                f"the model's characters lack {''.join(sorted(unknown))[:40]!r}; leave those out"
+            )
         return np.array([self.ids[character] for character in text], np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:
         model = {"type": "BPE", "vocab": self.ids, "merges": []}
         files = {
-            "tokenizer.json": {"version": "1.0", "added_tokens": [], "model": model, "decoder": {"type": "Fuse"}},
+            "tokenizer.json": {
+                "version": "1.0",
+                "added_tokens": [],
+                "model": model,
+                "decoder": {"type": "Fuse"},
+            },
             "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
         }
         return {name: json.dumps(content).encode() for name, content in files.items()}

@@ -18,7 +18,9 @@ CURE = """pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x
 def open_gpu(index: int, portable: bool) -> Device:
     """Meets every library that training needs, so that a broken one is named before any long work."""
     if driver_version() < 12000:
-        raise ValueError("NVIDIA's driver is too old for CUDA 12: install version 525 or later, or use --device cpu")
+        raise ValueError(
+            "NVIDIA's driver is too old for CUDA 12: install version 525 or later, or use --device cpu"
+        )
     try:
         import cupy
 
@@ -38,14 +40,20 @@ def open_gpu(index: int, portable: bool) -> Device:
 
 
 def open_backend(
-    device: str = "auto", dtype: str | None = None, head_size: int = 64, portable: bool = False, local_rank: int = 0
+    device: str = "auto",
+    dtype: str | None = None,
+    head_size: int = 64,
+    portable: bool = False,
+    local_rank: int = 0,
 ) -> Backend:
     if device == "cpu" or not (count := gpu_count()):
         if device == "cuda":
             raise ValueError("--device cuda: no NVIDIA GPU was found (does nvidia-smi list one?)")
         if dtype == "bf16":
             raise ValueError("--dtype bf16 needs a GPU; the CPU back end computes in fp32")
-        return NumpyBackend(notice="No GPU found: running on the CPU, with NumPy." if device == "auto" else "")
+        return NumpyBackend(
+            notice="No GPU found: running on the CPU, with NumPy." if device == "auto" else ""
+        )
     gpu, obstacle = open_gpu(local_rank % count, portable), ""
     if gpu.arch < 80:
         obstacle = f"bf16 needs compute capability 8.0, and the {gpu.name} has {gpu.arch / 10}"
@@ -55,4 +63,8 @@ def open_backend(
         raise ValueError(f"{obstacle}: use --dtype fp32")
     if dtype == "fp32":
         return CudaBackend(gpu, np.float32)
-    return CudaBackend(gpu, np.float32, f"Running in fp32: {obstacle}.") if obstacle else CudaBackend(gpu, BF16)
+    return (
+        CudaBackend(gpu, np.float32, f"Running in fp32: {obstacle}.")
+        if obstacle
+        else CudaBackend(gpu, BF16)
+    )

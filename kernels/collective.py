@@ -49,7 +49,9 @@ class NcclSum(GradientSum):
 
     def start(self, bucket: Array) -> None:
         self.stream.wait_event(self.main_stream().record())
-        self.communicator.allReduce(bucket.data.ptr, bucket.data.ptr, bucket.size, *self.sum_of_floats, self.stream.ptr)
+        self.communicator.allReduce(
+            bucket.data.ptr, bucket.data.ptr, bucket.size, *self.sum_of_floats, self.stream.ptr
+        )
 
     def finish(self) -> None:
         self.main_stream().wait_event(self.stream.record())

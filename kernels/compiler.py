@@ -37,10 +37,16 @@ def run_nvrtc(source: str, headers: dict[str, str], arch: int) -> tuple[bytes, s
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     program = nvrtc.createProgram(source, "kernel.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [f"-arch={target}", "-std=c++17", "-default-device", "-Xptxas=-v"])
-        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)  # CuPy drops the last byte
+        nvrtc.compileProgram(
+            program, [f"-arch={target}", "-std=c++17", "-default-device", "-Xptxas=-v"]
+        )
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(
+            program
+        )  # CuPy drops the last byte
     except nvrtc.NVRTCError:
-        raise RuntimeError(f"a kernel does not compile for {target}:\n{nvrtc.getProgramLog(program)}") from None
+        raise RuntimeError(
+            f"a kernel does not compile for {target}:\n{nvrtc.getProgramLog(program)}"
+        ) from None
     finally:
         nvrtc.destroyProgram(program)
 
@@ -50,11 +56,15 @@ def cubin_path(name: str, defines: Mapping[str, object], arch: int) -> Path:
     from cupy.cuda import nvrtc
 
     source, headers = read_sources(name, defines)
-    key = hashlib.sha256(repr((source, headers, arch, nvrtc.getVersion(), Path(__file__).read_bytes())).encode())
+    key = hashlib.sha256(
+        repr((source, headers, arch, nvrtc.getVersion(), Path(__file__).read_bytes())).encode()
+    )
     path = cache_folder() / f"{name}-{key.hexdigest()[:24]}.cubin"
     if not path.exists():
         cubin, _ = run_nvrtc(source, headers, arch)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:  # ranks may compile side by side
+        with tempfile.NamedTemporaryFile(
+            dir=path.parent, delete=False
+        ) as file:  # ranks may compile side by side
             file.write(cubin)
             file.flush()
             os.fsync(file.fileno())

@@ -31,11 +31,16 @@ class Cublas:
         return handle
 
     def set(self, kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
-        self.call(f"{kind}SetAttribute", handle, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
+        self.call(
+            f"{kind}SetAttribute", handle, attribute, byref(value), c_size_t(ctypes.sizeof(value))
+        )
 
     def layout(self, x: Array) -> tuple[c_void_p, bool]:
         """How column-major cuBLAS is to see x's transpose, and whether it must transpose to get it."""
-        (rows, columns), (down, across) = x.shape[-2:], (stride // x.itemsize for stride in x.strides[-2:])
+        (rows, columns), (down, across) = (
+            x.shape[-2:],
+            (stride // x.itemsize for stride in x.strides[-2:]),
+        )
         if transposed := not (across == 1 and (down >= columns or rows == 1)) and columns > 1:
             rows, columns, down = columns, rows, across
         sizes = c_uint64(columns), c_uint64(rows), c_int64(max(down, columns))
@@ -45,9 +50,14 @@ class Cublas:
             self.set("MatrixLayout", layout, BATCH_STRIDE, c_int64(x.strides[0] // x.itemsize))
         return layout, transposed
 
-    def plan(self, operands: list[Array], alignments: list[int], bias: Array | None) -> tuple[Any, list[Any], Any]:
+    def plan(
+        self, operands: list[Array], alignments: list[int], bias: Array | None
+    ) -> tuple[Any, list[Any], Any]:
         layouts, transposed = zip(*map(self.layout, operands), strict=True)
-        operation, preference = self.create("MatmulDesc", COMPUTE_32F, 0), self.create("MatmulPreference")
+        operation, preference = (
+            self.create("MatmulDesc", COMPUTE_32F, 0),
+            self.create("MatmulPreference"),
+        )
         self.set("MatmulDesc", operation, TRANSA, c_int(transposed[0]))
         self.set("MatmulDesc", operation, TRANSB, c_int(transposed[1]))
         if bias is not None:
@@ -59,12 +69,32 @@ class Cublas:
             self.set("MatmulPreference", preference, ALIGNMENT_A + index, c_int(alignment))
         # Its first suggestion, not the fastest by trial: a choice by the clock would change the bits between runs.
         algorithm, found = (c_uint64 * 12)(), c_int()
-        self.call("MatmulAlgoGetHeuristic", self.handle, operation, *layouts, preference, 1, algorithm, byref(found))
+        self.call(
+            "MatmulAlgoGetHeuristic",
+            self.handle,
+            operation,
+            *layouts,
+            preference,
+            1,
+            algorithm,
+            byref(found),
+        )
         if not found:
-            raise RuntimeError(f"cuBLASLt has no algorithm for the shapes {[x.shape for x in operands]}")
+            raise RuntimeError(
+                f"cuBLASLt has no algorithm for the shapes {[x.shape for x in operands]}"
+            )
         return operation, list(layouts), algorithm
 
-    def matmul(self, out: Array, a: Array, b: Array, bias: Array | None, add: bool, work: Array, stream: int) -> None:
+    def matmul(
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        bias: Array | None,
+        add: bool,
+        work: Array,
+        stream: int,
+    ) -> None:
         operands = [b, a, out, out]  # row-major out = a b is column-major out' = b' a'
         bits = [x.data.ptr | 256 | (x.strides[0] if x.ndim == 3 else 0) for x in operands]
         alignments = [low & -low for low in bits]
@@ -74,6 +104,19 @@ class Cublas:
         operation, layouts, algorithm = self.plans[key]
         if bias is not None:
             self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
-        A, B, C, D = ((c_void_p(x.data.ptr), layout) for x, layout in zip(operands, layouts, strict=True))
+        A, B, C, D = (
+            (c_void_p(x.data.ptr), layout) for x, layout in zip(operands, layouts, strict=True)
+        )
         rest = algorithm, c_void_p(work.data.ptr), c_size_t(WORKSPACE_BYTES), c_void_p(stream)
-        self.call("Matmul", self.handle, operation, byref(c_float(1)), *A, *B, byref(c_float(add)), *C, *D, *rest)
+        self.call(
+            "Matmul",
+            self.handle,
+            operation,
+            byref(c_float(1)),
+            *A,
+            *B,
+            byref(c_float(add)),
+            *C,
+            *D,
+            *rest,
+        )

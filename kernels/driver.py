@@ -43,8 +43,20 @@ def tensor_map(address: int, batch: int, rows: int, width: int) -> bytes:
     sizes, strides = (c_uint64 * 3)(width, rows, batch), (c_uint64 * 2)(2 * width, 2 * width * rows)
     box, steps = (c_uint32 * 3)(64, 64, 1), (c_uint32 * 3)(1, 1, 1)
     if status := library().cuTensorMapEncodeTiled(
-        c_void_p(aligned), BFLOAT16, 3, c_void_p(address), sizes, strides, box, steps,
-        NO_INTERLEAVE, SWIZZLE_128B, L2_PROMOTION_128B, FILL_WITH_ZEROS,
-    ):  # fmt: skip
-        raise RuntimeError(f"cuTensorMapEncodeTiled failed with error {status} on the shape {batch, rows, width}")
+        c_void_p(aligned),
+        BFLOAT16,
+        3,
+        c_void_p(address),
+        sizes,
+        strides,
+        box,
+        steps,
+        NO_INTERLEAVE,
+        SWIZZLE_128B,
+        L2_PROMOTION_128B,
+        FILL_WITH_ZEROS,
+    ):
+        raise RuntimeError(
+            f"cuTensorMapEncodeTiled failed with error {status} on the shape {batch, rows, width}"
+        )
     return ctypes.string_at(aligned, 128)

@@ -23,9 +23,14 @@ class Gpu(Device):
         super().__init__()
         card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
         self.name, self.arch = card["name"].decode(), 10 * card["major"] + card["minor"]
-        self.multiprocessors, self.shared_bytes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"]
+        self.multiprocessors, self.shared_bytes = (
+            card["multiProcessorCount"],
+            card["sharedMemPerBlockOptin"],
+        )
         self.hopper = self.arch == 90 and not portable
-        self.timings: list[tuple[str, float, int, Any, Any]] | None = None  # a list while a profile is taken
+        self.timings: list[tuple[str, float, int, Any, Any]] | None = (
+            None  # a list while a profile is taken
+        )
 
     @cached_property
     def cublas(self) -> Cublas:
@@ -67,9 +72,15 @@ class Gpu(Device):
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
         plain = super().tiles(address, batch, rows, width)
-        return np.frombuffer(tensor_map(address, batch, rows, width), plain.dtype) if self.hopper else plain
+        return (
+            np.frombuffer(tensor_map(address, batch, rows, width), plain.dtype)
+            if self.hopper
+            else plain
+        )
 
-    def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
+    def matmul(
+        self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False
+    ) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         work = self.scratch("cublas", (WORKSPACE_BYTES,), np.uint8)
         name = f"cuBLASLt {a.shape[-2]} x {a.shape[-1]} x {b.shape[-1]}"
@@ -101,4 +112,6 @@ class Gpu(Device):
             return
         start = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
         yield
-        self.timings.append((name, flops, traffic, start, cupy.cuda.get_current_stream().record(cupy.cuda.Event())))
+        self.timings.append(
+            (name, flops, traffic, start, cupy.cuda.get_current_stream().record(cupy.cuda.Event()))
+        )

@@ -18,9 +18,16 @@ def relu_forward(weights: Array, scores: Array, scale: float, alpha: float) -> N
     relu_backward(weights, scores, scores, scale, alpha)  # the same gate, on the scores themselves
 
 
-def relu_backward(dscores: Array, dweights: Array, scores: Array, scale: float, alpha: float) -> None:
-    s, factor = np.tril(wide(scores)), scale * np.arange(1.0, scores.shape[-1] + 1)[:, None] ** -alpha
-    dscores[...] = np.where(s > 0, wide(dweights) * factor, np.maximum(s, 0))  # 0, or the score's NaN
+def relu_backward(
+    dscores: Array, dweights: Array, scores: Array, scale: float, alpha: float
+) -> None:
+    s, factor = (
+        np.tril(wide(scores)),
+        scale * np.arange(1.0, scores.shape[-1] + 1)[:, None] ** -alpha,
+    )
+    dscores[...] = np.where(
+        s > 0, wide(dweights) * factor, np.maximum(s, 0)
+    )  # 0, or the score's NaN
 
 
 def rotary_forward(outs: Sequence[Array], angles: Array, inputs: Sequence[Array]) -> None:
@@ -42,22 +49,36 @@ def residual_factors(**mode: Any) -> tuple[float, ...]:
 
 
 def residual_forward(*inputs: Array, **mode: Any) -> None:
-    inputs[0][...] = sum(factor * wide(x) for factor, x in zip(residual_factors(**mode), inputs, strict=True) if factor)
+    inputs[0][...] = sum(
+        factor * wide(x)
+        for factor, x in zip(residual_factors(**mode), inputs, strict=True)
+        if factor
+    )
 
 
 def residual_backward(*gradients: Array, dout: Array, **mode: Any) -> None:
     total = wide(dout).sum(tuple(range(dout.ndim - 1)))
-    for dx, factor, d in zip(gradients, residual_factors(**mode), [wide(dout)] * 3 + [total] * 2, strict=True):
+    for dx, factor, d in zip(
+        gradients, residual_factors(**mode), [wide(dout)] * 3 + [total] * 2, strict=True
+    ):
         dx[...] = factor * d if factor else 0
 
 
 def embedding_backward(dtable: Array, dout: Array, indices: Array, axis: int) -> None:
-    outer, vocab, width = math.prod(dtable.shape[:axis]), dtable.shape[axis], math.prod(dtable.shape[axis + 1 :])
+    outer, vocab, width = (
+        math.prod(dtable.shape[:axis]),
+        dtable.shape[axis],
+        math.prod(dtable.shape[axis + 1 :]),
+    )
     table, keys = dtable.reshape(outer, vocab, width), indices.reshape(-1)
     valid = (-vocab <= keys) & (keys < vocab)
     rows, places = np.unique(keys[valid] % vocab, return_inverse=True)
     sums = wide(table[:, rows])
-    np.add.at(sums.swapaxes(0, 1), places, wide(dout).reshape(outer, len(keys), width).swapaxes(0, 1)[valid])
+    np.add.at(
+        sums.swapaxes(0, 1),
+        places,
+        wide(dout).reshape(outer, len(keys), width).swapaxes(0, 1)[valid],
+    )
     table[:, rows] = sums
 
 
@@ -87,4 +108,8 @@ def hadamard_backward(dx: Array, dout: Array, x: Array, summary: Array, fields: 
 
 def hadamard_update(summary: Array, x: Array, fields: int, decay: float, epsilon: float) -> None:
     z, mean, _ = cross(x, summary, fields)
-    summary[...] = decay * wide(summary) + [np.ones_like(mean), z.mean(0), ((z - mean) ** 2).mean(0) + epsilon]
+    summary[...] = decay * wide(summary) + [
+        np.ones_like(mean),
+        z.mean(0),
+        ((z - mean) ** 2).mean(0) + epsilon,
+    ]

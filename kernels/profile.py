@@ -30,10 +30,14 @@ def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
     """Operations and bytes per millisecond: of a large product on random numbers, and of a copy."""
     n = 8192
     x, y = device.empty((n, n), dtype), device.empty((n, n), dtype)
-    device.write(x, np.resize(np.random.default_rng(0).standard_normal(1_000_003).astype(dtype), (n, n)))
+    device.write(
+        x, np.resize(np.random.default_rng(0).standard_normal(1_000_003).astype(dtype), (n, n))
+    )
     flop_rate = 2 * n**3 / milliseconds(lambda: device.matmul(y, x, x.T), 500)
     x, y = device.empty(2**29, np.uint8), device.empty(2**29, np.uint8)
-    return flop_rate, 2 * x.size / milliseconds(lambda: y.data.copy_from_device_async(x.data, x.size), 30)
+    return flop_rate, 2 * x.size / milliseconds(
+        lambda: y.data.copy_from_device_async(x.data, x.size), 30
+    )
 
 
 def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> str:
@@ -50,9 +54,16 @@ def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> s
     cupy.cuda.get_current_stream().synchronize()
     rows: dict[str, Any] = defaultdict(lambda: np.zeros(3))
     for name, flops, traffic, start, end in timings:
-        rows[name] += 1, cupy.cuda.get_elapsed_time(start, end), max(flops / flop_rate, traffic / byte_rate)
+        rows[name] += (
+            1,
+            cupy.cuda.get_elapsed_time(start, end),
+            max(flops / flop_rate, traffic / byte_rate),
+        )
     total = np.sum(list(rows.values()), axis=0)
-    ranked = [*sorted(rows.items(), key=lambda row: -row[1][1]), ("all, each with its timer", total)]
+    ranked = [
+        *sorted(rows.items(), key=lambda row: -row[1][1]),
+        ("all, each with its timer", total),
+    ]
     lines = [f"{'kernel':<34}{'calls':>6}{'ms':>9}{'share':>8}{'floor ms':>10}"]
     for name, (calls, time, floor) in ranked:
         lines.append(f"{name:<34}{calls:>6.0f}{time:>9.3f}{time / total[1]:>8.1%}{floor:>10.3f}")

@@ -60,7 +60,9 @@ class NumpyBackend:
     is_gpu = False
 
     def __init__(self, dtype: Any = np.float32, notice: str = "") -> None:
-        self.dtype = self.wide = np.dtype(dtype)  # of activations; of sums, statistics and the optimizer
+        self.dtype = self.wide = np.dtype(
+            dtype
+        )  # of activations; of sums, statistics and the optimizer
         self.description, self.notice = f"CPU, NumPy, fp{8 * self.dtype.itemsize}", notice
 
     def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
@@ -75,7 +77,9 @@ class NumpyBackend:
         return np.array(array)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
-        return np.errstate(all="ignore")(work)  # like a GPU, leave it to the loss to show an overflow
+        return np.errstate(all="ignore")(
+            work
+        )  # like a GPU, leave it to the loss to show an overflow
 
     def profile(self, work: Callable[[], None]) -> str:
         raise ValueError("--profile times CUDA kernels, and this run is on the CPU")
@@ -87,17 +91,30 @@ class NumpyBackend:
         """What the operations take for themselves at their peak."""
         return int(batch * seq * max(4 * heads * seq, 20 * width) * self.dtype.itemsize)
 
-    def encoder_forward(self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array) -> None:
+    def encoder_forward(
+        self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
+    ) -> None:
         positions = 0 if wpe is None else wpe[start[0] : start[0] + tokens.shape[1]]
         out[...] = (wte[tokens] + positions).reshape(out.shape)
 
-    def encoder_backward(self, dwte: Array, dwpe: Array | None, dout: Array, tokens: Array, add: bool) -> None:
-        np.add.at(dwte, tokens.reshape(-1), dout)  # always on top of the head's gradient: the two share wte
+    def encoder_backward(
+        self, dwte: Array, dwpe: Array | None, dout: Array, tokens: Array, add: bool
+    ) -> None:
+        np.add.at(
+            dwte, tokens.reshape(-1), dout
+        )  # always on top of the head's gradient: the two share wte
         if dwpe is not None:
             store(dwpe[: tokens.shape[1]], dout.reshape(*tokens.shape, -1).sum(0), add)
 
     def residual_layernorm_forward(
-        self, out: Array, stats: Array, x: Array, skip: Array | None, x_bias: Array | None, gain: Array, bias: Array
+        self,
+        out: Array,
+        stats: Array,
+        x: Array,
+        skip: Array | None,
+        x_bias: Array | None,
+        gain: Array,
+        bias: Array,
     ) -> None:
         """x += skip + x_bias, where given; out = LayerNorm(x)."""
         if skip is not None:
@@ -106,12 +123,25 @@ class NumpyBackend:
         out[...] = (x - stats[:, :1]) * stats[:, 1:] * gain + bias
 
     def residual_layernorm_backward(
-        self, dx: Array, dx_bias: Array | None, dgain: Array, dbias: Array,
-        dout: Array, dskip: Array | None, x: Array, stats: Array, gain: Array, add: bool,
-    ) -> None:  # fmt: skip
+        self,
+        dx: Array,
+        dx_bias: Array | None,
+        dgain: Array,
+        dbias: Array,
+        dout: Array,
+        dskip: Array | None,
+        x: Array,
+        stats: Array,
+        gain: Array,
+        add: bool,
+    ) -> None:
         """dx = LayerNorm's gradient + dskip, the gradient that reached x by the next skip connection."""
         normed, dnormed = (x - stats[:, :1]) * stats[:, 1:], dout * gain
-        through = dnormed - dnormed.mean(1, keepdims=True) - normed * (dnormed * normed).mean(1, keepdims=True)
+        through = (
+            dnormed
+            - dnormed.mean(1, keepdims=True)
+            - normed * (dnormed * normed).mean(1, keepdims=True)
+        )
         dx[...] = through * stats[:, 1:] + (0 if dskip is None else dskip)
         store(dgain, (dout * normed).sum(0), add)
         store(dbias, dout.sum(0), add)
@@ -121,19 +151,32 @@ class NumpyBackend:
     def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
         np.matmul(x, weight.T, out=out)
 
-    def matmul_backward(self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool) -> None:
+    def matmul_backward(
+        self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool
+    ) -> None:
         np.matmul(dout, weight, out=dx)
         store(dweight, dout.T @ x, add)
 
-    def matmul_gelu_forward(self, out: Array, slope: Array, x: Array, weight: Array, bias: Array) -> None:
+    def matmul_gelu_forward(
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+    ) -> None:
         """out = GELU(x weight' + bias); slope = GELU's derivative there."""
         u = x @ weight.T + bias
         gate = 0.5 + 0.5 * np.tanh(GELU_SCALE * u * (1 + GELU_CUBIC * u * u))
         out[...] = u * gate
-        slope[...] = gate + out * (1 - gate) * (2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * u * u)
+        slope[...] = gate + out * (1 - gate) * (
+            2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * u * u
+        )
 
     def matmul_gelu_backward(
-        self, slope: Array, dbias: Array, dweight: Array, dout: Array, gelu: Array, weight: Array, add: bool
+        self,
+        slope: Array,
+        dbias: Array,
+        dweight: Array,
+        dout: Array,
+        gelu: Array,
+        weight: Array,
+        add: bool,
     ) -> None:
         """Back through the product that follows GELU, then GELU: `slope` becomes the gradient of GELU's input, and
         dbias that of the bias before it."""
@@ -141,7 +184,9 @@ class NumpyBackend:
         store(dbias, slope.sum(0), add)
         store(dweight, dout.T @ gelu, add)
 
-    def qkv_forward(self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None) -> None:
+    def qkv_forward(
+        self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
+    ) -> None:
         qkv[...] = (x @ weight.T + bias).reshape(qkv.shape)
         if table is not None:
             rotate(qkv, table, 1)
@@ -152,9 +197,17 @@ class NumpyBackend:
         out[...] = (attention_weights(q, k, kind)[0] @ v).swapaxes(1, 2).reshape(out.shape)
 
     def attention_backward(
-        self, dqkv: Array, dbias: Array, dout: Array, out: Array, lse: Array, qkv: Array,
-        table: Array | None, kind: Attention, add: bool,
-    ) -> None:  # fmt: skip
+        self,
+        dqkv: Array,
+        dbias: Array,
+        dout: Array,
+        out: Array,
+        lse: Array,
+        qkv: Array,
+        table: Array | None,
+        kind: Attention,
+        add: bool,
+    ) -> None:
         """Back through attention, the rotation and qkv's bias."""
         (q, k, v), (dq, dk, dv) = by_head(qkv), by_head(dqkv)
         dy = dout.reshape(qkv[:, :, 0].shape).swapaxes(1, 2)
@@ -164,19 +217,27 @@ class NumpyBackend:
             dscores = dweights * factor * (weights > 0)
         else:
             dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
-        dq[...], dk[...], dv[...] = dscores @ k * kind.score_scale, dscores.mT @ q * kind.score_scale, weights.mT @ dy
+        dq[...], dk[...], dv[...] = (
+            dscores @ k * kind.score_scale,
+            dscores.mT @ q * kind.score_scale,
+            weights.mT @ dy,
+        )
         if table is not None:
             rotate(dqkv, table, -1)
         store(dbias, dqkv.sum((0, 1)).reshape(-1), add)
 
-    def attention_cached(self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention) -> None:
+    def attention_cached(
+        self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
+    ) -> None:
         """Append one sequence's keys and values to cache (positions, 2, H, D), and attend to all of it."""
         end = start[0] + qkv.shape[1]
         cache[start[0] : end] = qkv[0, :, 1:]
         q, (k, v) = by_head(qkv)[0], by_head(cache[None, :end])
         out[...] = (attention_weights(q, k, kind)[0] @ v).swapaxes(1, 2).reshape(out.shape)
 
-    def cross_entropy(self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float) -> None:
+    def cross_entropy(
+        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
+    ) -> None:
         """The logits become the gradient of scale * sum(losses). Padding columns and targets of -1 take no part."""
         rows, scored, real = np.arange(len(targets)), targets >= 0, logits[:, :vocab]
         real -= real.max(1, keepdims=True)
@@ -191,9 +252,16 @@ class NumpyBackend:
         store(out, values.sum(), add)
 
     def adamw(
-        self, params: Array, master: Array, m: Array, v: Array, norm: Array, grads: Array, decayed: Array,
+        self,
+        params: Array,
+        master: Array,
+        m: Array,
+        v: Array,
+        norm: Array,
+        grads: Array,
+        decayed: Array,
         settings: Array,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Scale and clip the gradient, and update; `decayed` has a flag for each equal chunk of the weights."""
         lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale = settings
         chunks = [array.reshape(len(decayed), -1) for array in (params, master, m, v, grads)]

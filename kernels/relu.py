@@ -12,7 +12,9 @@ def forward(device: Device, weights: Array, scores: Array, scale: float, alpha: 
     launch(device, "relu_forward", [weights, scores], scale, alpha)
 
 
-def backward(device: Device, dscores: Array, dweights: Array, scores: Array, scale: float, alpha: float) -> None:
+def backward(
+    device: Device, dscores: Array, dweights: Array, scores: Array, scale: float, alpha: float
+) -> None:
     """Only the signs of `scores` count, so the forward's weights serve as well."""
     launch(device, "relu_backward", [dscores, dweights, scores], scale, alpha)
 
@@ -23,5 +25,13 @@ def launch(device: Device, kernel: str, arrays: list[Array], scale: float, alpha
     triangles = (len(arrays) - 1) * rows * (seq + 1) // 2 * out.itemsize
     module = device.module("relu", floatX=out.dtype, VEC=pack_size(device, seq, *arrays))
     module.launch(
-        kernel, ceil_div(rows, WARPS), 32 * WARPS, *arrays, rows, seq, scale, alpha, traffic=out.nbytes + triangles
+        kernel,
+        ceil_div(rows, WARPS),
+        32 * WARPS,
+        *arrays,
+        rows,
+        seq,
+        scale,
+        alpha,
+        traffic=out.nbytes + triangles,
     )

@@ -22,34 +22,73 @@ def shares(
 
 
 def forward(
-    device: Device, hidden: Array, residual: Array, attention: Array | None = None,
-    attention_bias: Array | None = None, final_bias: Array | None = None, **mode: Any,
-) -> None:  # fmt: skip
+    device: Device,
+    hidden: Array,
+    residual: Array,
+    attention: Array | None = None,
+    attention_bias: Array | None = None,
+    final_bias: Array | None = None,
+    **mode: Any,
+) -> None:
     """In place on `hidden`. By default it adds all that is given."""
     share, attention_share, biased = shares(**mode)
-    arrays = hidden, residual, attention if attention_share else None, attention_bias if biased else None, final_bias
+    arrays = (
+        hidden,
+        residual,
+        attention if attention_share else None,
+        attention_bias if biased else None,
+        final_bias,
+    )
     rows, width = math.prod(hidden.shape[:-1]), hidden.shape[-1]
     vec = pack_size(device, width, *arrays)
     device.module("residual", floatX=hidden.dtype, VEC=vec).launch(
-        "residual_forward", ceil_div(rows * width, THREADS * vec), THREADS, *arrays, rows, width, share,
-        attention_share, traffic=hidden.nbytes + sum(array.nbytes for array in arrays if array is not None),
-    )  # fmt: skip
+        "residual_forward",
+        ceil_div(rows * width, THREADS * vec),
+        THREADS,
+        *arrays,
+        rows,
+        width,
+        share,
+        attention_share,
+        traffic=hidden.nbytes + sum(array.nbytes for array in arrays if array is not None),
+    )
 
 
 def backward(
-    device: Device, dhidden: Array | None = None, dresidual: Array | None = None, dattention: Array | None = None,
-    dattention_bias: Array | None = None, dfinal_bias: Array | None = None, *, dout: Array, add: bool = False,
+    device: Device,
+    dhidden: Array | None = None,
+    dresidual: Array | None = None,
+    dattention: Array | None = None,
+    dattention_bias: Array | None = None,
+    dfinal_bias: Array | None = None,
+    *,
+    dout: Array,
+    add: bool = False,
     **mode: Any,
-) -> None:  # fmt: skip
+) -> None:
     """The gradients that are asked for. Those of the biases are fp32, and are added to where `add` is true."""
     share, attention_share, biased = shares(**mode)
     rows, width = math.prod(dout.shape[:-1]), dout.shape[-1]
-    vec, slabs = pack_size(device, width, dout, dhidden, dresidual, dattention), ceil_div(rows, SLAB)
+    vec, slabs = (
+        pack_size(device, width, dout, dhidden, dresidual, dattention),
+        ceil_div(rows, SLAB),
+    )
     partial = device.scratch("residual sums", (slabs, width), np.float32)
     device.module("residual", floatX=dout.dtype, VEC=vec).launch(
-        "residual_backward", slabs * ceil_div(width, 32 * vec), THREADS, dhidden, dresidual, dattention, partial, dout,
-        rows, width, slabs, share, attention_share,
-    )  # fmt: skip
+        "residual_backward",
+        slabs * ceil_div(width, 32 * vec),
+        THREADS,
+        dhidden,
+        dresidual,
+        dattention,
+        partial,
+        dout,
+        rows,
+        width,
+        slabs,
+        share,
+        attention_share,
+    )
     for dbias, summed in (dfinal_bias, slabs), (dattention_bias, slabs if biased else 0):
         if dbias is not None:
             column_sums(device, [dbias], partial[:summed], add)

@@ -1,1 +1,10 @@
 """GPT-2: its settings, weights, forward and backward, optimizer and files."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __package__ == "model":  # in a clone
+    from errors import Mistake
+else:  # installed, as llmcupy.model
+    from ..errors import Mistake
+
+__all__ = ["Mistake"]

@@ -18,14 +18,18 @@ HEAD_ROWS = 5632  # enough for full speed: at C = 768, one 128 x 256 tile for ea
 
 def rotary_table(start: int, count: int, head_size: int) -> NDArray[np.float64]:
     """(count, D/2, 2): the cosine and sine of each position's angles."""
-    angles = np.outer(np.arange(start, start + count), 10000.0 ** (-np.arange(0, head_size, 2) / head_size))
+    angles = np.outer(
+        np.arange(start, start + count), 10000.0 ** (-np.arange(0, head_size, 2) / head_size)
+    )
     return np.stack([np.cos(angles), np.sin(angles)], -1)
 
 
 def activation_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
     """Of Activations(training=True), less the few numbers per row."""
     rows = batch * seq
-    values = rows * config.width * (16 * config.layers + 7) + min(rows, HEAD_ROWS) * config.padded_vocab
+    values = (
+        rows * config.width * (16 * config.layers + 7) + min(rows, HEAD_ROWS) * config.padded_vocab
+    )
     return int(values * ops.dtype.itemsize)
 
 
@@ -60,9 +64,16 @@ class Activations:
         if config.rope:
             ops.write(self.rotary, rotary_table(0, seq, D))
         # With no backward to come, the layers take turns in one set of buffers.
-        self.layers = [new_layer() for _ in range(config.layers)] if training else [new_layer()] * config.layers
+        self.layers = (
+            [new_layer() for _ in range(config.layers)]
+            if training
+            else [new_layer()] * config.layers
+        )
         self.last, self.lnf, self.lnf_stats = new(N, C), new(N, C), new(N, 2, dtype=ops.wide)
-        self.logits, self.losses = new(min(N, HEAD_ROWS), config.padded_vocab), new(N, dtype=ops.wide)
+        self.logits, self.losses = (
+            new(min(N, HEAD_ROWS), config.padded_vocab),
+            new(N, dtype=ops.wide),
+        )
         if training:
             self.dx, self.dln, self.dqkv = new(N, C), new(N, C), new(batch, seq, 3, H, D)
 

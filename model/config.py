@@ -10,7 +10,9 @@ MAX_WIDTH = 8192  # the LayerNorm kernels hold a row in one block's registers
 
 def named_size(name: str) -> tuple[int, int, int] | None:
     """(layers, heads, width) of d6, d12, d24, d36 or d48."""
-    return {f"d{depth}": (depth, width // 64, width) for depth, width in GPT2_WIDTHS.items()}.get(name)
+    return {f"d{depth}": (depth, width // 64, width) for depth, width in GPT2_WIDTHS.items()}.get(
+        name
+    )
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,17 @@ class Config:
         if self.width % self.heads:
             raise ValueError(f"--width {self.width} must be a multiple of --heads {self.heads}")
         if self.rope and self.head_size % 2:
-            raise ValueError(f"rotary positions need an even --width / --heads, not {self.head_size}; or use --rope 0")
+            raise ValueError(
+                f"rotary positions need an even --width / --heads, not {self.head_size}; or use --rope 0"
+            )
         if self.attention not in DEFAULT_TEMPERATURE:
-            raise ValueError(f"attention must be {' or '.join(DEFAULT_TEMPERATURE)}, not {self.attention!r}")
+            raise ValueError(
+                f"attention must be {' or '.join(DEFAULT_TEMPERATURE)}, not {self.attention!r}"
+            )
         if not (0 < self.temperature < math.inf and 0 <= self.alpha < math.inf):
-            raise ValueError("--temperature must be above 0 and --relu-alpha at least 0, both finite")
+            raise ValueError(
+                "--temperature must be above 0 and --relu-alpha at least 0, both finite"
+            )
 
     @property
     def head_size(self) -> int:
@@ -55,4 +63,6 @@ class Config:
     @property
     def formula(self) -> str:
         score = f"q.k / (sqrt({self.head_size}) * {self.temperature:g})"
-        return f"{self.attention}({score})" + f" / (i + 1)^{self.alpha:g}" * (self.attention == "relu")
+        return f"{self.attention}({score})" + f" / (i + 1)^{self.alpha:g}" * (
+            self.attention == "relu"
+        )

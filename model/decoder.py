@@ -16,9 +16,13 @@ class Decoder:
     def __init__(self, model: GPT2, capacity: int) -> None:
         config, ops = model.config, model.ops
         if not config.rope and capacity > config.context:
-            raise ValueError(f"{capacity} positions are beyond the model's {config.context} learned ones")
+            raise ValueError(
+                f"{capacity} positions are beyond the model's {config.context} learned ones"
+            )
         self.model, self.capacity, self.length = model, capacity, 0
-        self.cache = ops.zeros((config.layers, capacity, 2, config.heads, config.head_size), ops.dtype)
+        self.cache = ops.zeros(
+            (config.layers, capacity, 2, config.heads, config.head_size), ops.dtype
+        )
         self.single = Activations(config, ops, 1, 1, training=False)
         self.replay_single = ops.graph(partial(self.advance, self.single))
 
@@ -33,12 +37,18 @@ class Decoder:
         """Append tokens, and return the logits of the one to follow."""
         config, ops = self.model.config, self.model.ops
         if not 0 < len(tokens) <= self.capacity - self.length:
-            raise ValueError(f"cannot add {len(tokens)} tokens to {self.length} in a cache of {self.capacity}")
+            raise ValueError(
+                f"cannot add {len(tokens)} tokens to {self.length} in a cache of {self.capacity}"
+            )
         if not 0 <= min(tokens) <= max(tokens) < config.vocab:
             raise ValueError(f"a token id is beyond the model's vocabulary of {config.vocab}")
         for first in range(0, len(tokens), PROMPT_ROWS):
             piece = np.array([tokens[first : first + PROMPT_ROWS]])
-            acts = self.single if piece.size == 1 else Activations(config, ops, 1, piece.size, training=False)
+            acts = (
+                self.single
+                if piece.size == 1
+                else Activations(config, ops, 1, piece.size, training=False)
+            )
             ops.write(acts.inputs, piece)
             ops.write(acts.start, np.array([self.length]))
             if config.rope:

@@ -38,11 +38,15 @@ def write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise OSError(f"cannot write {path} ({error.strerror}); make room there, or choose another -o") from None
+        raise OSError(
+            f"cannot write {path} ({error.strerror}); make room there, or choose another -o"
+        ) from None
     finally:
         with suppress(OSError):
             partial.unlink()
-    with suppress(OSError):  # the new name must reach the disk before older checkpoints go; Windows cannot do this
+    with suppress(
+        OSError
+    ):  # the new name must reach the disk before older checkpoints go; Windows cannot do this
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -73,9 +77,13 @@ def first_bytes(path: Path) -> bytes:
     if head.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")) or not head:
-        raise ValueError(f"{path} is {'an HTML page' if head else 'empty'}, not a model; download it again")
+        raise ValueError(
+            f"{path} is {'an HTML page' if head else 'empty'}, not a model; download it again"
+        )
     if head.startswith(b"PK\x03\x04"):
-        raise ValueError(f"{path} is a zip or PyTorch file; save the model with transformers' save_pretrained")
+        raise ValueError(
+            f"{path} is a zip or PyTorch file; save the model with transformers' save_pretrained"
+        )
     return head
 
 
@@ -85,18 +93,24 @@ class TensorFile:
         try:
             self.file = cast(Any, safe_open(path, "numpy"))  # its methods are untyped
         except SafetensorError as error:
-            raise ValueError(f"{path} is cut short or damaged ({error}); fetch it again, or remove it") from None
+            raise ValueError(
+                f"{path} is cut short or damaged ({error}); fetch it again, or remove it"
+            ) from None
         self.path = path
         self.names: list[str] = self.file.keys()
         self.metadata: dict[str, str] = self.file.metadata() or {}
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         if name not in self.names or tuple(self.file.get_slice(name).get_shape()) != shape:
-            raise ValueError(f"{self.path} has no {name} of shape {shape}, as its settings promise; fetch it again")
+            raise ValueError(
+                f"{self.path} has no {name} of shape {shape}, as its settings promise; fetch it again"
+            )
         return np.asarray(self.file.get_tensor(name), np.float32)
 
 
-def classic_config(path: Path, layers: int, heads: int, width: int, vocab: int, context: int) -> Config:
+def classic_config(
+    path: Path, layers: int, heads: int, width: int, vocab: int, context: int
+) -> Config:
     try:
         return Config(layers, heads, width, vocab, context, rope=False)
     except ValueError as error:
@@ -107,15 +121,25 @@ def classic_weights(model: StoredModel, target: str) -> Weights:
     """The weights for a program that only knows GPT-2, refusing a model that it would silently run wrong."""
     config = model.config
     if config.attention != "softmax":
-        raise ValueError(f"{target} would run this ReLU model with softmax; only a model trained with -r 0 exports")
+        raise ValueError(
+            f"{target} would run this ReLU model with softmax; only a model trained with -r 0 exports"
+        )
     if config.rope:
-        raise ValueError(f"{target}'s GPT-2 has no rotary positions; only a model trained with --rope 0 exports")
+        raise ValueError(
+            f"{target}'s GPT-2 has no rotary positions; only a model trained with --rope 0 exports"
+        )
     weights = dict(model.weights)
     for name in weights:
-        if name.endswith(("qkvw", "qkvb")) and config.temperature != 1:  # dividing q divides the scores
+        if (
+            name.endswith(("qkvw", "qkvb")) and config.temperature != 1
+        ):  # dividing q divides the scores
             with np.errstate(over="ignore"):
-                q = (weights[name][: config.width] / np.float64(config.temperature)).astype(np.float32)
+                q = (weights[name][: config.width] / np.float64(config.temperature)).astype(
+                    np.float32
+                )
             if not np.isfinite(q).all():
-                raise ValueError(f"temperature {config.temperature:g} overflows when folded into {target}'s weights")
+                raise ValueError(
+                    f"temperature {config.temperature:g} overflows when folded into {target}'s weights"
+                )
             weights[name] = np.concatenate([q, weights[name][config.width :]])
     return weights

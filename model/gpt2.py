@@ -32,22 +32,30 @@ class GPT2:
     def forward(self, acts: Activations, cache: Array | None = None) -> None:
         """From acts.inputs to acts.lnf. With a key-value cache, the tokens go on from position acts.start."""
         ops, params = self.ops, self.params
-        ops.encoder_forward(acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start)  # (N, C)
+        ops.encoder_forward(
+            acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start
+        )  # (N, C)
         # A branch leaves its bare product in x. The next LayerNorm adds the skip and the branch's bias.
         skip = bias = None
         for layer, (p, a) in enumerate(zip(params.layers, acts.layers, strict=True)):
-            ops.residual_layernorm_forward(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b)  # (N, C)
+            ops.residual_layernorm_forward(
+                a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b
+            )  # (N, C)
             ops.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
             if cache is None:
                 ops.attention_forward(a.att, a.lse, a.qkv, self.config)  # (N, C)
             else:
                 ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config)
             ops.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
-            ops.residual_layernorm_forward(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b)  # (N, C)
+            ops.residual_layernorm_forward(
+                a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b
+            )  # (N, C)
             ops.matmul_gelu_forward(a.gelu, a.slope, a.ln2, p.fcw, p.fcb)  # (N, 4C)
             ops.matmul_forward(acts.after(layer), a.gelu, p.fcprojw)  # (N, C)
             skip, bias = a.mid, p.fcprojb
-        ops.residual_layernorm_forward(acts.lnf, acts.lnf_stats, acts.last, skip, bias, params.lnfw, params.lnfb)
+        ops.residual_layernorm_forward(
+            acts.lnf, acts.lnf_stats, acts.last, skip, bias, params.lnfw, params.lnfb
+        )
 
     def head(self, acts: Activations, grads: Parameters | None = None, add: bool = False) -> None:
         """From acts.lnf to acts.losses and, given `grads`, back to acts.dln: a chunk of rows at a time, as the
@@ -57,29 +65,53 @@ class GPT2:
             rows = slice(first, first + len(acts.logits))
             logits = acts.logits[: len(targets) - first]
             ops.matmul_forward(logits, acts.lnf[rows], wte)  # (rows, padded vocab)
-            ops.cross_entropy(acts.losses[rows], logits, targets[rows], self.config.vocab, 1 / len(targets))
+            ops.cross_entropy(
+                acts.losses[rows], logits, targets[rows], self.config.vocab, 1 / len(targets)
+            )
             if grads:  # the logits have become their own gradient
-                ops.matmul_backward(acts.dln[rows], grads.wte, logits, acts.lnf[rows], wte, add or first > 0)
+                ops.matmul_backward(
+                    acts.dln[rows], grads.wte, logits, acts.lnf[rows], wte, add or first > 0
+                )
 
-    def backward(self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]) -> None:
+    def backward(
+        self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]
+    ) -> None:
         """From acts.dln to `grads`, which it overwrites unless `add`. `done` is told of each finished bucket."""
         ops, params = self.ops, self.params
         dx, dln, dqkv = acts.dx, acts.dln, acts.dqkv
-        dbiases = [None, *(g.fcprojb for g in grads.layers)]  # of the branch that ends at each layer's start
+        dbiases = [
+            None,
+            *(g.fcprojb for g in grads.layers),
+        ]  # of the branch that ends at each layer's start
         ops.residual_layernorm_backward(
-            dx, dbiases[-1], grads.lnfw, grads.lnfb, dln, None, acts.last, acts.lnf_stats, params.lnfw, add
+            dx,
+            dbiases[-1],
+            grads.lnfw,
+            grads.lnfb,
+            dln,
+            None,
+            acts.last,
+            acts.lnf_stats,
+            params.lnfw,
+            add,
         )
         for layer in reversed(range(self.config.layers)):
             p, g, a = params.layers[layer], grads.layers[layer], acts.layers[layer]
             dfc, datt = a.slope, dln  # buffers whose first job is over
             ops.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dx, a.gelu, p.fcprojw, add)
             ops.matmul_backward(dln, g.fcw, dfc, a.ln2, p.fcw, add)
-            ops.residual_layernorm_backward(dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add)
+            ops.residual_layernorm_backward(
+                dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add
+            )
             ops.matmul_backward(datt, g.attprojw, dx, a.att, p.attprojw, add)
-            ops.attention_backward(dqkv, g.qkvb, datt, a.att, a.lse, a.qkv, acts.rotary, self.config, add)
+            ops.attention_backward(
+                dqkv, g.qkvb, datt, a.att, a.lse, a.qkv, acts.rotary, self.config, add
+            )
             ops.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
             done(grads.buckets[layer + 1])
-            ops.residual_layernorm_backward(dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add)
+            ops.residual_layernorm_backward(
+                dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add
+            )
         ops.encoder_backward(grads.wte, grads.wpe, dx, acts.inputs, add)
         done(grads.buckets[0])
 

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from kernels.collective import GradientSum
 
 BETA1, BETA2, EPSILON, MAX_NORM = 0.9, 0.95, 1e-8, 1.0
-SCHEDULES: dict[str, Callable[[float], float]] = {  # from progress after warm-up to the share of the fall still to come
+SCHEDULES: dict[
+    str, Callable[[float], float]
+] = {  # from progress after warm-up to the share of the fall still to come
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
     "constant": lambda progress: 1,
@@ -29,11 +31,16 @@ SCHEDULES: dict[str, Callable[[float], float]] = {  # from progress after warm-u
 }
 
 
-def learning_rate(step: int, steps: int, peak: float, warmup: int, schedule: str, final_fraction: float) -> float:
+def learning_rate(
+    step: int, steps: int, peak: float, warmup: int, schedule: str, final_fraction: float
+) -> float:
     if step < warmup:
         return peak * (step + 1) / warmup
     start = 0 if schedule == "wsd" else warmup  # wsd's last fifth is of the whole run, as in llm.c
-    return peak * (final_fraction + (1 - final_fraction) * SCHEDULES[schedule]((step - start) / max(steps - start, 1)))
+    return peak * (
+        final_fraction
+        + (1 - final_fraction) * SCHEDULES[schedule]((step - start) / max(steps - start, 1))
+    )
 
 
 def training_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
@@ -45,7 +52,12 @@ def training_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
 
 class Trainer(Scorer):
     def __init__(
-        self, model: GPT2, batch: int, seq: int, weight_decay: float, across_ranks: GradientSum | None = None
+        self,
+        model: GPT2,
+        batch: int,
+        seq: int,
+        weight_decay: float,
+        across_ranks: GradientSum | None = None,
     ) -> None:
         super().__init__(model, batch, seq, training=True)
         ops = self.ops
@@ -60,7 +72,9 @@ class Trainer(Scorer):
         self.replay = {}
         for first, last in product((False, True), repeat=2):
             work = partial(self.micro_step, first, last)
-            self.replay[first, last] = work if last and across_ranks and across_ranks.on_host else ops.graph(work)
+            self.replay[first, last] = (
+                work if last and across_ranks and across_ranks.on_host else ops.graph(work)
+            )
 
     def micro_step(self, first: bool, last: bool) -> None:
         ops, model, acts, grads = self.ops, self.model, self.acts, self.grads
@@ -68,7 +82,9 @@ class Trainer(Scorer):
         model.forward(acts)
         model.head(acts, grads, add=not first)
         ops.total(self.loss_sum, acts.losses, add=not first)
-        model.backward(acts, grads, add=not first, done=ranks.start if ranks else lambda bucket: None)
+        model.backward(
+            acts, grads, add=not first, done=ranks.start if ranks else lambda bucket: None
+        )
         if ranks:
             ranks.start(self.loss_sum)
             ranks.finish()
@@ -79,7 +95,9 @@ class Trainer(Scorer):
     def start_step(self, inputs: NDArray[Any], targets: NDArray[Any], step: int, lr: float) -> None:
         """Set off update number `step`, from 0, on a whole number of micro-batches. A GPU works on meanwhile."""
         count = len(inputs) // self.batch
-        self.share = 1 / (count * (self.across_ranks.ranks if self.across_ranks else 1))  # of one micro-batch
+        self.share = 1 / (
+            count * (self.across_ranks.ranks if self.across_ranks else 1)
+        )  # of one micro-batch
         corrections = 1 - BETA1 ** (step + 1), 1 - BETA2 ** (step + 1)
         settings = lr, self.weight_decay, BETA1, BETA2, *corrections, EPSILON, MAX_NORM, self.share
         self.ops.write(self.settings, np.array(settings))

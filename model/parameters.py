@@ -24,7 +24,14 @@ CHUNK = 128  # tensors start at multiples of this, so that a chunk is either dec
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Named as in llm.c. Matrices are (out, in)."""
     C = config.width
-    weights = {"ln1": (C,), "qkv": (3 * C, C), "attproj": (C, C), "ln2": (C,), "fc": (4 * C, C), "fcproj": (C, 4 * C)}
+    weights = {
+        "ln1": (C,),
+        "qkv": (3 * C, C),
+        "attproj": (C, C),
+        "ln2": (C,),
+        "fc": (4 * C, C),
+        "fcproj": (C, 4 * C),
+    }
     table: dict[str, tuple[int, ...]] = {"wte": (config.vocab, C)}
     if not config.rope:
         table["wpe"] = (config.context, C)
@@ -39,7 +46,9 @@ def initial_weights(config: Config, seed: int) -> Weights:
         if len(shape) == 1:
             return np.full(shape, name.endswith("w"), np.float32)  # gains 1, biases 0
         # A stream per name: the draws run in parallel, and --rope changes no other tensor.
-        values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
+        values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
+            shape, np.float32
+        )
         values *= 0.02 / math.sqrt(2 * config.layers if name.endswith("projw") else 1)
         return values
 
@@ -72,8 +81,16 @@ class Parameters:
     def __init__(self, config: Config, ops: Backend, dtype: np.dtype[Any]) -> None:
         places, size = layout(config)
         self.ops, self.flat = ops, ops.zeros(size, dtype)
-        views = {name: self.flat[at : at + math.prod(shape)].reshape(shape) for name, (at, shape) in places.items()}
-        self.wte, self.wpe, self.lnfw, self.lnfb = views["wte"], views.get("wpe"), views["lnfw"], views["lnfb"]
+        views = {
+            name: self.flat[at : at + math.prod(shape)].reshape(shape)
+            for name, (at, shape) in places.items()
+        }
+        self.wte, self.wpe, self.lnfw, self.lnfb = (
+            views["wte"],
+            views.get("wpe"),
+            views["lnfw"],
+            views["lnfb"],
+        )
         self.layers = [SimpleNamespace() for _ in range(config.layers)]
         for name, view in views.items():
             if name.startswith("h."):

@@ -40,5 +40,9 @@ def assert_close(actual, expected, tolerance, name=""):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape, name
     if expected.size:
-        worst = np.max(abs(actual - expected) / (abs(expected) + np.sqrt(np.mean(expected**2)) + 1e-30))
-        assert worst <= tolerance, f"{name}: an error of {worst:.3g} against a tolerance of {tolerance:.3g}"
+        worst = np.max(
+            abs(actual - expected) / (abs(expected) + np.sqrt(np.mean(expected**2)) + 1e-30)
+        )
+        assert worst <= tolerance, (
+            f"{name}: an error of {worst:.3g} against a tolerance of {tolerance:.3g}"
+        )

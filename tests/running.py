@@ -18,21 +18,31 @@ import train
 ROOT = Path(__file__).parent.parent
 SCRIPT = [sys.executable, str(ROOT / "train.py")]
 TINY = "-i text.txt --tokenizer bytes --layers 2 --heads 2 --width 16 -b 2 -t 16 -l 1e-2 -m 3 -s 0 --device cpu"
-FOR_GPU = f"{TINY} --width 128 -t 96 -l 1e-3 --device cuda"  # heads of 64, which the bf16 kernels take
+FOR_GPU = (
+    f"{TINY} --width 128 -t 96 -l 1e-3 --device cuda"  # heads of 64, which the bf16 kernels take
+)
 
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     """An empty working folder, but for 2,500 bytes of text: an epoch of TINY is 70 steps."""
     monkeypatch.chdir(tmp_path)
-    words = np.random.default_rng(0).choice(["the", "cat", "sat", "on", "a", "mat.", "café", "dog\n"], 600)
-    Path("text.txt").write_bytes(" ".join(words).encode()[:2400].decode(errors="ignore").encode().ljust(2500))
+    words = np.random.default_rng(0).choice(
+        ["the", "cat", "sat", "on", "a", "mat.", "café", "dog\n"], 600
+    )
+    Path("text.txt").write_bytes(
+        " ".join(words).encode()[:2400].decode(errors="ignore").encode().ljust(2500)
+    )
 
 
 def call(line, *words, status=0):
     """In this process and without loss.png, which is quick. `words` may hold spaces."""
     out, err = io.StringIO(), io.StringIO()
-    with redirect_stdout(out), redirect_stderr(err), patch("cli.plots.live", lambda folder: nullcontext(lambda: None)):
+    with (
+        redirect_stdout(out),
+        redirect_stderr(err),
+        patch("cli.plots.live", lambda folder: nullcontext(lambda: None)),
+    ):
         code = train.main([*line.split(), *map(str, words)])
     assert code == status, err.getvalue()
     return subprocess.CompletedProcess(line, code, out.getvalue(), err.getvalue())
@@ -49,7 +59,9 @@ def refusal(line, *words):
 def started(line, launcher=(), **options):
     """As a process of its own."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*launcher, *SCRIPT, *line.split()], text=True, **pipes | options) as process:
+    with subprocess.Popen(
+        [*launcher, *SCRIPT, *line.split()], text=True, **pipes | options
+    ) as process:
         try:
             yield process
         finally:
@@ -83,7 +95,9 @@ def logged(folder, key="loss"):
 
 
 def saved_steps(folder):
-    return sorted(int(path.stem.removeprefix("step_")) for path in Path(folder).glob("step_*.safetensors"))
+    return sorted(
+        int(path.stem.removeprefix("step_")) for path in Path(folder).glob("step_*.safetensors")
+    )
 
 
 def tensors(folder):

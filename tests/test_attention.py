@@ -42,8 +42,14 @@ def in_plain_bf16(qkv, dout, table, kind):
     weights, dweights = rounded(weights), rounded(dy @ v.mT)
     y = rounded(weights @ v)
     relu = kind.attention == "relu"
-    ds = rounded(dweights * factor * (weights > 0) if relu else weights * (dweights - (dy * y).sum(-1, keepdims=True)))
-    dqkv = np.stack([ds @ k * kind.score_scale, ds.mT @ q * kind.score_scale, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
+    ds = rounded(
+        dweights * factor * (weights > 0)
+        if relu
+        else weights * (dweights - (dy * y).sum(-1, keepdims=True))
+    )
+    dqkv = np.stack(
+        [ds @ k * kind.score_scale, ds.mT @ q * kind.score_scale, weights.mT @ dy]
+    ).transpose(1, 3, 0, 2, 4)
     if table:
         rotate(dqkv, table.exact, -1)
     return y.swapaxes(1, 2).reshape(dout.shape), rounded(dqkv)
@@ -54,7 +60,10 @@ def check_fused(device, attention, B, T, H, D, rope):
     (out, dqkv, dbias), inputs = forward_and_backward(t, attention, B, T, H, D, rope)
     (plain_out, plain_dqkv), actual = in_plain_bf16(*inputs), t.arena.get(dqkv.device)
     cases = {"out": (t.arena.get(out.device), plain_out, out.exact)}
-    cases |= {name: [x[:, :, i] for x in (actual, plain_dqkv, dqkv.exact)] for i, name in enumerate(["dq", "dk", "dv"])}
+    cases |= {
+        name: [x[:, :, i] for x in (actual, plain_dqkv, dqkv.exact)]
+        for i, name in enumerate(["dq", "dk", "dv"])
+    }
     for name, (ours, plain, exact) in cases.items():
         for measure in (np.max, np.mean):
             assert measure(abs(ours - exact)) <= 2 * measure(abs(plain - exact)) + 1e-5, name
@@ -65,23 +74,39 @@ def check_fused(device, attention, B, T, H, D, rope):
 
 @attentions
 @pytest.mark.parametrize(
-    "shape", [(2, 1, 2, 64, False), (2, 70, 3, 64, True), (1, 128, 1, 64, False), (1, 261, 2, 64, True),
-              (2, 131, 2, 128, True)],
+    "shape",
+    [
+        (2, 1, 2, 64, False),
+        (2, 70, 3, 64, True),
+        (1, 128, 1, 64, False),
+        (1, 261, 2, 64, True),
+        (2, 131, 2, 128, True),
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_fused(tensor_cores, attention, shape):
     check_fused(tensor_cores, attention, *shape)
 
 
 @pytest.mark.gpu
 @attentions
-@pytest.mark.parametrize("shape", [(8, 450, 12, 64, True), (1, 2049, 1, 64, False), (6, 300, 12, 128, True)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(8, 450, 12, 64, True), (1, 2049, 1, 64, False), (6, 300, 12, 128, True)], ids=str
+)
 def test_fused_with_the_card_full(card, attention, shape):
     first = check_fused(card, attention, *shape)
     t, (B, T, H, D, rope) = Twins(card, BF16), shape
-    qkv, dout, kind = t.random(B, T, 3, H, D).device, t.random(B * T, H * D).device, kind_of(attention, H, D)
+    qkv, dout, kind = (
+        t.random(B, T, 3, H, D).device,
+        t.random(B * T, H * D).device,
+        kind_of(attention, H, D),
+    )
     table = t.given(rotary_table(0, T, D), FP32).device if rope else None
-    out, lse, dbias = t.poisoned(B * T, H * D).device, card.empty((B, H, T), FP32), card.empty(3 * H * D, FP32)
+    out, lse, dbias = (
+        t.poisoned(B * T, H * D).device,
+        card.empty((B, H, T), FP32),
+        card.empty(3 * H * D, FP32),
+    )
     for _ in range(20):  # a race shows as other bits
         dqkv = card.zeros(qkv.shape, BF16)
         t.ops.attention_forward(out, lse, qkv, kind)
@@ -90,7 +115,9 @@ def test_fused_with_the_card_full(card, attention, shape):
 
 
 @pytest.mark.parametrize("attention", DEFAULT_TEMPERATURE)
-@pytest.mark.parametrize("shape", [(2, 1, 2, 1, False), (2, 37, 3, 6, True), (1, 70, 1, 64, False)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 2, 1, False), (2, 37, 3, 6, True), (1, 70, 1, 64, False)], ids=str
+)
 def test_plain(device, attention, shape):
     t = Twins(device, FP32)
     (out, dqkv, dbias), _ = forward_and_backward(t, attention, *shape)

@@ -20,7 +20,9 @@ from model.optimizer import Trainer
 
 from .test_model import exact_model, random_batch, rough_weights, step, variants
 
-ONE_RANK = SimpleNamespace(size=1, rank=0, bcast=lambda value: value, allgather=lambda value: [value])
+ONE_RANK = SimpleNamespace(
+    size=1, rank=0, bcast=lambda value: value, allgather=lambda value: [value]
+)
 
 
 def relative_error(actual, exact):
@@ -29,7 +31,10 @@ def relative_error(actual, exact):
 
 def model_on(device, dtype, config):
     """With weights that bf16 holds exactly, and the same model on the reference."""
-    weights = {name: weight.astype(BF16).astype(np.float32) for name, weight in rough_weights(config).items()}
+    weights = {
+        name: weight.astype(BF16).astype(np.float32)
+        for name, weight in rough_weights(config).items()
+    }
     return GPT2(config, CudaBackend(device, dtype), weights), exact_model(config, weights)
 
 
@@ -37,8 +42,12 @@ def check_steps(device, dtype, config, seq, tolerance):
     ours, exact = (Trainer(model, 2, seq, 0.1) for model in model_on(device, dtype, config))
     for number in range(2):  # on a card the second is a graph's replay
         batch = random_batch(config, 4, seq, seed=number)
-        assert step(ours, *batch, number) == pytest.approx(step(exact, *batch, number), rel=tolerance / 4)
-        for (name, gradient), expected in zip(ours.grads.read().items(), exact.grads.read().values(), strict=True):
+        assert step(ours, *batch, number) == pytest.approx(
+            step(exact, *batch, number), rel=tolerance / 4
+        )
+        for (name, gradient), expected in zip(
+            ours.grads.read().items(), exact.grads.read().values(), strict=True
+        ):
             assert relative_error(gradient, expected) < tolerance, name
 
 
@@ -55,7 +64,9 @@ def test_fp32_steps(device, config, monkeypatch):
 @variants
 def test_bf16_steps(tensor_cores, config):
     # ReLU's gradient jumps where rounding turns a score's sign: a share of 2^-8 of them makes an error of 2^-4.
-    check_steps(tensor_cores, BF16, wide(config), 67, 2**-4 if config.attention == "relu" else 2**-5)
+    check_steps(
+        tensor_cores, BF16, wide(config), 67, 2**-4 if config.attention == "relu" else 2**-5
+    )
 
 
 @variants
@@ -67,7 +78,10 @@ def test_cached_logits_are_those_of_the_whole_sequence(device, config, dtype, to
     scorer.losses(inputs, targets)
     whole = scorer.acts.lnf @ exact.params.wte[: config.vocab].T
     for end in (3, 4, 5, 8, 9):
-        assert relative_error(decoder.feed(inputs[0, decoder.length : end].tolist()), whole[end - 1]) < tolerance
+        assert (
+            relative_error(decoder.feed(inputs[0, decoder.length : end].tolist()), whole[end - 1])
+            < tolerance
+        )
 
 
 def test_the_plain_path_launches_each_source_kernel_on_its_own(device, monkeypatch):
@@ -94,7 +108,9 @@ def test_the_same_bits_on_every_run_and_through_nccl(card, attention):
         across_ranks = gradient_sum(model.ops, ONE_RANK) if with_nccl else None
         assert isinstance(across_ranks, NcclSum) == with_nccl
         trainer = Trainer(model, 8, 300, 0.1, across_ranks)
-        losses = [step(trainer, *random_batch(config, 24, 300), number, 1e-3) for number in range(5)]
+        losses = [
+            step(trainer, *random_batch(config, 24, 300), number, 1e-3) for number in range(5)
+        ]
         results.append((losses, card.read(model.master.flat).tobytes()))
     assert results[0] == results[1] == results[2]
     assert losses[-1][0] < losses[0][0]
@@ -103,8 +119,13 @@ def test_the_same_bits_on_every_run_and_through_nccl(card, attention):
 @pytest.mark.gpu
 def test_the_profile_names_every_part_of_a_step(card):
     config = Config(2, 4, 256, vocab=1000)
-    table = Trainer(model_on(card, BF16, config)[0], 8, 256, 0.1).profile(*random_batch(config, 8, 256))
-    assert all(name in table for name in ("attention_dkv", "layernorm_forward", "cuBLASLt", "adamw", "floor"))
+    table = Trainer(model_on(card, BF16, config)[0], 8, 256, 0.1).profile(
+        *random_batch(config, 8, 256)
+    )
+    assert all(
+        name in table
+        for name in ("attention_dkv", "layernorm_forward", "cuBLASLt", "adamw", "floor")
+    )
 
 
 def test_without_a_gpu_it_says_so(monkeypatch):
@@ -115,7 +136,9 @@ def test_without_a_gpu_it_says_so(monkeypatch):
             kernels.open_backend(*arguments)
 
 
-@pytest.mark.parametrize(("driver", "cure"), [(12080, "pip install cupy-cuda12x"), (11080, "525 or later")])
+@pytest.mark.parametrize(
+    ("driver", "cure"), [(12080, "pip install cupy-cuda12x"), (11080, "525 or later")]
+)
 def test_an_unusable_gpu_is_an_error_that_names_the_cure(monkeypatch, driver, cure):
     monkeypatch.setattr(kernels, "gpu_count", lambda: 1)
     monkeypatch.setattr(kernels, "driver_version", lambda: driver)
@@ -125,9 +148,12 @@ def test_an_unusable_gpu_is_an_error_that_names_the_cure(monkeypatch, driver, cu
 
 
 @pytest.mark.parametrize(
-    ("arch", "head_size", "obstacle"), [(75, 64, "capability 8.0"), (80, 32, "64 or 128"), (80, 128, "")]
+    ("arch", "head_size", "obstacle"),
+    [(75, 64, "capability 8.0"), (80, 32, "64 or 128"), (80, 128, "")],
 )
-def test_fp32_is_chosen_with_a_notice_where_bf16_cannot_run(device, monkeypatch, arch, head_size, obstacle):
+def test_fp32_is_chosen_with_a_notice_where_bf16_cannot_run(
+    device, monkeypatch, arch, head_size, obstacle
+):
     monkeypatch.setattr(kernels, "gpu_count", lambda: 1)
     monkeypatch.setattr(kernels, "open_gpu", lambda *_: device)
     monkeypatch.setattr(device, "arch", arch, raising=False)

@@ -13,9 +13,15 @@ from .running import ROOT, TINY, call, logged, refusal, workspace, write_shard  
 
 
 def test_values_are_taken_as_they_are_and_the_last_flag_wins():
-    assert parse(["-b", "2", "--batch=3", "-x", "-1", "-nk", "2"]) == ("train", {"batch": 3, "steps": -1, "keep": 2})
+    assert parse(["-b", "2", "--batch=3", "-x", "-1", "-nk", "2"]) == (
+        "train",
+        {"batch": 3, "steps": -1, "keep": 2},
+    )
     for prompt in ["-h", "--", "-1 = x", "", " a\n"]:
-        assert parse(["sample", "--prompt", prompt, "-e", "run"])[1] == {"prompt": prompt, "model": "run"}
+        assert parse(["sample", "--prompt", prompt, "-e", "run"])[1] == {
+            "prompt": prompt,
+            "model": "run",
+        }
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -76,7 +82,9 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
     Path("short.bin").write_bytes(Path("wide.bin").read_bytes()[:-10])
     Path("empty.bin").touch()
     Path("page.bin").write_text("<!DOCTYPE html><html>404 Not Found</html>")
-    Path("pointer.bin").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    Path("pointer.bin").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    )
     assert words in refusal(f"{TINY} {flags}")
     assert not list(Path().glob("runs/*"))
 
@@ -84,7 +92,9 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
 def test_the_batch_that_a_memory_refusal_names_is_the_largest_that_runs(monkeypatch):
     monkeypatch.setattr("kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20))
     line = f"{TINY} -x 1 -d 1920"
-    batch = int(re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1])
+    batch = int(
+        re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1]
+    )
     call(f"{line} -b {batch}")
     larger = next(size for size in range(batch + 1, 121) if 120 % size == 0)
     assert f"-b {batch} fits" in refusal(f"{line} -b {larger}")
@@ -104,12 +114,16 @@ def test_prepared_shards_train_like_the_text():
     assert "-i shards" in call("prepare text.txt --tokenizer bytes -o shards").stdout
     call(f"{TINY} -x 3 -o text")
     call(f"{TINY} -x 3 -o prepared -i shards")
-    assert logged("text") == logged("prepared") and logged("text", "val_loss") == logged("prepared", "val_loss")
+    assert logged("text") == logged("prepared") and logged("text", "val_loss") == logged(
+        "prepared", "val_loss"
+    )
 
 
 def score(model):
     shown = call(f"eval -e {model} -j text.txt --tokenizer bytes --device cpu").stdout
-    loss, perplexity, count = re.fullmatch(r"loss (.*), perplexity (.*), over (.*) tokens\n", shown).groups()
+    loss, perplexity, count = re.fullmatch(
+        r"loss (.*), perplexity (.*), over (.*) tokens\n", shown
+    ).groups()
     assert float(perplexity) == pytest.approx(np.exp(float(loss)), abs=0.01) and count == "2,500"
     return float(loss)
 
@@ -122,15 +136,25 @@ def test_an_export_scores_like_its_source_or_is_refused(target):
     assert "-o" in refusal(f"export -e run --format {target} -o out")
     for flags, reason in [("-r 1 --rope 0", "ReLU"), ("-r 0", "rotary")]:
         call(f"{TINY} -x 0 {flags} -o {reason}")
-        assert reason in refusal(f"export -e {reason} --format {target} -o refused") and not Path("refused").exists()
+        assert (
+            reason in refusal(f"export -e {reason} --format {target} -o refused")
+            and not Path("refused").exists()
+        )
 
 
 def test_hellaswag_takes_the_lowest_mean_loss():
     call(f"{TINY} -x 60 -o run")
-    endings = ["QZ", "XJ#@ Q", "the cat sat on a mat. the dog", "9"]  # the likely one has the highest total loss
+    endings = [
+        "QZ",
+        "XJ#@ Q",
+        "the cat sat on a mat. the dog",
+        "9",
+    ]  # the likely one has the highest total loss
     examples = [{"ctx": "a cat sat on", "endings": endings, "label": label} for label in (2, 2, 0)]
     Path("swag.jsonl").write_text("\n".join(map(json.dumps, examples)))
-    assert "accuracy 0.6667 (2 of 3)" in call("eval -e run --hellaswag swag.jsonl --device cpu").stdout
+    assert (
+        "accuracy 0.6667 (2 of 3)" in call("eval -e run --hellaswag swag.jsonl --device cpu").stdout
+    )
 
 
 def test_a_folder_is_searched_once():

@@ -24,9 +24,13 @@ def test_the_figures_of_runs_with_known_curves():
     }
     for name, (flags, speed, losses) in runs.items():
         call(f"{TINY} -x 20 --temperature 1 {flags} -o {name}")
-        records = [{"step": step, "loss": 1, "tokens_per_s": speed if step else 1} for step in range(20)]
+        records = [
+            {"step": step, "loss": 1, "tokens_per_s": speed if step else 1} for step in range(20)
+        ]
         records += [{"step": 10 * index, "val_loss": loss} for index, loss in enumerate(losses)]
-        Path(name, "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        Path(name, "metrics.jsonl").write_text(
+            "".join(json.dumps(record) + "\n" for record in records)
+        )
     shown = call("compare a b c a/ -o curves.png")
     assert table(shown.stdout) == [
         ["settings", "runs", "final loss", "best loss", "tokens/s", "seconds to 3.0000"],

@@ -43,7 +43,9 @@ class DryRun(Sim):
 def modules_of(dtype, hopper, heads=(12, 6)):
     """What training and sampling compile at GPT-2's width."""
     device = DryRun(hopper)
-    for attention, count in ((attention, count) for attention in ("softmax", "relu") for count in heads):
+    for attention, count in (
+        (attention, count) for attention in ("softmax", "relu") for count in heads
+    ):
         config = Config(1, count, 768, vocab=100, attention=attention)
         model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
         Trainer(model, 1, 64, 0.0).micro_step(True, True)
@@ -64,8 +66,12 @@ def test_the_trainer_compiles_without_spills(arch):
 
 
 def test_no_source_is_left_out_or_includes_a_system_header():
-    compiled = {name for dtype in (np.float32, BF16) for name, _ in modules_of(dtype, True, heads=[12])}
-    assert {path.stem for path in compiler.SOURCES.glob("*.cu")} - compiled == {"hadamard"}  # test_library has it
+    compiled = {
+        name for dtype in (np.float32, BF16) for name, _ in modules_of(dtype, True, heads=[12])
+    }
+    assert {path.stem for path in compiler.SOURCES.glob("*.cu")} - compiled == {
+        "hadamard"
+    }  # test_library has it
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())
 
 
@@ -77,12 +83,20 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
     fused = [module for module in modules_of(BF16, True) if "GROUPS" in module[1]]
     assert len(fused) == 14
     for name, defines in fused:
-        (tmp_path / "kernel").write_bytes(compiler.run_nvrtc(*compiler.read_sources(name, defines), 90)[0])
-        code = subprocess.run([nvdisasm, "-c", tmp_path / "kernel"], capture_output=True, text=True, check=True).stdout
+        (tmp_path / "kernel").write_bytes(
+            compiler.run_nvrtc(*compiler.read_sources(name, defines), 90)[0]
+        )
+        code = subprocess.run(
+            [nvdisasm, "-c", tmp_path / "kernel"], capture_output=True, text=True, check=True
+        ).stdout
         loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
-        operands = re.findall(r"HGMMA\S+ R\d+, R(\d+), gdesc\[\w+\],", loop)  # of the scores, whose b is not transposed
+        operands = re.findall(
+            r"HGMMA\S+ R\d+, R(\d+), gdesc\[\w+\],", loop
+        )  # of the scores, whose b is not transposed
         own = {int(first) + i for first in operands for i in range(4)}
-        written = {int(register) for register in re.findall(r"\*/\s+(?:@\S+ )?[A-Z]\S+ R(\d+),", loop)}
+        written = {
+            int(register) for register in re.findall(r"\*/\s+(?:@\S+ )?[A-Z]\S+ R(\d+),", loop)
+        }
         assert own and written and not own & written, (name, defines)
 
 

@@ -96,7 +96,10 @@ def test_cutting_a_text_into_pieces_changes_no_token(gpt2, monkeypatch, piece):
 
 @pytest.mark.parametrize("character", [" ", "a", "\n"])
 def test_a_megabyte_without_a_word_boundary(gpt2, character):
-    assert spelled(gpt2, all_of(write("a.txt", character * 1_100_000), GPT2)[1:]) == character.encode() * 1_100_000
+    assert (
+        spelled(gpt2, all_of(write("a.txt", character * 1_100_000), GPT2)[1:])
+        == character.encode() * 1_100_000
+    )
 
 
 def test_offline_a_new_model_falls_back_and_says_so(offline, capsys):
@@ -134,12 +137,18 @@ def test_a_silent_host_times_out(monkeypatch):
 def test_text_as_people_save_it(encoding, mark, newline):
     lines = json.dumps({"text": PROSE}, ensure_ascii=False) + "\n\n"
     for name, content in [("my notes [1].txt", PROSE), ("a.jsonl", lines)]:
-        assert all_of(write(name, (mark + content.replace("\n", newline)).encode(encoding))) == [256, *PROSE.encode()]
+        assert all_of(write(name, (mark + content.replace("\n", newline)).encode(encoding))) == [
+            256,
+            *PROSE.encode(),
+        ]
 
 
 def test_a_text_alone_holds_out_its_first_tenth():
     data, ids = open_data(write("a.txt", PROSE), None, BYTES), [256, *PROSE.encode()]
-    assert (everything(data.val), everything(data.train)) == (ids[: len(ids) // 10], ids[len(ids) // 10 :])
+    assert (everything(data.val), everything(data.train)) == (
+        ids[: len(ids) // 10],
+        ids[len(ids) // 10 :],
+    )
     data = open_data("a.txt", write("b.txt", "other"), BYTES)
     assert (everything(data.val), everything(data.train)) == ([256, *b"other"], ids)
 
@@ -168,7 +177,11 @@ BAD_FILES = [
     ("a.bin", header(20240520, 2, 2) + bytes(4), "version 2"),
     ("a.bin", header(20240522, 1, 0), "--hellaswag"),
     ("a.bin", header(20240326, 3), "a model, not data"),
-    ("a.bin", "<!DOCTYPE html>\n<html>Página no encontrada</html>".encode("cp1252").ljust(2000), "HTML"),
+    (
+        "a.bin",
+        "<!DOCTYPE html>\n<html>Página no encontrada</html>".encode("cp1252").ljust(2000),
+        "HTML",
+    ),
     ("a.bin", "Entry not found", "holds text"),
     ("a.bin", "version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
     ("a.bin", shard([1, 2, 3, 257, 5]), "token 3 has id 257"),
@@ -185,7 +198,9 @@ BAD_FILES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=[case[2] for case in BAD_FILES])
+@pytest.mark.parametrize(
+    ("name", "content", "message"), BAD_FILES, ids=[case[2] for case in BAD_FILES]
+)
 def test_a_bad_file_is_refused_by_name(name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         open_data(write(name, content), None, BYTES)
@@ -202,7 +217,10 @@ def test_every_format_gives_the_same_tokens_and_fingerprint():
         write(f"set [1]/part {index}.bin", shard(part))
     write("llama.bin", header(20240801, 7, 3000) + ids.astype("<u4").tobytes())
     names = [write("bare.bin", ids.astype("<u2").tobytes()), "a.npy", "wide.npy", "llama.bin"]
-    opened = [open_data(name, None) for name in [*names, "set [1]/part *.bin", "set*/part [0-3].bin", "set [1]"]]
+    opened = [
+        open_data(name, None)
+        for name in [*names, "set [1]/part *.bin", "set*/part [0-3].bin", "set [1]"]
+    ]
     assert all(everything(data.train) == ids.tolist() and data.val is None for data in opened)
     assert [(data.tokenizer, data.vocab) for data in opened[2:4]] == [(GPT2, 50257), (None, 128256)]
     ids[1234] += 1
@@ -210,7 +228,9 @@ def test_every_format_gives_the_same_tokens_and_fingerprint():
     assert len({data.train.fingerprint for data in opened}) == 2
 
 
-@pytest.mark.parametrize(("array", "message"), [([0.5], "float64"), ([1, -1], "id -1"), ([{}], "no plain array")])
+@pytest.mark.parametrize(
+    ("array", "message"), [([0.5], "float64"), ([1, -1], "id -1"), ([{}], "no plain array")]
+)
 def test_a_numpy_file_of_something_else(array, message):
     np.save("a.npy", np.array(array))
     with pytest.raises(ValueError, match=message):
@@ -240,7 +260,9 @@ tokens = open_data("*.bin", None).train
 assert len(tokens) == 10**10 and training_batch(tokens, 10**12, 200, 1024, seed=0)[0].shape == (200, 1024)
 assert not {"tiktoken", "huggingface_hub", "urllib.request"} & sys.modules.keys()
 """
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True
+    )
 
 
 def test_a_bad_id_that_opening_missed_stops_its_batch():
@@ -252,14 +274,21 @@ def test_a_bad_id_that_opening_missed_stops_its_batch():
 
 
 def test_nanogpt_characters():
-    write("char/meta.pkl", pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("a\né")), "stoi": {}}))
+    write(
+        "char/meta.pkl",
+        pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("a\né")), "stoi": {}}),
+    )
     for name, ids in {"train": [0, 2, 1, 0], "val": [2, 2], "test": [1, 1]}.items():
         write(f"char/{name}.bin", np.array(ids, "<u2").tobytes())
     data = open_data("char", None)
     assert (everything(data.train), everything(data.val), data.vocab) == ([0, 2, 1, 0], [2, 2], 3)
     tokenizer = load_tokenizer(json.loads(json.dumps(data.tokenizer)))
     assert tokenizer.describe() == data.tokenizer
-    assert (tokenizer.encode("éa"), spelled(tokenizer, [2, 1]), tokenizer.start) == ([2, 0], "é\n".encode(), 1)
+    assert (tokenizer.encode("éa"), spelled(tokenizer, [2, 1]), tokenizer.start) == (
+        [2, 0],
+        "é\n".encode(),
+        1,
+    )
     with pytest.raises(ValueError, match=r"b\.txt: .* lack 'b'"):
         open_data("char", write("b.txt", "ab"))
     with pytest.raises(ValueError, match=r"train\.bin has another tokenizer \(characters"):
@@ -302,18 +331,31 @@ def test_each_epoch_is_a_new_order_of_every_sequence_however_it_is_cut():
     inputs, targets = training_batch(tokens, 0, 200, 4, seed=1)
     assert inputs.dtype == np.int32 and (targets == inputs + 1).all()
     assert sorted(inputs[:100].flat) == sorted(inputs[100:].flat) == list(range(400))
-    assert (inputs[:100] != inputs[100:]).any() and (inputs != training_batch(tokens, 0, 200, 4, seed=2)[0]).any()
+    assert (inputs[:100] != inputs[100:]).any() and (
+        inputs != training_batch(tokens, 0, 200, 4, seed=2)[0]
+    ).any()
     assert (training_batch(tokens, 97, 7, 4, seed=1)[0] == inputs[97:104]).all()
-    assert training_batch(tokens, 99, 2, 4, seed=1, shuffle=False)[0].ravel().tolist() == [*range(396, 400), *range(4)]
+    assert training_batch(tokens, 99, 2, 4, seed=1, shuffle=False)[0].ravel().tolist() == [
+        *range(396, 400),
+        *range(4),
+    ]
 
 
-@pytest.mark.parametrize(("count", "limit", "scored"), [(2, None, 1), (12, 99, 11), (37, None, 36), (99, 26, 26)])
+@pytest.mark.parametrize(
+    ("count", "limit", "scored"), [(2, None, 1), (12, 99, 11), (37, None, 36), (99, 26, 26)]
+)
 @pytest.mark.parametrize("ranks", [1, 2, 5])
 def test_validation_scores_each_token_once(count, limit, scored, ranks):
     tokens = counting(count)
-    batches = [batch for rank in range(ranks) for batch in validation_batches(tokens, 3, 4, limit, rank, ranks)]
+    batches = [
+        batch
+        for rank in range(ranks)
+        for batch in validation_batches(tokens, 3, 4, limit, rank, ranks)
+    ]
     inputs, targets = np.concatenate(batches, axis=1)
-    assert inputs.shape == (3 * -(-scored // 12), 4) and sorted(targets[targets != -1]) == list(range(1, scored + 1))
+    assert inputs.shape == (3 * -(-scored // 12), 4) and sorted(targets[targets != -1]) == list(
+        range(1, scored + 1)
+    )
     assert (inputs == np.maximum(targets - 1, 0)).all()
 
 
@@ -331,7 +373,10 @@ def test_prepare_writes_llmc_shards_of_the_tokens_that_the_text_gives(monkeypatc
     assert Path("out/train_000001.bin").read_bytes() == shard(ids[750:1450])
     prepared, direct = open_data("out", None), open_data("[ab].*", None, BYTES)
     assert (prepared.tokenizer, everything(prepared.train)) == (BYTES, ids[50:])
-    assert (prepared.train.fingerprint, prepared.val.fingerprint) == (direct.train.fingerprint, direct.val.fingerprint)
+    assert (prepared.train.fingerprint, prepared.val.fingerprint) == (
+        direct.train.fingerprint,
+        direct.val.fingerprint,
+    )
     with pytest.raises(FileExistsError, match="already holds shards"):
         prepare.prepare(files, "out", BYTES)
     with pytest.raises(OSError, match="choose another -o"):
@@ -355,22 +400,38 @@ def test_hellaswag_from_json_lines():
     record = {"ctx": "A", "endings": ["b", "cd"], "label": 1}
     name = write("h.jsonl", json.dumps(record) + "\n" + json.dumps(record | {"label": "1"}))
     assert read_hellaswag(name, BYTES) == [Example([*b"A"], [[*b" b"], [*b" cd"]], 1)] * 2
-    for change, message in [({"label": ""}, "validation split"), ({"label": 2}, "label"), ({"ctx": 1}, "ctx")]:
+    for change, message in [
+        ({"label": ""}, "validation split"),
+        ({"label": 2}, "label"),
+        ({"ctx": 1}, "ctx"),
+    ]:
         with pytest.raises(ValueError, match=f"h.jsonl, line 1 .*{message}"):
             read_hellaswag(write("h.jsonl", json.dumps(record | change)), BYTES)
 
 
 def test_hellaswag_from_llmc():
-    content = header(20240522, 1, 2, 26) + struct.pack("<13H", 65535, 26, 0, 1, 2, 2, 7, 8, 1, 9, 2, 10, 11) * 2
-    assert read_hellaswag(write("h.bin", content), GPT2) == [Example([7, 8], [[9], [10, 11]], 1)] * 2
+    content = (
+        header(20240522, 1, 2, 26)
+        + struct.pack("<13H", 65535, 26, 0, 1, 2, 2, 7, 8, 1, 9, 2, 10, 11) * 2
+    )
+    assert (
+        read_hellaswag(write("h.bin", content), GPT2) == [Example([7, 8], [[9], [10, 11]], 1)] * 2
+    )
     with pytest.raises(ValueError, match="GPT-2 tokens"):
         read_hellaswag("h.bin", BYTES)
-    for bad, message in [(content[:-1], "cut short"), (content[:-2] + b"\xff\xff", "damaged"), (shard([1]), "not llm")]:
+    for bad, message in [
+        (content[:-1], "cut short"),
+        (content[:-2] + b"\xff\xff", "damaged"),
+        (shard([1]), "not llm"),
+    ]:
         with pytest.raises(ValueError, match=f"h.bin is {message}"):
             read_hellaswag(write("h.bin", bad), GPT2)
 
 
 def test_hellaswag_rows_score_the_ending_alone():
     example = Example([7, 8], [[9], [10, 11]], 1)
-    assert np.array(example.rows(3)).tolist() == [[[7, 8, 0], [7, 8, 10]], [[-1, 9, -1], [-1, 10, 11]]]
+    assert np.array(example.rows(3)).tolist() == [
+        [[7, 8, 0], [7, 8, 10]],
+        [[-1, 9, -1], [-1, 10, 11]],
+    ]
     assert np.array(example.rows(1)).tolist() == [[[8], [10]], [[9], [11]]]

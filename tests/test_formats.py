@@ -20,7 +20,13 @@ from data.loader import training_batch, validation_batches
 from data.shards import Tokens
 from data.tokenizer import NAMED, load_tokenizer
 from kernels import open_backend
-from model.checkpoint import Checkpoint, checkpoints, latest_checkpoint, prune_checkpoints, save_checkpoint
+from model.checkpoint import (
+    Checkpoint,
+    checkpoints,
+    latest_checkpoint,
+    prune_checkpoints,
+    save_checkpoint,
+)
 from model.config import Config
 from model.files import StoredModel
 from model.gpt2 import GPT2, Scorer
@@ -41,7 +47,9 @@ EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
 def random_model(config=CLASSIC, tokenizer=None):
     """Large weights and no zero bias, so that any mix-up shows in the loss."""
     rng = np.random.default_rng(0)
-    weights = {name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes(config).items()}
+    weights = {
+        name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes(config).items()
+    }
     return StoredModel(config, weights, tokenizer)
 
 
@@ -67,7 +75,9 @@ def resume(path):
 
 def save(folder, step, trainer, tokenizer=None, state=None):
     model = trainer.model
-    return save_checkpoint(folder, step, model.config, tokenizer, state, weights=model.master, m=trainer.m, v=trainer.v)
+    return save_checkpoint(
+        folder, step, model.config, tokenizer, state, weights=model.master, m=trainer.m, v=trainer.v
+    )
 
 
 def assert_same(loaded, stored):
@@ -84,17 +94,23 @@ def test_a_checkpoint_goes_on_with_the_same_bits(tmp_path):
     train(unbroken, 0)
     path = save(tmp_path, 1, unbroken, NAMED["bytes"], {"best": [0, 1.5]})
     for name in (path, tmp_path):
-        assert_same(load_model(str(name)), StoredModel(config, unbroken.model.master.read(), NAMED["bytes"]))
+        assert_same(
+            load_model(str(name)), StoredModel(config, unbroken.model.master.read(), NAMED["bytes"])
+        )
     checkpoint, resumed = resume(path)
     assert (checkpoint.step, checkpoint.state) == (1, {"best": [0, 1.5]})
-    assert [train(resumed, step) for step in (1, 2, 3)] == [train(unbroken, step) for step in (1, 2, 3)]
+    assert [train(resumed, step) for step in (1, 2, 3)] == [
+        train(unbroken, step) for step in (1, 2, 3)
+    ]
 
 
 def test_format_1_still_opens_and_means_the_same():
     checkpoint, trainer = resume(FORMAT_1)
     assert checkpoint.config == Config(1, 1, 4, 3, 6, "relu", 4.0, 0.5, True)
     assert (checkpoint.step, load_tokenizer(checkpoint.tokenizer).encode("cab")) == (2, [2, 0, 1])
-    assert [train(trainer, step) for step in (2, 3)] == pytest.approx(checkpoint.state["next_losses"], abs=1e-6)
+    assert [train(trainer, step) for step in (2, 3)] == pytest.approx(
+        checkpoint.state["next_losses"], abs=1e-6
+    )
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -118,8 +134,15 @@ resource.setrlimit(resource.RLIMIT_FSIZE, ({len(good) - 100},) * 2)
 save(Path({str(tmp_path)!r}), 2, trainer)
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == -9 if killed else "step_000002.safetensors (File too large)" in result.stderr
-    assert latest_checkpoint(tmp_path).read_bytes() == good and len(list(tmp_path.iterdir())) == 1 + killed
+    assert (
+        result.returncode == -9
+        if killed
+        else "step_000002.safetensors (File too large)" in result.stderr
+    )
+    assert (
+        latest_checkpoint(tmp_path).read_bytes() == good
+        and len(list(tmp_path.iterdir())) == 1 + killed
+    )
     save(tmp_path, 3, trainer)
     assert sorted(tmp_path.iterdir()) == list(checkpoints(tmp_path).values())
 
@@ -138,12 +161,16 @@ def test_pruning(tmp_path, rule, left):
 # Other programs' models
 
 
-@pytest.mark.parametrize(("dtype", "version", "stored_as"), [("fp32", 3, np.float32), ("bf16", 5, bfloat16)])
+@pytest.mark.parametrize(
+    ("dtype", "version", "stored_as"), [("fp32", 3, np.float32), ("bf16", 5, bfloat16)]
+)
 def test_llmc_layout(tmp_path, dtype, version, stored_as):
     model, path = random_model(), tmp_path / "model.bin"
     w, kinds = model.weights, ["ln1", "qkv", "attproj", "ln2", "fc", "fcproj"]
     blocks = [w[f"h.{layer}.{kind}{part}"] for kind in kinds for part in "wb" for layer in (0, 1)]
-    body = np.concatenate([w["wte"], np.zeros((127, 8)), w["wpe"], *blocks, w["lnfw"], w["lnfb"]], axis=None)
+    body = np.concatenate(
+        [w["wte"], np.zeros((127, 8)), w["wpe"], *blocks, w["lnfw"], w["lnfb"]], axis=None
+    )
     header = np.array([20240326, version, 6, 257, 2, 2, 8, 384] + [0] * 248, "<i4")
     export_llmc(model, path, dtype)
     assert path.read_bytes() == header.tobytes() + body.astype(stored_as).tobytes()
@@ -180,13 +207,20 @@ def test_huggingface_folders_as_others_save_them(tmp_path):
     assert_same(load_model(str(tmp_path)), model)
     tensors = load_file(tmp_path / "model.safetensors")
     (tmp_path / "model.safetensors").unlink()
-    tensors = {name.removeprefix("transformer."): tensor.astype(bfloat16) for name, tensor in tensors.items()}
+    tensors = {
+        name.removeprefix("transformer."): tensor.astype(bfloat16)
+        for name, tensor in tensors.items()
+    }
     save_file(tensors, tmp_path / "model-00001-of-00002.safetensors")
     extras = {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": np.ones((1, 1, 6, 6), bool)}
     save_file(extras, tmp_path / "model-00002-of-00002.safetensors")
-    rounded = {name: tensor.astype(bfloat16).astype(np.float32) for name, tensor in model.weights.items()}
+    rounded = {
+        name: tensor.astype(bfloat16).astype(np.float32) for name, tensor in model.weights.items()
+    }
     assert_same(load_model(str(tmp_path)), model._replace(weights=rounded))
-    save_file({"lm_head.weight": -tensors["wte.weight"]}, tmp_path / "model-00002-of-00002.safetensors")
+    save_file(
+        {"lm_head.weight": -tensors["wte.weight"]}, tmp_path / "model-00002-of-00002.safetensors"
+    )
     with pytest.raises(ValueError, match="only tied weights"):
         load_model(str(tmp_path))
 
@@ -258,38 +292,69 @@ for folder in folders:
 """
 
 
-@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["torch", "transformers"])), reason="needs transformers")
+@pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["torch", "transformers"])), reason="needs transformers"
+)
 def test_transformers_runs_an_export(tmp_path):
     text, models = "a é\n\n aa  é", {}
     for description in [None, NAMED["bytes"], {"name": "characters", "characters": "a é\n"}]:
         ours = load_tokenizer(description)
-        models[ours.name] = ours, random_model(replace(CLASSIC, vocab=ours.vocab, temperature=3.0), ours.describe())
+        models[ours.name] = (
+            ours,
+            random_model(replace(CLASSIC, vocab=ours.vocab, temperature=3.0), ours.describe()),
+        )
     for name, (ours, model) in models.items():
         export_huggingface(model, tmp_path / name, ours.huggingface_files())
     # In a process of its own, away from the clone: transformers imports another package called `kernels`.
-    command = [sys.executable, "-I", "-c", IN_TRANSFORMERS, json.dumps([text, IDS.tolist(), list(models)])]
+    command = [
+        sys.executable,
+        "-I",
+        "-c",
+        IN_TRANSFORMERS,
+        json.dumps([text, IDS.tolist(), list(models)]),
+    ]
     lines = subprocess.check_output(command, cwd=tmp_path).splitlines()
     for line, (name, (ours, model)) in zip(lines, models.items(), strict=True):
         their_losses, *their_tokenizer = json.loads(line)
         assert their_tokenizer == [ours.encode(text), text, ours.vocab, ours.end_of_text]
         np.testing.assert_allclose(losses(model)[0], their_losses, atol=1e-5)
-        np.testing.assert_allclose(losses(load_model(str(tmp_path / f"{name}-back"))), losses(model), atol=1e-5)
+        np.testing.assert_allclose(
+            losses(load_model(str(tmp_path / f"{name}-back"))), losses(model), atol=1e-5
+        )
 
 
 def test_openais_weights_give_llmcs_published_losses():
     nearby = ROOT.parent / "shared/data/tinyshakespeare.txt"
     try:
-        text = nearby.read_bytes() if nearby.exists() else fetch(nearby.name, SHAKESPEARE_SHA256, SHAKESPEARE_URL)
+        text = (
+            nearby.read_bytes()
+            if nearby.exists()
+            else fetch(nearby.name, SHAKESPEARE_SHA256, SHAKESPEARE_URL)
+        )
         tokenizer, stored = load_tokenizer(NAMED["gpt2"]), load_model("gpt2")
     except ConnectionError as error:
         pytest.skip(str(error))
     assert (stored.config, stored.tokenizer) == (Config(12, 12, 768, rope=False), NAMED["gpt2"])
     # llm.c makes each paragraph a document, and the first 32,768 tokens validation.
     paragraphs = text.decode().split("\n\n")
-    ids = np.array([token for paragraph in paragraphs for token in [50256, *tokenizer.encode(paragraph + "\n\n")]])
+    ids = np.array(
+        [
+            token
+            for paragraph in paragraphs
+            for token in [50256, *tokenizer.encode(paragraph + "\n\n")]
+        ]
+    )
     val, rest = (Tokens("", [in_memory("", part)], 50257) for part in np.split(ids, [32768]))
-    trainer, batches = Trainer(running(stored), 4, 64, 0.0), list(islice(validation_batches(val, 4, 64), 10))
-    scores = [trainer.losses(*batch).mean() for batch in [*batches, training_batch(rest, 0, 4, 64, 0, shuffle=False)]]
-    assert [scores[0], np.mean(scores[:10]), scores[10]] == pytest.approx([5.27001, 5.25203, 5.35619], abs=2e-5)
+    trainer, batches = (
+        Trainer(running(stored), 4, 64, 0.0),
+        list(islice(validation_batches(val, 4, 64), 10)),
+    )
+    scores = [
+        trainer.losses(*batch).mean()
+        for batch in [*batches, training_batch(rest, 0, 4, 64, 0, shuffle=False)]
+    ]
+    assert [scores[0], np.mean(scores[:10]), scores[10]] == pytest.approx(
+        [5.27001, 5.25203, 5.35619], abs=2e-5
+    )
     steps = [train(trainer, step, batches[0], lr=1e-4) for step in range(3)]
     assert steps == pytest.approx([5.2700, 4.0607, 3.3201], abs=1e-4)

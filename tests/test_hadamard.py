@@ -3,7 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels.library import cross_hadamard, cross_hadamard_backward, cross_hadamard_summary, cross_hadamard_update
+from kernels.library import (
+    cross_hadamard,
+    cross_hadamard_backward,
+    cross_hadamard_summary,
+    cross_hadamard_update,
+)
 
 from .harness import assert_close
 from .test_library import LARGE, SEEDED, assert_gradients, assert_refused, compare, normal
@@ -28,12 +33,18 @@ def all_three(arena, rows, fields, size, dtype):
 
 def test_the_formula():
     _, x, summary = arguments(4, 2, 3)
-    z = np.array([np.concatenate([[*a, *b, *a * b, a @ b] for a, b in row.reshape(2, 2, 3)]) for row in x])
+    z = np.array(
+        [np.concatenate([[*a, *b, *a * b, a @ b] for a, b in row.reshape(2, 2, 3)]) for row in x]
+    )
     n, total, squares = summary.copy()
     assert_close(cross_hadamard(x, summary, 2), (z - total / n) * np.sqrt(n / squares), 1e-12)
     assert cross_hadamard_update(summary, x, 2) is summary
     decay, variance = 0.9999999, ((z - total / n) ** 2).mean(0)
-    assert_close(summary, [decay * n + 1, decay * total + z.mean(0), decay * squares + variance + 1e-4], 1e-12)
+    assert_close(
+        summary,
+        [decay * n + 1, decay * total + z.mean(0), decay * squares + variance + 1e-4],
+        1e-12,
+    )
     assert cross_hadamard_summary(x, 2).tolist() == [[1e4] * 20, [0] * 20, [1e4] * 20]
 
 
@@ -46,7 +57,16 @@ def test_finite_differences():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "fields", "size"),
-    [(1, 1, 1), (70, 3, 11), (41, 16, 32), (9, 12, 100), (500, 4, 4), (3, 4, 600), (2, 4, 2048), (0, 2, 2)],
+    [
+        (1, 1, 1),
+        (70, 3, 11),
+        (41, 16, 32),
+        (9, 12, 100),
+        (500, 4, 4),
+        (3, 4, 600),
+        (2, 4, 2048),
+        (0, 2, 2),
+    ],
 )
 def test_against_numpy(arena, dtype, rows, fields, size):
     all_three(arena, rows, fields, size, dtype)

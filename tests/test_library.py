@@ -20,9 +20,15 @@ from .harness import TOLERANCE, assert_close
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [np.dtype("f4"), np.dtype("f2"), BF16]
-LARGE = pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+LARGE = pytest.mark.parametrize(
+    "device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 SEEDED = settings(
-    max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 
@@ -35,7 +41,9 @@ def on_device(arena, function, *args, **keywords):
     """Calls the library on the arena's device, with its outputs and scratch memory poisoned and between guard bands."""
     device = library.with_own_scratch(arena.device)
     device.empty = lambda shape, dtype: arena.put(
-        np.full(math.prod(shape) * np.dtype(dtype).itemsize, 0xFF, np.uint8).view(dtype).reshape(shape)
+        np.full(math.prod(shape) * np.dtype(dtype).itemsize, 0xFF, np.uint8)
+        .view(dtype)
+        .reshape(shape)
     )
     with mock.patch.object(library, "device_of", return_value=device):
         return function(*args, **keywords)
@@ -54,8 +62,15 @@ def compare(arena, function, *args, **keywords):
     exact = convert(args, lambda x: x.astype(np.float64) if x.dtype in TOLERANCE else x)
     placed = convert(args, lambda x: arena.put(x).reshape(x.shape))
     results = as_list(on_device(arena, function, *placed, **keywords))
-    for number, (result, expected) in enumerate(zip(results, as_list(function(*exact, **keywords)), strict=True)):
-        assert_close(arena.get(result), expected, TOLERANCE[result.dtype], f"{function.__name__}, result {number}")
+    for number, (result, expected) in enumerate(
+        zip(results, as_list(function(*exact, **keywords)), strict=True)
+    ):
+        assert_close(
+            arena.get(result),
+            expected,
+            TOLERANCE[result.dtype],
+            f"{function.__name__}, result {number}",
+        )
     for before, after in zip(args, placed, strict=True):
         if isinstance(before, np.ndarray) and after is not results[0]:
             assert arena.device.read(after).tobytes() == before.tobytes()
@@ -96,33 +111,62 @@ def example(name, dtype=np.float32):
     """Valid arguments for a public function."""
     x, head, row, summary = (2, 4, 4), (2, 3, 4, 4), (4,), np.full((3, 14), 2, dtype)
     shapes = {
-        "causal_relu": [x], "causal_relu_backward": [x, x], "rotary_embedding": [x, head, head, head, head],
-        "rotary_embedding_backward": [x, head, head], "residual_add": [x, x, x, row, row], "residual_add_backward": [x],
-        "embedding_backward": [(5, 4), (3, 4), np.array([4, 0, -1])], "cross_hadamard_summary": [(5, 8), 2],
-        "cross_hadamard": [(5, 8), summary, np.int64(2)], "cross_hadamard_update": [summary, (5, 8), 2],
+        "causal_relu": [x],
+        "causal_relu_backward": [x, x],
+        "rotary_embedding": [x, head, head, head, head],
+        "rotary_embedding_backward": [x, head, head],
+        "residual_add": [x, x, x, row, row],
+        "residual_add_backward": [x],
+        "embedding_backward": [(5, 4), (3, 4), np.array([4, 0, -1])],
+        "cross_hadamard_summary": [(5, 8), 2],
+        "cross_hadamard": [(5, 8), summary, np.int64(2)],
+        "cross_hadamard_update": [summary, (5, 8), 2],
         "cross_hadamard_backward": [(5, 14), (5, 8), summary, 2],
-    }[name]  # fmt: skip
-    return [normal(x, dtype=dtype, seed=i)[0] if isinstance(x, tuple) else x for i, x in enumerate(shapes)]
+    }[name]
+    return [
+        normal(x, dtype=dtype, seed=i)[0] if isinstance(x, tuple) else x
+        for i, x in enumerate(shapes)
+    ]
 
 
 @pytest.mark.parametrize("name", library.__all__)
 def test_each_argument_is_checked(arena, name):
     function, args = getattr(library, name), example(name)
-    for i, (label, arg) in enumerate(zip(inspect.signature(function).parameters, args, strict=False)):
+    for i, (label, arg) in enumerate(
+        zip(inspect.signature(function).parameters, args, strict=False)
+    ):
         if not isinstance(arg, np.ndarray):
             continue
 
         def having(value, args, i=i):
             return [*args[:i], value, *args[i + 1 :]]
 
-        assert_refused(arena, TypeError, f"^{label} must be .*, not int16", function, *having(arg.astype("i2"), args))
-        assert_refused(arena, TypeError, f"^{label} must be .*array.*list", function, *having(arg.tolist(), args))
-        if name != "residual_add_backward":  # which takes any shape
-            assert_refused(arena, ValueError, "must have (a|the) shape", function, *having(arg[..., 1:], args))
         assert_refused(
-            arena, ValueError, f"^{label} must be C-contiguous", function, *having(arg.repeat(2, -1), args),
+            arena,
+            TypeError,
+            f"^{label} must be .*, not int16",
+            function,
+            *having(arg.astype("i2"), args),
+        )
+        assert_refused(
+            arena,
+            TypeError,
+            f"^{label} must be .*array.*list",
+            function,
+            *having(arg.tolist(), args),
+        )
+        if name != "residual_add_backward":  # which takes any shape
+            assert_refused(
+                arena, ValueError, "must have (a|the) shape", function, *having(arg[..., 1:], args)
+            )
+        assert_refused(
+            arena,
+            ValueError,
+            f"^{label} must be C-contiguous",
+            function,
+            *having(arg.repeat(2, -1), args),
             change=lambda placed, i=i: having(placed[i][..., ::2], placed, i),
-        )  # fmt: skip
+        )
 
 
 @pytest.mark.parametrize("name", library.__all__)
@@ -142,19 +186,28 @@ def test_what_the_trainer_does_not_use_compiles_without_spills(arch):
     pytest.importorskip("cupy")
     for name, kind, vec in [
         *[(name, "half", 8) for name in ("relu", "rotary", "residual", "embedding")],
-        ("hadamard", "float", 4), ("hadamard", "double", 2), ("hadamard", "float", 1),
-    ]:  # fmt: skip
+        ("hadamard", "float", 4),
+        ("hadamard", "double", 2),
+        ("hadamard", "float", 1),
+    ]:
         defines = dict(floatX=kind, floatT=kind, intX="i64", VEC=vec)
         _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"} and "warning" not in report, (name, report)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"} and "warning" not in report, (
+            name,
+            report,
+        )
 
 
 def test_the_manual_names_every_function_and_its_examples_run_without_cupy():
     page = (ROOT / "docs" / "operations.md").read_text()
     assert [name for name in library.__all__ if f"{name}(" not in page] == []
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("llmcupy.kernels", "kernels")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace(
+        "llmcupy.kernels", "kernels"
+    )
     code = f"import sys; sys.modules['cupy'] = None\n{code}"
-    printed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout
     assert printed == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL)) != ""
 
 
@@ -167,7 +220,9 @@ def test_cupy_arrays_on_streams_and_threads_of_their_own(name):
 
     def work(_):
         with cupy.cuda.Stream(non_blocking=True):
-            return [result.get() for result in as_list(function(*convert(example(name), cupy.asarray)))]
+            return [
+                result.get() for result in as_list(function(*convert(example(name), cupy.asarray)))
+            ]
 
     with ThreadPoolExecutor(2) as pool:
         for results in [work(0), *pool.map(work, range(4))]:

@@ -15,18 +15,26 @@ from model.optimizer import Trainer, learning_rate, training_bytes
 from model.parameters import initial_weights, shapes
 
 VARIANTS = [
-    Config(2, 2, 12, vocab=37, context=9, attention=attention, temperature=1.7, alpha=0.6, rope=rope)
+    Config(
+        2, 2, 12, vocab=37, context=9, attention=attention, temperature=1.7, alpha=0.6, rope=rope
+    )
     for attention in DEFAULT_TEMPERATURE
     for rope in (False, True)
 ]
-variants = pytest.mark.parametrize("config", VARIANTS, ids=lambda c: f"{c.attention}-rope{c.rope:d}")
+variants = pytest.mark.parametrize(
+    "config", VARIANTS, ids=lambda c: f"{c.attention}-rope{c.rope:d}"
+)
 
 
 def rough_weights(config, seed=0):
     """Far from the first values, whose zero biases and unit gains would hide mistakes."""
     rng = np.random.default_rng(seed)
     return {
-        name: rng.normal(len(shape) == 1 and name.endswith("w"), shape[-1] ** -0.5 if len(shape) == 2 else 0.2, shape)
+        name: rng.normal(
+            len(shape) == 1 and name.endswith("w"),
+            shape[-1] ** -0.5 if len(shape) == 2 else 0.2,
+            shape,
+        )
         for name, shape in shapes(config).items()
     }
 
@@ -59,7 +67,9 @@ def test_finite_differences_for_every_parameter(config, monkeypatch):
             weight -= 2 * h * direction
             below = trainer.losses(*batch).mean()
             weight += h * direction
-            assert np.vdot(gradient, direction) == pytest.approx((above - below) / (2 * h), rel=1e-6, abs=1e-8), name
+            assert np.vdot(gradient, direction) == pytest.approx(
+                (above - below) / (2 * h), rel=1e-6, abs=1e-8
+            ), name
 
 
 @variants
@@ -67,7 +77,9 @@ def test_attention_follows_its_formula(config):
     T, H, D = 5, config.heads, config.head_size
     ops, rng = NumpyBackend(np.float64), np.random.default_rng(0)
     x, qkv, out = rng.normal(size=(T, 3 * H * D)), np.empty((1, T, 3, H, D)), np.empty((T, H * D))
-    ops.qkv_forward(qkv, x, np.eye(3 * H * D), 0, activations.rotary_table(0, T, D) if config.rope else None)
+    ops.qkv_forward(
+        qkv, x, np.eye(3 * H * D), 0, activations.rotary_table(0, T, D) if config.rope else None
+    )
     ops.attention_forward(out, None, qkv, config)
 
     def turned(x, t):
@@ -76,8 +88,14 @@ def test_attention_follows_its_formula(config):
 
     for i, head in np.ndindex(T, H):
         q, k, v = x.reshape(T, 3, H, D)[:, :, head].swapaxes(0, 1)
-        s = np.array([turned(q[i], i) @ turned(k[j], j) / (math.sqrt(D) * 1.7) for j in range(i + 1)])
-        w = np.maximum(s, 0) / (i + 1) ** 0.6 if config.attention == "relu" else np.exp(s) / np.exp(s).sum()
+        s = np.array(
+            [turned(q[i], i) @ turned(k[j], j) / (math.sqrt(D) * 1.7) for j in range(i + 1)]
+        )
+        w = (
+            np.maximum(s, 0) / (i + 1) ** 0.6
+            if config.attention == "relu"
+            else np.exp(s) / np.exp(s).sum()
+        )
         np.testing.assert_allclose(out.reshape(T, H, D)[i, head], w @ v[: i + 1], atol=1e-12)
 
 
@@ -93,7 +111,9 @@ def test_a_prefix_and_the_cache_give_the_logits_of_the_whole_sequence(config):
     whole, decoder = logits(9), Decoder(model, 9)
     np.testing.assert_allclose(logits(4), whole[:4], atol=1e-12)
     for end in (3, 4, 5, 8, 9):
-        np.testing.assert_allclose(decoder.feed(inputs[0, decoder.length : end].tolist()), whole[end - 1], atol=1e-6)
+        np.testing.assert_allclose(
+            decoder.feed(inputs[0, decoder.length : end].tolist()), whole[end - 1], atol=1e-6
+        )
     with pytest.raises(ValueError, match="cache of 9"):
         decoder.feed([1])
 
@@ -102,7 +122,9 @@ def test_micro_batches_add_up_to_the_whole_batch():
     batch = random_batch(VARIANTS[0], 6, 7)
     whole, split = (Trainer(exact_model(VARIANTS[0]), size, 7, 0.1) for size in (6, 2))
     for number in range(2):
-        assert step(split, *batch, number, 1e-2) == pytest.approx(step(whole, *batch, number, 1e-2), rel=1e-9)
+        assert step(split, *batch, number, 1e-2) == pytest.approx(
+            step(whole, *batch, number, 1e-2), rel=1e-9
+        )
     np.testing.assert_allclose(split.model.master.flat, whole.model.master.flat, atol=1e-8)
 
 
@@ -118,7 +140,10 @@ def test_adamw_clips_and_decays_only_matrices():
         for name, w in weights.items():
             m[name] = 0.9 * m[name] + 0.1 * grads[name] / norm
             v[name] = 0.95 * v[name] + 0.05 * (grads[name] / norm) ** 2
-            w -= 0.01 * (m[name] / (1 - 0.9**t) / (np.sqrt(v[name] / (1 - 0.95**t)) + 1e-8) + 0.3 * w * (w.ndim == 2))
+            w -= 0.01 * (
+                m[name] / (1 - 0.9**t) / (np.sqrt(v[name] / (1 - 0.95**t)) + 1e-8)
+                + 0.3 * w * (w.ndim == 2)
+            )
             np.testing.assert_allclose(trainer.model.master.unpadded[name], w, atol=1e-10)
 
 
@@ -126,7 +151,9 @@ def test_a_bucket_is_final_when_it_is_announced():
     trainer, seen = Trainer(exact_model(VARIANTS[0]), 2, 7, 0.0), []
     trainer.losses(*random_batch(VARIANTS[0], 2, 7))
     trainer.model.head(trainer.acts, trainer.grads)
-    trainer.model.backward(trainer.acts, trainer.grads, False, lambda bucket: seen.append(bucket.copy()))
+    trainer.model.backward(
+        trainer.acts, trainer.grads, False, lambda bucket: seen.append(bucket.copy())
+    )
     np.testing.assert_array_equal(np.concatenate(seen[::-1]), trainer.grads.flat)
 
 
@@ -145,18 +172,28 @@ def test_memory_estimate_covers_what_is_allocated():
     config, ops, sizes = Config(3, 2, 128, vocab=500), NumpyBackend(), []
     ops.zeros = lambda shape, dtype: sizes.append((array := np.zeros(shape, dtype)).nbytes) or array
     Trainer(GPT2(config, ops, initial_weights(config, 0)), 8, 64, 0.0)
-    assert training_bytes(config, ops, 8, 64) - ops.working_bytes(8, 64, 2, 128) == pytest.approx(sum(sizes), rel=0.01)
+    assert training_bytes(config, ops, 8, 64) - ops.working_bytes(8, 64, 2, 128) == pytest.approx(
+        sum(sizes), rel=0.01
+    )
 
 
 @pytest.mark.parametrize(
     ("schedule", "expected"),
-    [("cosine", [0.5, 1, 0.55, 0.1]), ("linear", [0.5, 1, 0.55, 0.1]), ("constant", [0.5, 1, 1, 1]),
-     ("wsd", [0.5, 1, 1, 0.1])],
-)  # fmt: skip
+    [
+        ("cosine", [0.5, 1, 0.55, 0.1]),
+        ("linear", [0.5, 1, 0.55, 0.1]),
+        ("constant", [0.5, 1, 1, 1]),
+        ("wsd", [0.5, 1, 1, 0.1]),
+    ],
+)
 def test_schedules(schedule, expected):
-    assert [learning_rate(s, 100, 1.0, 10, schedule, 0.1) for s in (4, 10, 55, 100)] == pytest.approx(expected)
+    assert [
+        learning_rate(s, 100, 1.0, 10, schedule, 0.1) for s in (4, 10, 55, 100)
+    ] == pytest.approx(expected)
 
 
 def test_schedules_between_their_landmarks():
-    rates = [learning_rate(85, 100, 1.0, 10, schedule, 0.0) for schedule in ("cosine", "linear", "wsd")]
+    rates = [
+        learning_rate(85, 100, 1.0, 10, schedule, 0.0) for schedule in ("cosine", "linear", "wsd")
+    ]
     assert rates == pytest.approx([(1 - math.sqrt(0.75)) / 2, 1 / 6, 0.5])

@@ -40,7 +40,9 @@ class Twins:
 
     def run(self, name, *args):
         for ops, side in ((self.ops, "device"), (self.reference, "exact")):
-            getattr(ops, name)(*(getattr(arg, side) if isinstance(arg, SimpleNamespace) else arg for arg in args))
+            getattr(ops, name)(
+                *(getattr(arg, side) if isinstance(arg, SimpleNamespace) else arg for arg in args)
+            )
         self.arena.check_guards()
 
     def check(self, roundings=1, **twins):
@@ -57,7 +59,12 @@ def test_encoder(device, dtype, C, positions):
     t = Twins(device, dtype)
     tokens, out = t.given(t.rng.integers(0, 9, (3, 7)), np.int32), t.poisoned(21, C)
     t.run(
-        "encoder_forward", out, tokens, t.random(9, C), t.random(10, C) if positions else None, t.given([2], np.int32)
+        "encoder_forward",
+        out,
+        tokens,
+        t.random(9, C),
+        t.random(10, C) if positions else None,
+        t.given([2], np.int32),
     )
     t.check(out=out)
     dwte, dwpe = t.gradient(9, C, add=True), t.gradient(10, C, add=True)
@@ -66,10 +73,17 @@ def test_encoder(device, dtype, C, positions):
 
 
 @dtypes
-@pytest.mark.parametrize(("rows", "C", "skip"), [(71, 768, True), (71, 768, False), (5, 37, True), (3, 8192, True)])
+@pytest.mark.parametrize(
+    ("rows", "C", "skip"), [(71, 768, True), (71, 768, False), (5, 37, True), (3, 8192, True)]
+)
 def test_residual_layernorm(device, dtype, rows, C, skip):
     t = Twins(device, dtype)
-    out, stats, x, gain = t.poisoned(rows, C), t.poisoned(rows, 2, dtype=FP32), t.random(rows, C, mean=1), t.random(C)
+    out, stats, x, gain = (
+        t.poisoned(rows, C),
+        t.poisoned(rows, 2, dtype=FP32),
+        t.random(rows, C, mean=1),
+        t.random(C),
+    )
     branch = (t.random(rows, C), t.random(C)) if skip else (None, None)
     t.run("residual_layernorm_forward", out, stats, x, *branch, gain, t.random(C))
     t.check(x=x, stats=stats)
@@ -83,7 +97,9 @@ def test_residual_layernorm(device, dtype, rows, C, skip):
 
 @dtypes
 @adding
-@pytest.mark.parametrize(("rows", "inner", "outer"), [(1, 1, 1), (1, 64, 128), (67, 37, 5), (300, 128, 192)])
+@pytest.mark.parametrize(
+    ("rows", "inner", "outer"), [(1, 1, 1), (1, 64, 128), (67, 37, 5), (300, 128, 192)]
+)
 def test_matmul(device, dtype, add, rows, inner, outer):
     t = Twins(device, dtype)
     out, x, weight = t.poisoned(rows, outer), t.random(rows, inner), t.random(outer, inner)
@@ -96,10 +112,26 @@ def test_matmul(device, dtype, add, rows, inner, outer):
 def check_mlp(device, dtype, rows, C, add):
     t = Twins(device, dtype)
     gelu, slope = t.poisoned(rows, 4 * C), t.poisoned(rows, 4 * C)
-    t.run("matmul_gelu_forward", gelu, slope, t.random(rows, C), t.random(4 * C, C, scale=C**-0.5), t.random(4 * C))
+    t.run(
+        "matmul_gelu_forward",
+        gelu,
+        slope,
+        t.random(rows, C),
+        t.random(4 * C, C, scale=C**-0.5),
+        t.random(4 * C),
+    )
     t.check(gelu=gelu, slope=slope)
     dbias, dweight = t.gradient(4 * C, add=add), t.gradient(C, 4 * C, add=add)
-    t.run("matmul_gelu_backward", slope, dbias, dweight, t.random(rows, C), gelu, t.random(C, 4 * C), add)
+    t.run(
+        "matmul_gelu_backward",
+        slope,
+        dbias,
+        dweight,
+        t.random(rows, C),
+        gelu,
+        t.random(C, 4 * C),
+        add,
+    )
     t.check(slope=slope, dweight=dweight)
     t.check(roundings=2, dbias=dbias)
 
@@ -107,7 +139,14 @@ def check_mlp(device, dtype, rows, C, add):
 def check_qkv(device, dtype, B, T, H, D, rope):
     t, C = Twins(device, dtype), H * D
     qkv, table = t.poisoned(B, T, 3, H, D), t.given(rotary_table(0, T, D), FP32) if rope else None
-    t.run("qkv_forward", qkv, t.random(B * T, C), t.random(3 * C, C, scale=C**-0.5), t.random(3 * C), table)
+    t.run(
+        "qkv_forward",
+        qkv,
+        t.random(B * T, C),
+        t.random(3 * C, C, scale=C**-0.5),
+        t.random(3 * C),
+        table,
+    )
     t.check(roundings=2, qkv=qkv)
 
 
@@ -117,7 +156,8 @@ def test_mlp_in_bf16(tensor_cores, rows, C, add):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 100, 1, 64, True), (2, 35, 3, 64, True), (1, 70, 1, 128, True), (2, 33, 1, 64, False)]
+    "shape",
+    [(3, 100, 1, 64, True), (2, 35, 3, 64, True), (1, 70, 1, 128, True), (2, 33, 1, 64, False)],
 )
 def test_qkv_in_bf16(tensor_cores, shape):
     check_qkv(tensor_cores, BF16, *shape)
@@ -139,10 +179,22 @@ def test_products_at_full_size(card):
 @pytest.mark.parametrize("vocab", [1, 131, 256, 50257, 70001])
 def test_cross_entropy(device, dtype, vocab):
     t = Twins(device, dtype)
-    losses, logits = t.poisoned(4, dtype=FP32), t.random(4, -(-vocab // 128) * 128, scale=3, mean=10)
-    t.run("cross_entropy", losses, logits, t.given([0, -1, vocab - 1, vocab // 2], np.int32), vocab, 0.25)
+    losses, logits = (
+        t.poisoned(4, dtype=FP32),
+        t.random(4, -(-vocab // 128) * 128, scale=3, mean=10),
+    )
+    t.run(
+        "cross_entropy",
+        losses,
+        logits,
+        t.given([0, -1, vocab - 1, vocab // 2], np.int32),
+        vocab,
+        0.25,
+    )
     np.testing.assert_allclose(t.arena.get(losses.device), losses.exact, rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(t.arena.get(logits.device), logits.exact, rtol=TOLERANCE[dtype], atol=1e-6 / vocab)
+    np.testing.assert_allclose(
+        t.arena.get(logits.device), logits.exact, rtol=TOLERANCE[dtype], atol=1e-6 / vocab
+    )
     total = t.given([5], FP32)
     t.run("total", total, losses, True)
     t.check(total=total)
@@ -153,10 +205,17 @@ def test_cross_entropy(device, dtype, vocab):
 def test_adamw(device, dtype, size_of_gradient):
     t, size = Twins(device, dtype), 128 * 601
     master, m = t.random(size, scale=0.02, dtype=FP32), t.random(size, scale=1e-3, dtype=FP32)
-    v, norm, params = t.given(t.rng.uniform(1e-7, 1e-6, size), FP32), t.given([0], FP32), t.poisoned(size)
+    v, norm, params = (
+        t.given(t.rng.uniform(1e-7, 1e-6, size), FP32),
+        t.given([0], FP32),
+        t.poisoned(size),
+    )
     t.run("cast", params, master)
     t.check(params=params)
-    grads, decayed = t.given(t.rng.normal(size=size) * size_of_gradient, FP32), t.rng.integers(0, 2, 601)
+    grads, decayed = (
+        t.given(t.rng.normal(size=size) * size_of_gradient, FP32),
+        t.rng.integers(0, 2, 601),
+    )
     settings = t.given([0.01, 0.3, 0.9, 0.95, 0.19, 0.0975, 1e-8, 1, 0.5], FP32)
     before = master.exact.copy()
     t.run("adamw", params, master, m, v, norm, grads, t.given(decayed, np.uint8), settings)

@@ -25,7 +25,9 @@ from .running import (
 )
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
+needs_mpi = pytest.mark.skipif(
+    not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec"
+)
 LINE = f"{TINY} -d 192 -v 4 -m 5 -r 1"  # six micro-batches; five of validation, which no number of ranks divides
 
 
@@ -77,7 +79,11 @@ def test_a_killed_rank_ends_the_others_and_the_run_goes_on():
 @needs_mpi
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
-    [("-l 1e30", 1, "is not finite"), ("-d 32", 2, "x 2 ranks): use"), ("-o text.txt", 2, "rank 0: error: cannot")],
+    [
+        ("-l 1e30", 1, "is not finite"),
+        ("-d 32", 2, "x 2 ranks): use"),
+        ("-o text.txt", 2, "rank 0: error: cannot"),
+    ],
 )
 def test_a_failure_stops_all_ranks_with_one_message(flags, status, message):
     assert launch(f"{LINE} -x 50 -o run {flags}", ranks(2), status).stderr.count(message) == 1
@@ -90,7 +96,8 @@ def test_ranks_that_mpi_does_not_join_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("variable", "cure"), [("OMPI_COMM_WORLD_SIZE", "[mpi]"), ("PMIX_RANK", "[mpi]"), ("WORLD_SIZE", "mpiexec -n 2")]
+    ("variable", "cure"),
+    [("OMPI_COMM_WORLD_SIZE", "[mpi]"), ("PMIX_RANK", "[mpi]"), ("WORLD_SIZE", "mpiexec -n 2")],
 )
 def test_one_process_needs_no_mpi_and_several_do(variable, cure, monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
@@ -104,7 +111,9 @@ def test_one_process_needs_no_mpi_and_several_do(variable, cure, monkeypatch):
 
 @needs_mpi
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "rtol"), [("fp32", 1e-4), ("bf16", 2**-8)])  # bf16's own rounding
+@pytest.mark.parametrize(
+    ("dtype", "rtol"), [("fp32", 1e-4), ("bf16", 2**-8)]
+)  # bf16's own rounding
 def test_two_ranks_on_one_gpu_match_one_process(dtype, rtol):
     line = f"{FOR_GPU} --dtype {dtype} -d 768 -x 8 -v 4"
     call(f"{line} -o single")

@@ -10,7 +10,16 @@ from kernels.device import BF16
 from kernels.library import residual_add, residual_add_backward
 
 from .harness import TOLERANCE, assert_close
-from .test_library import FLOATS, LARGE, SEEDED, assert_gradients, assert_refused, compare, normal, on_device
+from .test_library import (
+    FLOATS,
+    LARGE,
+    SEEDED,
+    assert_gradients,
+    assert_refused,
+    compare,
+    normal,
+    on_device,
+)
 
 MODES = [
     dict(mp_size=m, mlp_after_attn=after, preln=preln, add_bias=add_bias)
@@ -40,7 +49,9 @@ def test_the_formula_and_finite_differences(mode):
     assert residual_add(hidden, r, a, ba, bf, **mode) is hidden
     assert_close(hidden, expected, 1e-12)
     (dout,) = normal(h.shape, seed=1)
-    assert_gradients(lambda *x: residual_add(*x, **mode), arrays, [dout], residual_add_backward(dout, **mode))
+    assert_gradients(
+        lambda *x: residual_add(*x, **mode), arrays, [dout], residual_add_backward(dout, **mode)
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -50,7 +61,13 @@ def test_against_numpy(arena, dtype, shape):
 
 
 @SEEDED
-@given(st.integers(1, 300), st.integers(1, 70), st.sampled_from(FLOATS), st.sampled_from(MODES), st.integers(1, 7))
+@given(
+    st.integers(1, 300),
+    st.integers(1, 70),
+    st.sampled_from(FLOATS),
+    st.sampled_from(MODES),
+    st.integers(1, 7),
+)
 def test_any_shape(arena, rows, width, dtype, mode, mp_size):
     both_ways(arena, (rows, width), dtype, [mode | {"mp_size": mp_size}])
 
@@ -63,7 +80,9 @@ def test_deepspeeds_sizes(arena, dtype, shape):
 
 
 def test_it_rounds_once(arena):
-    h, *small = (np.full(8, value, BF16) for value in (256, 0.5, 0.5, 0.5, 0.5))  # each alone would be rounded away
+    h, *small = (
+        np.full(8, value, BF16) for value in (256, 0.5, 0.5, 0.5, 0.5)
+    )  # each alone would be rounded away
     assert (compare(arena, residual_add, h, *small)[0] == 258).all()
 
 
@@ -79,7 +98,10 @@ def test_an_input_that_the_mode_leaves_out_does_not_count(arena):
 @pytest.mark.parametrize("add", [False, True])
 def test_the_trainers_form(arena, dtype, add):
     h, r, _, _, bias = (arena.put(x) for x in inputs((300, 72), dtype))
-    expected, dbias = arena.get(h) + arena.get(r) + arena.get(bias), arena.put(np.full(72, 3 if add else np.nan), "f4")
+    expected, dbias = (
+        arena.get(h) + arena.get(r) + arena.get(bias),
+        arena.put(np.full(72, 3 if add else np.nan), "f4"),
+    )
     residual.forward(arena.device, h, r, final_bias=bias)
     residual.backward(arena.device, dfinal_bias=dbias, dout=r, add=add)
     assert_close(arena.get(h), expected, TOLERANCE[dtype])
@@ -89,6 +111,27 @@ def test_the_trainers_form(arena, dtype, add):
 def test_refusals(arena):
     arrays = inputs((3, 8), np.float32)
     for mp_size in 0, 1.5:
-        assert_refused(arena, ValueError, "mp_size must be a whole number", residual_add, *arrays, mp_size=mp_size)
-    assert_refused(arena, ValueError, "must not overlap", residual_add, *arrays, change=lambda x: [*x[:4], x[0][1]])
-    assert_refused(arena, TypeError, "final_bias must be float32", residual_add, *arrays[:4], arrays[4].astype("f2"))
+        assert_refused(
+            arena,
+            ValueError,
+            "mp_size must be a whole number",
+            residual_add,
+            *arrays,
+            mp_size=mp_size,
+        )
+    assert_refused(
+        arena,
+        ValueError,
+        "must not overlap",
+        residual_add,
+        *arrays,
+        change=lambda x: [*x[:4], x[0][1]],
+    )
+    assert_refused(
+        arena,
+        TypeError,
+        "final_bias must be float32",
+        residual_add,
+        *arrays[:4],
+        arrays[4].astype("f2"),
+    )

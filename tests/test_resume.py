@@ -68,7 +68,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole():
     line = f"{TINY} -n 4 -nk 1 -y 1 -v 4"
     call(f"{line} -x 4 -o run")
     shown = launch(
-        f"{line} -x 12 -o run", status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)
+        f"{line} -x 12 -o run",
+        status=1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2),
     )
     assert "cannot write run/step_000008" in shown.stderr and saved_steps("run") == [4]
     call(f"{line} -x 12 -o run")
@@ -116,14 +118,28 @@ def test_a_finished_run_is_left_as_it_is(flags):
     call(f"{TINY} -x 3 -y 1 -o run {flags}")
     before = Path("run/metrics.jsonl").read_text()
     call(f"{TINY} -x 3 -y 1 -o run {flags}")
-    assert Path("run/metrics.jsonl").read_text() == before and saved_steps("run") == ([] if flags else [3])
+    assert Path("run/metrics.jsonl").read_text() == before and saved_steps("run") == (
+        [] if flags else [3]
+    )
 
 
 @pytest.mark.parametrize(
     "flags",
-    ["-r 1", "--rope 0", "-l 0.5", "-t 8", "-d 64", "--seed 1", "--width 32", "-e d6", "-x 2", "--tokenizer gpt2",
-     "-i other.txt", "-j other.txt"],
-)  # fmt: skip
+    [
+        "-r 1",
+        "--rope 0",
+        "-l 0.5",
+        "-t 8",
+        "-d 64",
+        "--seed 1",
+        "--width 32",
+        "-e d6",
+        "-x 2",
+        "--tokenizer gpt2",
+        "-i other.txt",
+        "-j other.txt",
+    ],
+)
 def test_a_contradiction_is_refused_and_changes_nothing(flags):
     Path("other.txt").write_text("other words " * 50)
     call(f"{TINY} -x 3 -o run")
@@ -139,14 +155,19 @@ def test_a_folder_is_neither_overwritten_nor_shared():
     assert "-y 1" in refusal(f"{TINY} -o run")
     Path("llmc").mkdir()
     Path("llmc/main.log").write_text("s:0 tel:11.0\n")
-    assert "llmc" in refusal(f"{TINY} -y 1 -o llmc") and Path("llmc/main.log").read_text() == "s:0 tel:11.0\n"
+    assert (
+        "llmc" in refusal(f"{TINY} -y 1 -o llmc")
+        and Path("llmc/main.log").read_text() == "s:0 tel:11.0\n"
+    )
 
 
 def test_a_bad_token_deep_in_the_data_costs_no_work():
     ids = np.ones(5_000_000, "<u2")
     ids[65_536 + 100] = 60_000  # between the windows that are checked at the start
     write_shard("deep.bin", ids)
-    message = refusal("-i deep.bin --tokenizer bytes --layers 1 --width 8 -b 64 -t 64 --shuffle 0 --device cpu -o run")
+    message = refusal(
+        "-i deep.bin --tokenizer bytes --layers 1 --width 8 -b 64 -t 64 --shuffle 0 --device cpu -o run"
+    )
     assert "deep.bin: token 65,636 has id 60000" in message and saved_steps("run") == [16]
 
 

@@ -14,14 +14,20 @@ from .test_library import FLOATS, LARGE, SEEDED, assert_gradients, assert_refuse
 
 def both_ways(arena, shape, dtype, angles=None):
     if angles is None:
-        angles = np.random.default_rng(1).uniform(-131072, 131072, (shape[0], *shape[2:])).astype(np.float32)
+        angles = (
+            np.random.default_rng(1)
+            .uniform(-131072, 131072, (shape[0], *shape[2:]))
+            .astype(np.float32)
+        )
     tensors = normal(*[shape] * 4, dtype=dtype)
     compare(arena, rotary_embedding, angles, *tensors)
     compare(arena, rotary_embedding_backward, angles, *tensors[:2])
 
 
 def model_angles(start, count, size):
-    return np.outer(np.arange(start, start + count), 10000.0 ** (-2 * (np.arange(size) % (size // 2)) / size))
+    return np.outer(
+        np.arange(start, start + count), 10000.0 ** (-2 * (np.arange(size) % (size // 2)) / size)
+    )
 
 
 def test_the_models_form_is_a_case_of_the_general_one():
@@ -40,13 +46,18 @@ def test_finite_differences():
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 2, 19, 7), (2, 3, 33, 64), (2, 2, 4, 6), (2, 0, 3, 8)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 1), (3, 2, 19, 7), (2, 3, 33, 64), (2, 2, 4, 6), (2, 0, 3, 8)]
+)
 def test_against_numpy(arena, dtype, shape):
     both_ways(arena, shape, dtype)
 
 
 @SEEDED
-@given(st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 20), st.integers(1, 40)), st.sampled_from(FLOATS))
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 20), st.integers(1, 40)),
+    st.sampled_from(FLOATS),
+)
 def test_any_shape(arena, shape, dtype):
     both_ways(arena, shape, dtype)
 
@@ -71,4 +82,6 @@ def test_the_models_form(arena, dtype, heads, size, sign):
 
 def test_angles_in_16_bits_are_refused(arena):
     arrays = normal((1, 2, 4), (1, 3, 2, 4), (1, 3, 2, 4), dtype=np.float16)
-    assert_refused(arena, TypeError, "angles must be float32, not float16", rotary_embedding_backward, *arrays)
+    assert_refused(
+        arena, TypeError, "angles must be float32, not float16", rotary_embedding_backward, *arrays
+    )

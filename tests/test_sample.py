@@ -38,7 +38,13 @@ def test_tokens_come_as_often_as_they_should(options, expected):
 def test_no_mass_lands_on_a_weight_of_zero():
     weights = np.zeros(1000, np.float32)
     weights[[300, 600]] = 1
-    assert [first_past(weights, mass) for mass in (0, 0.99, 1, 2, 2.01)] == [300, 300, 600, 600, 600]
+    assert [first_past(weights, mass) for mass in (0, 0.99, 1, 2, 2.01)] == [
+        300,
+        300,
+        600,
+        600,
+        600,
+    ]
 
 
 def test_broken_logits_are_reported():
@@ -47,12 +53,16 @@ def test_broken_logits_are_reported():
 
 
 def test_half_a_character_is_never_printed(capsys):
-    stream_text("> ", [*"é🙂".encode(), 0xA9, *b"!", *"🙂".encode()[:2]], lambda token: bytes([token]))
+    stream_text(
+        "> ", [*"é🙂".encode(), 0xA9, *b"!", *"🙂".encode()[:2]], lambda token: bytes([token])
+    )
     assert capsys.readouterr().out == "> é🙂!\n"
 
 
 @pytest.mark.parametrize(
-    "line", [f"{TINY} --width 32", pytest.param(f"{FOR_GPU} -t 16", marks=pytest.mark.gpu)], ids=["cpu", "cuda"]
+    "line",
+    [f"{TINY} --width 32", pytest.param(f"{FOR_GPU} -t 16", marks=pytest.mark.gpu)],
+    ids=["cpu", "cuda"],
 )
 @pytest.mark.parametrize("flags", ["-r 0 --rope 0", "-r 1"])
 def test_a_model_recites_what_it_learnt_far_past_its_context(line, flags, tmp_path):
@@ -62,11 +72,19 @@ def test_a_model_recites_what_it_learnt_far_past_its_context(line, flags, tmp_pa
     shown = call(greedy, "abc")
     assert shown.stdout == "abcdefgé " * 6 + "abc\n" and "tokens/s" in shown.stderr
     shown = call(greedy, "abcdefgé " * 3)
-    assert shown.stdout == "abcdefgé " * 9 + "\n" and "only the last 16 of the prompt's 30" in shown.stderr
+    assert (
+        shown.stdout == "abcdefgé " * 9 + "\n"
+        and "only the last 16 of the prompt's 30" in shown.stderr
+    )
 
 
 def test_the_seed_decides_a_sample():
     call(f"{TINY} -x 5 -o run")
-    texts = [call(f"sample -e run --device cpu --top-p 0.9 --top-k 999 --seed {seed}").stdout for seed in (1, 1, 2)]
+    texts = [
+        call(f"sample -e run --device cpu --top-p 0.9 --top-k 999 --seed {seed}").stdout
+        for seed in (1, 1, 2)
+    ]
     assert texts[0] == texts[1] != texts[2]
-    assert call("sample -e run --device cpu -g 0 --prompt <|endoftext|>").stdout == "<|endoftext|>\n"
+    assert (
+        call("sample -e run --device cpu -g 0 --prompt <|endoftext|>").stdout == "<|endoftext|>\n"
+    )

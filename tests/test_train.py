@@ -53,8 +53,13 @@ def test_what_a_run_writes_and_shows():
     rates = [0.25, 0.5, 0.75, 1, *(1 - np.arange(8) / 8)]
     np.testing.assert_allclose([lr for _, lr in logged("run", "lr")], 1e-2 * np.array(rates))
     lines = Path("run/main.log").read_text().splitlines()
-    assert len(lines) == 16 and lines[0].startswith("s:0 tel:") and lines[-1].startswith("s:12 tel:")
-    assert all(re.fullmatch(r"s:\d+ (tel:\d\.\d{4}|trl:\d\.\d{4} lr:\d\.\d{6} norm:\d+\.\d\d)", line) for line in lines)
+    assert (
+        len(lines) == 16 and lines[0].startswith("s:0 tel:") and lines[-1].startswith("s:12 tel:")
+    )
+    assert all(
+        re.fullmatch(r"s:\d+ (tel:\d\.\d{4}|trl:\d\.\d{4} lr:\d\.\d{6} norm:\d+\.\d\d)", line)
+        for line in lines
+    )
     assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads(Path("run/settings.json").read_text())["flags"]["step_tokens"] == 32
     assert saved_steps("run") == [12]
@@ -69,7 +74,9 @@ def test_a_terminal_gets_a_bar():
         termios.tcsetwinsize(terminal, (24, 120))
     with started(f"{TINY} -x 4 -v 2 -o run", stderr=terminal) as process:
         finish(process)
-    assert re.search(r"\d/4 \[.*<.*loss \d\.\d+, [\d,]+ tokens/s", os.read(screen, 1 << 16).decode())
+    assert re.search(
+        r"\d/4 \[.*<.*loss \d\.\d+, [\d,]+ tokens/s", os.read(screen, 1 << 16).decode()
+    )
 
 
 @pytest.mark.parametrize("flags", ["-b 1", "-b 4", "-v 1", "-s 2 -g 3", "-n 2"])
@@ -80,7 +87,18 @@ def test_a_step_depends_only_on_the_seed_and_its_size(flags):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--seed 2", "--shuffle 0", "-r 1", "--temperature 0.01", "--rope 0", "-c 1", "-u 3", "-q 0", "-a 1"]
+    "flags",
+    [
+        "--seed 2",
+        "--shuffle 0",
+        "-r 1",
+        "--temperature 0.01",
+        "--rope 0",
+        "-c 1",
+        "-u 3",
+        "-q 0",
+        "-a 1",
+    ],
 )
 def test_a_flag_reaches_the_losses(flags):
     call(f"{TINY} -x 12 -o plain")
@@ -95,7 +113,15 @@ def test_one_batch_is_learnt_by_heart():
 
 @pytest.mark.parametrize(
     ("flags", "steps"),
-    [("-x 0", 0), ("-x 1", 1), ("-x 3 -u 3", 3), ("-x 3 -u 9", 3), ("-x 2 -v 0", 2), ("-x 2 -t 1 -s 1", 2), ("", 70)],
+    [
+        ("-x 0", 0),
+        ("-x 1", 1),
+        ("-x 3 -u 3", 3),
+        ("-x 3 -u 9", 3),
+        ("-x 2 -v 0", 2),
+        ("-x 2 -t 1 -s 1", 2),
+        ("", 70),
+    ],
 )
 def test_edges_run(flags, steps):
     call(f"{TINY} {flags} -o run")
@@ -155,8 +181,13 @@ def test_tensorboard_gets_the_losses():
     content, losses = path.read_bytes(), []
     while content:  # a length, its checksum, an event, its checksum
         length = int.from_bytes(content[:8], "little")
-        event, content = event_pb2.Event.FromString(content[12 : 12 + length]), content[16 + length :]
-        losses += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"]
+        event, content = (
+            event_pb2.Event.FromString(content[12 : 12 + length]),
+            content[16 + length :],
+        )
+        losses += [
+            (event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"
+        ]
     np.testing.assert_allclose(losses, logged("run"), rtol=1e-6)
 
 

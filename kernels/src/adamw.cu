@@ -1,15 +1,18 @@
-// Clipping and AdamW over all weights at once. The norm never visits the host: each block of the update adds up the
-// first kernel's few partial sums for itself, all in the same order.
-// Defines: floatX; CHUNK, the weights that share a decay flag.
+// Clipping and AdamW over all weights at once. The norm never visits the host: each block of the
+// update adds up the first kernel's few partial sums for itself, all in the same order. Defines:
+// floatX; CHUNK, the weights that share a decay flag.
 #include "common.cuh"
 
 constexpr int THREADS = 512;
-struct Settings { float lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale; };
+struct Settings {
+    float lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale;
+};
 
 INLINE i64 first_weight() { return (i64(blockIdx.x) * THREADS + threadIdx.x) * 4; }
 INLINE i64 stride() { return i64(gridDim.x) * THREADS * 4; }
 
-KERNEL(THREADS) gradient_norm(float* squares /* blocks */, const float* grads /* size */, i64 size, int blocks) {
+KERNEL(THREADS)
+gradient_norm(float* squares /* blocks */, const float* grads /* size */, i64 size, int blocks) {
     float sum = 0;
 #pragma unroll 4
     for (i64 first = first_weight(); first < size; first += stride()) {
@@ -20,9 +23,10 @@ KERNEL(THREADS) gradient_norm(float* squares /* blocks */, const float* grads /*
     if (threadIdx.x == 0) squares[blockIdx.x] = sum;
 }
 
-KERNEL(THREADS) adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, float* v /* size */,
-                      float* norm /* 1 */, const float* grads /* size */, const u8* decayed /* size/CHUNK */,
-                      const float* settings /* 9 */, const float* squares /* blocks */, i64 size, int blocks) {
+KERNEL(THREADS)
+adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, float* v /* size */,
+      float* norm /* 1 */, const float* grads /* size */, const u8* decayed /* size/CHUNK */,
+      const float* settings /* 9 */, const float* squares /* blocks */, i64 size, int blocks) {
     const Settings s = *reinterpret_cast<const Settings*>(settings);
     float sum = 0;
     for (int i = threadIdx.x; i < blocks; i += THREADS) sum += squares[i];
@@ -32,20 +36,24 @@ KERNEL(THREADS) adamw(floatX* params /* size */, float* master /* size */, float
     const float scale = s.scale * s.max_norm / fmaxf(length, s.max_norm);
     const float unbias1 = 1 / s.correction1, unbias2 = 1 / s.correction2;
     for (i64 first = first_weight(); first < size; first += stride()) {
-        auto weight = load<4>(master + first), mean = load<4>(m + first), square = load<4>(v + first);
+        auto weight = load<4>(master + first), mean = load<4>(m + first),
+             square = load<4>(v + first);
         const auto gradient = load<4>(grads + first);
         const float decay = decayed[first / CHUNK] * s.decay;
         UNROLL for (int i = 0; i < 4; i++) {
             const float g = gradient[i] * scale;
             mean[i] += (1 - s.beta1) * (g - mean[i]);
             square[i] += (1 - s.beta2) * (g * g - square[i]);
-            const float step = __fdividef(mean[i] * unbias1, sqrtf(square[i] * unbias2) + s.epsilon);
+            const float step =
+                __fdividef(mean[i] * unbias1, sqrtf(square[i] * unbias2) + s.epsilon);
             weight[i] -= s.lr * (step + decay * weight[i]);
         }
-        store(master + first, weight), store(m + first, mean), store(v + first, square), store(params + first, weight);
+        store(master + first, weight), store(m + first, mean), store(v + first, square),
+            store(params + first, weight);
     }
 }
 
 KERNEL(THREADS) round_weights(floatX* params /* size */, const float* master /* size */, i64 size) {
-    for (i64 first = first_weight(); first < size; first += stride()) store(params + first, load<4>(master + first));
+    for (i64 first = first_weight(); first < size; first += stride())
+        store(params + first, load<4>(master + first));
 }

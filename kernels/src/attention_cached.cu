@@ -1,18 +1,22 @@
-// Attention while sampling: a block for each new token and head. The time goes on waiting for the cache, so many warps
-// take a few keys each, and keep a softmax of their own until the end.
+// Attention while sampling: a block for each new token and head. The time goes on waiting for the
+// cache, so many warps take a few keys each, and keep a softmax of their own until the end.
 // Defines: floatX; D, the head size; RELU.
 #include "common.cuh"
 
 constexpr int EACH = ceil_div(D, 32), KEYS = EACH <= 4 ? 4 : 1, WARPS = EACH <= 4 ? 32 : 1;
 
-KERNEL(32 * WARPS) attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D */,
-                                    const floatX* qkv /* T, 3, H, D */, const int* start /* 1 */, int capacity, int T,
-                                    int H, float scale, float alpha) {
+KERNEL(32 * WARPS)
+attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D */,
+                 const floatX* qkv /* T, 3, H, D */, const int* start /* 1 */, int capacity, int T,
+                 int H, float scale, float alpha) {
     __shared__ float peaks[WARPS], totals[WARPS], sums[WARPS][D];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, old = *start, position = old + blockIdx.x;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, old = *start,
+              position = old + blockIdx.x;
     const i64 C = H * D;
     cache += blockIdx.y * D, qkv += blockIdx.y * D;
-    auto at = [&](const floatX* head, int i) { return lane + 32 * i < D ? float(head[lane + 32 * i]) : 0.f; };
+    auto at = [&](const floatX* head, int i) {
+        return lane + 32 * i < D ? float(head[lane + 32 * i]) : 0.f;
+    };
     float q[EACH], y[EACH] = {}, peak = -1e30f, total = 0;
     for (int i = 0; i < EACH; i++) q[i] = at(qkv + blockIdx.x * 3 * C, i) * scale;
     for (int first = warp * KEYS; first <= position; first += WARPS * KEYS) {

@@ -1,13 +1,17 @@
-// y = weights(q k') v for 64 queries at a time. Softmax keeps a running maximum and total for each query, and rescales
-// what it has summed when the maximum grows. ReLU needs none of that: its scale is one factor on the finished row.
+// y = weights(q k') v for 64 queries at a time. Softmax keeps a running maximum and total for each
+// query, and rescales what it has summed when the maximum grows. ReLU needs none of that: its scale
+// is one factor on the finished row.
 #include "attention.cuh"
 
-KERNEL(THREADS, 1) attention_forward(bf16* out /* B, T, H, D */, float* lse /* B, H, T */, TILES qkv /* B, T, 3*H*D */,
-                                     const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-                                     float scale, float alpha) {
+KERNEL(THREADS, 1)
+attention_forward(bf16* out /* B, T, H, D */, float* lse /* B, H, T */, TILES qkv /* B, T, 3*H*D */,
+                  const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
+                  float scale, float alpha) {
     auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step < 0) stage.fetch_own(qkv, job);
-        else stage.fetch(0, qkv, job, step, K, H), stage.fetch(1, qkv, job, step, V, H);
+        if (step < 0)
+            stage.fetch_own(qkv, job);
+        else
+            stage.fetch(0, qkv, job, step, K, H), stage.fetch(1, qkv, job, step, V, H);
     };
     for_each_job<1, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
         HeadOperand q;
@@ -23,12 +27,15 @@ KERNEL(THREADS, 1) attention_forward(bf16* out /* B, T, H, D */, float* lse /* B
             if (key_tile == tile) hide_future<false>(s);
             Operand weights;
             if constexpr (RELU) {
-                UNROLL for (int p = 0; p < 16; p++) weights[p] = pack_bf16_relu(s[2 * p], s[2 * p + 1]);
+                UNROLL for (int p = 0; p < 16; p++) weights[p] =
+                    pack_bf16_relu(s[2 * p], s[2 * p + 1]);
             } else {
                 float highest[2] = {s[0], s[2]}, shrink[2];
-                UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] = fmaxf(highest[side_of(i)], s[i]);
+                UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] =
+                    fmaxf(highest[side_of(i)], s[i]);
                 UNROLL for (int side = 0; side < 2; side++) {
-                    const float new_peak = fmaxf(peak[side], warp_reduce<4>(highest[side], Max()) * (scale * LOG2E));
+                    const float new_peak =
+                        fmaxf(peak[side], warp_reduce<4>(highest[side], Max()) * (scale * LOG2E));
                     shrink[side] = fast_exp2(peak[side] - new_peak);
                     peak[side] = new_peak, total[side] *= shrink[side];
                 }

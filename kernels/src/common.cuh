@@ -17,7 +17,9 @@ typedef unsigned long long u64;
 constexpr float LOG2E = 1.4426950408889634f;
 
 template <class T>
-constexpr T ceil_div(T count, int size) { return (count + size - 1) / size; }
+constexpr T ceil_div(T count, int size) {
+    return (count + size - 1) / size;
+}
 
 // Two bf16 in a word, the first in the low half.
 INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
@@ -37,7 +39,8 @@ struct half {
     INLINE operator float() const { return half_to_float(bits); }
 };
 
-// N neighbours, moved by as few instructions as can be. Their address must be a multiple of their size, or of 16.
+// N neighbours, moved by as few instructions as can be. Their address must be a multiple of their
+// size, or of 16.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];
@@ -50,13 +53,17 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     }
 };
 
-// As words: given 16-bit values, the compiler unpacks each load on the spot, and so waits for it before the next.
+// As words: given 16-bit values, the compiler unpacks each load on the spot, and so waits for it
+// before the next.
 template <>
 struct alignas(16) Pack<bf16, 8> {
     u32 pairs[4];
-    INLINE float operator[](int i) const { return i % 2 ? high_of(pairs[i / 2]) : low_of(pairs[i / 2]); }
+    INLINE float operator[](int i) const {
+        return i % 2 ? high_of(pairs[i / 2]) : low_of(pairs[i / 2]);
+    }
     INLINE void set(int i, bf16 value) {
-        pairs[i / 2] = i % 2 ? pairs[i / 2] & 0xffff | value.bits << 16 : pairs[i / 2] & ~0xffff | value.bits;
+        pairs[i / 2] =
+            i % 2 ? pairs[i / 2] & 0xffff | value.bits << 16 : pairs[i / 2] & ~0xffff | value.bits;
     }
     INLINE void round(const Pack<float, 8>& values) {
         UNROLL for (int i = 0; i < 4; i++) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
@@ -64,7 +71,9 @@ struct alignas(16) Pack<bf16, 8> {
 };
 
 template <int N, class T>
-INLINE Pack<T, N> load(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
+INLINE Pack<T, N> load(const T* from) {
+    return *reinterpret_cast<const Pack<T, N>*>(from);
+}
 
 // Rounds the values to T, and writes them to global memory.
 template <class T, class Wide, int N>
@@ -75,12 +84,16 @@ INLINE void store(T* to, const Pack<Wide, N>& values) {
         *reinterpret_cast<Pack<T, N>*>(to) = rounded;
     } else {  // in some loops the compiler would split a plain assignment into 4-byte stores
         const uint4* words = reinterpret_cast<const uint4*>(&rounded);
-        UNROLL for (int i = 0; i < sizeof(rounded) / 16; i++) __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
+        UNROLL for (int i = 0; i < sizeof(rounded) / 16; i++)
+            __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
     }
 }
 
 struct Sum {
-    template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+    template <class T>
+    INLINE T operator()(T a, T b) const {
+        return a + b;
+    }
 };
 struct Max {
     INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
@@ -89,7 +102,8 @@ struct Max {
 // Over each group of LANES neighbouring lanes, all of which get the result.
 template <int LANES = 32, class T, class Combine = Sum>
 INLINE T warp_reduce(T x, Combine combine = {}) {
-    UNROLL for (int step = LANES / 2; step; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+    UNROLL for (int step = LANES / 2; step; step /= 2) x =
+        combine(x, __shfl_xor_sync(~0u, x, step));
     return x;
 }
 

@@ -1,16 +1,19 @@
-// The loss of a row of logits and, in their place, its gradient. The second pass needs the first one's total, so the
-// row waits in shared memory, as far as it fits: device memory is read once and written once.
-// Defines: floatX.
+// The loss of a row of logits and, in their place, its gradient. The second pass needs the first
+// one's total, so the row waits in shared memory, as far as it fits: device memory is read once and
+// written once. Defines: floatX.
 #include "common.cuh"
 
 constexpr int THREADS = 512, VEC = 16 / sizeof(floatX), IN_FLIGHT = 4;
 typedef Pack<floatX, VEC> Logits;
 
-KERNEL(THREADS, 2) cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
-                                 const int* targets /* rows */, int rows, int vocab, int padded, int kept,
-                                 float scale) {
+KERNEL(THREADS, 2)
+cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
+              const int* targets /* rows */, int rows, int vocab, int padded, int kept,
+              float scale) {
     floatX* row = logits + i64(blockIdx.x) * padded;
-    auto waiting = [](int first) { return shared_pointer<floatX>(dynamic_shared() + first * sizeof(floatX)); };
+    auto waiting = [](int first) {
+        return shared_pointer<floatX>(dynamic_shared() + first * sizeof(floatX));
+    };
     auto without_padding = [&](Logits x, int first) {
         if (first + VEC > vocab) {
             UNROLL for (int i = 0; i < VEC; i++) if (first + i >= vocab) x.set(i, floatX(-INF));
@@ -19,7 +22,8 @@ KERNEL(THREADS, 2) cross_entropy(float* losses /* rows */, floatX* logits /* row
     };
     const int target = targets[blockIdx.x];
     const float target_logit = row[max(target, 0)];
-    float peak = -1e30f, total = 0;  // in units of log 2; finite, for threads that meet only padding
+    float peak = -1e30f,
+          total = 0;  // in units of log 2; finite, for threads that meet only padding
     for (int start = threadIdx.x * VEC; start < padded; start += IN_FLIGHT * THREADS * VEC) {
         Logits loaded[IN_FLIGHT];
         UNROLL for (int n = 0; n < IN_FLIGHT; n++) {
@@ -42,7 +46,8 @@ KERNEL(THREADS, 2) cross_entropy(float* losses /* rows */, floatX* logits /* row
     if (threadIdx.x == 0) losses[blockIdx.x] = target < 0 ? 0 : lse / LOG2E - target_logit;
     if (target < 0) scale = 0;
     for (int first = threadIdx.x * VEC; first < padded; first += THREADS * VEC) {
-        const Logits x = without_padding(first < kept ? load<VEC>(waiting(first)) : load<VEC>(row + first), first);
+        const Logits x = without_padding(
+            first < kept ? load<VEC>(waiting(first)) : load<VEC>(row + first), first);
         Pack<float, VEC> gradient;
         UNROLL for (int i = 0; i < VEC; i++) gradient[i] = scale * fast_exp2(x[i] * LOG2E - lse);
         if (u32(target - first) < VEC) {

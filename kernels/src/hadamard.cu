@@ -1,7 +1,8 @@
-// The normalised cross Hadamard layer: each pair (a, b) of E-wide vectors becomes z = [a, b, a * b, sum(a * b)], less
-// its running mean, times its running scale. The odd width 3E + 1 would misalign every access to z, so a block keeps z
-// for a tile of pairs in shared memory, and moves the tile as one flat, aligned stretch.
-// Defines: floatX; VEC, a number of neighbouring columns that divides E, the fields and the pairs of a tile.
+// The normalised cross Hadamard layer: each pair (a, b) of E-wide vectors becomes z = [a, b, a * b,
+// sum(a * b)], less its running mean, times its running scale. The odd width 3E + 1 would misalign
+// every access to z, so a block keeps z for a tile of pairs in shared memory, and moves the tile as
+// one flat, aligned stretch. Defines: floatX; VEC, a number of neighbouring columns that divides E,
+// the fields and the pairs of a tile.
 #include "common.cuh"
 
 constexpr int THREADS = 256, LANES = 8;  // LANES threads share a pair, so a tile has up to 32
@@ -9,22 +10,26 @@ constexpr int BATCH = 4;                 // packs that a thread loads before it 
 typedef Pack<floatX, VEC> Values;
 
 // From the summary's rows n, S and Q, the rows mean and scale.
-KERNEL(THREADS) hadamard_moments(floatX* moments /* 2, columns */, const floatX* summary /* 3, columns */,
-                                 int columns) {
+KERNEL(THREADS)
+hadamard_moments(floatX* moments /* 2, columns */, const floatX* summary /* 3, columns */,
+                 int columns) {
     const int c = blockIdx.x * THREADS + threadIdx.x;
     if (c >= columns) return;
-    moments[c] = summary[columns + c] / summary[c], moments[columns + c] = sqrt(summary[c] / summary[2 * columns + c]);
+    moments[c] = summary[columns + c] / summary[c],
+    moments[columns + c] = sqrt(summary[c] / summary[2 * columns + c]);
 }
 
 // z of `pairs` pairs that lie `stride` apart, in shared memory and ready for all to read.
 INLINE const floatX* cross(const floatX* x, i64 stride, int pairs, int E) {
     const int pair = threadIdx.x / LANES;
-    floatX *tile = shared_pointer<floatX>(dynamic_shared()), *z = tile + pair * (3 * E + 1), dot = 0;
+    floatX *tile = shared_pointer<floatX>(dynamic_shared()), *z = tile + pair * (3 * E + 1),
+           dot = 0;
 #pragma unroll 1
     for (int e = threadIdx.x % LANES * VEC; e < E && pair < pairs; e += LANES * VEC) {
         const Values a = load<VEC>(x + pair * stride + e), b = load<VEC>(x + pair * stride + E + e);
         UNROLL for (int i = 0; i < VEC; i++) {
-            z[e + i] = a[i], z[E + e + i] = b[i], z[2 * E + e + i] = a[i] * b[i], dot += a[i] * b[i];
+            z[e + i] = a[i], z[E + e + i] = b[i], z[2 * E + e + i] = a[i] * b[i],
+                  dot += a[i] * b[i];
         }
     }
     dot = warp_reduce<LANES>(dot);
@@ -33,12 +38,14 @@ INLINE const floatX* cross(const floatX* x, i64 stride, int pairs, int E) {
     return tile;
 }
 
-KERNEL(THREADS) hadamard_forward(floatX* out /* rows, fields * (3 * E + 1) */,
-                                 const floatX* x /* rows, fields * 2 * E */,
-                                 const floatX* moments /* 2, fields * (3 * E + 1) */, i64 rows, int fields, int E,
-                                 int tile) {
+KERNEL(THREADS)
+hadamard_forward(floatX* out /* rows, fields * (3 * E + 1) */,
+                 const floatX* x /* rows, fields * 2 * E */,
+                 const floatX* moments /* 2, fields * (3 * E + 1) */, i64 rows, int fields, int E,
+                 int tile) {
     const i64 first = i64(blockIdx.x) * tile;
-    const u32 pairs = min(rows * fields - first, i64(tile)), width = 3 * E + 1, columns = fields * width;
+    const u32 pairs = min(rows * fields - first, i64(tile)), width = 3 * E + 1,
+              columns = fields * width;
     const u32 first_column = first % fields * width;
     const floatX* z = cross(x + first * 2 * E, 2 * E, pairs, E);
 #pragma unroll 1
@@ -52,14 +59,17 @@ KERNEL(THREADS) hadamard_forward(floatX* out /* rows, fields * (3 * E + 1) */,
 }
 
 // With dout * scale = (ua, ub, up, udot): da = ua + (up + udot) b, and db = ub + (up + udot) a.
-KERNEL(THREADS, 4) hadamard_backward(floatX* dx /* rows, fields * 2 * E */,
-                                     const floatX* dout /* rows, fields * (3 * E + 1) */,
-                                     const floatX* x /* rows, fields * 2 * E */,
-                                     const floatX* moments /* 2, fields * (3 * E + 1) */, i64 rows, int fields, int E,
-                                     int tile) {
+KERNEL(THREADS, 4)
+hadamard_backward(floatX* dx /* rows, fields * 2 * E */,
+                  const floatX* dout /* rows, fields * (3 * E + 1) */,
+                  const floatX* x /* rows, fields * 2 * E */,
+                  const floatX* moments /* 2, fields * (3 * E + 1) */, i64 rows, int fields, int E,
+                  int tile) {
     const i64 first = i64(blockIdx.x) * tile;
-    const u32 pairs = min(rows * fields - first, i64(tile)), width = 3 * E + 1, columns = fields * width;
-    const u32 first_column = first % fields * width, last = pairs * width - VEC, pair = threadIdx.x / LANES;
+    const u32 pairs = min(rows * fields - first, i64(tile)), width = 3 * E + 1,
+              columns = fields * width;
+    const u32 first_column = first % fields * width, last = pairs * width - VEC,
+              pair = threadIdx.x / LANES;
     floatX* u = shared_pointer<floatX>(dynamic_shared());
     for (u32 start = threadIdx.x * VEC; start <= last; start += BATCH * THREADS * VEC) {
         Values d[BATCH];
@@ -81,18 +91,22 @@ KERNEL(THREADS, 4) hadamard_backward(floatX* dx /* rows, fields * 2 * E */,
         Values da, db;
         UNROLL for (int i = 0; i < VEC; i++) {
             const floatX through_product = u[2 * E + e + i] + u[3 * E];
-            da[i] = u[e + i] + through_product * b[i], db[i] = u[E + e + i] + through_product * a[i];
+            da[i] = u[e + i] + through_product * b[i],
+            db[i] = u[E + e + i] + through_product * a[i];
         }
         store(dx + e, da), store(dx + E + e, db);
     }
 }
 
-// The sums of z and of (z - mean)^2 over a slab of the rows, for one field. They are fp64, and their order is fixed.
-KERNEL(THREADS) hadamard_sums(double* sums /* slabs, 2, fields * (3 * E + 1) */,
-                              const floatX* x /* rows, fields * 2 * E */,
-                              const floatX* moments /* 2, fields * (3 * E + 1) */, i64 rows, int fields, int E,
-                              int tile, int slabs) {
-    const int field = blockIdx.x % fields, slab = blockIdx.x / fields, width = 3 * E + 1, columns = fields * width;
+// The sums of z and of (z - mean)^2 over a slab of the rows, for one field. They are fp64, and
+// their order is fixed.
+KERNEL(THREADS)
+hadamard_sums(double* sums /* slabs, 2, fields * (3 * E + 1) */,
+              const floatX* x /* rows, fields * 2 * E */,
+              const floatX* moments /* 2, fields * (3 * E + 1) */, i64 rows, int fields, int E,
+              int tile, int slabs) {
+    const int field = blockIdx.x % fields, slab = blockIdx.x / fields, width = 3 * E + 1,
+              columns = fields * width;
     sums += i64(slab) * 2 * columns + field * width;
     for (int c = threadIdx.x; c < width; c += THREADS) sums[c] = sums[columns + c] = 0;
     for (i64 row = slab * tile; row < rows; row += slabs * tile) {
@@ -111,8 +125,9 @@ KERNEL(THREADS) hadamard_sums(double* sums /* slabs, 2, fields * (3 * E + 1) */,
     }
 }
 
-KERNEL(THREADS) hadamard_update(floatX* summary /* 3, columns */, const double* sums /* slabs, 2, columns */, i64 rows,
-                                int columns, int slabs, double decay, double epsilon) {
+KERNEL(THREADS)
+hadamard_update(floatX* summary /* 3, columns */, const double* sums /* slabs, 2, columns */,
+                i64 rows, int columns, int slabs, double decay, double epsilon) {
     const int c = blockIdx.x * THREADS + threadIdx.x;
     if (c >= columns) return;
     double sum = 0, squares = 0;
@@ -120,5 +135,6 @@ KERNEL(THREADS) hadamard_update(floatX* summary /* 3, columns */, const double* 
         sum += sums[2 * slab * columns + c], squares += sums[(2 * slab + 1) * columns + c];
     }
     const double steps[] = {1, sum / rows, squares / rows + epsilon};
-    UNROLL for (int i = 0; i < 3; i++) summary[i * columns + c] = decay * summary[i * columns + c] + steps[i];
+    UNROLL for (int i = 0; i < 3; i++) summary[i * columns + c] =
+        decay * summary[i * columns + c] + steps[i];
 }

@@ -1,6 +1,6 @@
-// LayerNorm, fused with the residual add before it and with that add's bias. A thread keeps the same eight columns for
-// all rows, so the backward sums three gradients in registers while it reads each tensor once. The last
-// rows go first: the product before has just left them in the L2 cache.
+// LayerNorm, fused with the residual add before it and with that add's bias. A thread keeps the
+// same eight columns for all rows, so the backward sums three gradients in registers while it reads
+// each tensor once. The last rows go first: the product before has just left them in the L2 cache.
 // Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight.
 #include "common.cuh"
 
@@ -28,9 +28,10 @@ INLINE void store_row(T* x, const Values& values, i64 row, i64 rows) {
     UNROLL for (int i = 0; i < 8; i++) if (C % 8 && is_column(i)) x[i] = T(values[i]);
 }
 
-KERNEL(THREADS) layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX* x /* rows, C */,
-                                  const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
-                                  const floatX* gain /* C */, const floatX* bias /* C */, i64 rows) {
+KERNEL(THREADS)
+layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX* x /* rows, C */,
+                  const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
+                  const floatX* gain /* C */, const floatX* bias /* C */, i64 rows) {
     const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
     Stored branches[ROWS], skips[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -40,9 +41,11 @@ KERNEL(THREADS) layernorm_forward(floatX* out /* rows, C */, float* stats /* row
     Values values[ROWS];
     float sum[ROWS] = {}, squares[ROWS] = {};
     UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int i = 0; i < 8; i++) values[r][i] = branches[r][i] + (skips[r][i] + x_biases[i]);
+        UNROLL for (int i = 0; i < 8; i++) values[r][i] =
+            branches[r][i] + (skips[r][i] + x_biases[i]);
         if (skip) store_row(x, values[r], first + r, rows);
-        branches[r].round(values[r]);  // the statistics must be those of the x that the backward will read
+        branches[r].round(
+            values[r]);  // the statistics must be those of the x that the backward will read
         UNROLL for (int i = 0; i < 8; i++) sum[r] += values[r][i] = branches[r][i];
     }
     block_reduce<THREADS>(sum);
@@ -55,17 +58,20 @@ KERNEL(THREADS) layernorm_forward(floatX* out /* rows, C */, float* stats /* row
     block_reduce<THREADS>(squares);
     UNROLL for (int r = 0; r < ROWS; r++) {
         const Pack<float, 2> stat = {sum[r] * (1.f / C), rsqrtf(squares[r] * (1.f / C) + EPSILON)};
-        UNROLL for (int i = 0; i < 8; i++) values[r][i] = values[r][i] * stat[1] * gains[i] + biases[i];
+        UNROLL for (int i = 0; i < 8; i++) values[r][i] =
+            values[r][i] * stat[1] * gains[i] + biases[i];
         store_row(out, values[r], first + r, rows);
         if (threadIdx.x == 0 && first + r < rows) store(stats + 2 * (first + r), stat);
     }
 }
 
-// `sums` gets each block's share of the gradients of gain, bias and x_bias. dskip may be dx, or null.
-KERNEL(THREADS) layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, blocks, C */,
-                                   const floatX* dout /* rows, C */, const floatX* dskip /* rows, C */,
-                                   const floatX* x /* rows, C */, const float* stats /* rows, 2 */,
-                                   const floatX* gain /* C */, i64 rows, int blocks) {
+// `sums` gets each block's share of the gradients of gain, bias and x_bias. dskip may be dx, or
+// null.
+KERNEL(THREADS)
+layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, blocks, C */,
+                   const floatX* dout /* rows, C */, const floatX* dskip /* rows, C */,
+                   const floatX* x /* rows, C */, const float* stats /* rows, 2 */,
+                   const floatX* gain /* C */, i64 rows, int blocks) {
     const Stored gains = load_row(gain);
     Values dgain = {}, dbias = {}, dx_bias = {};
     for (i64 first = ((rows - 1) / ROWS - blockIdx.x) * ROWS; first >= 0; first -= blocks * ROWS) {
@@ -90,8 +96,10 @@ KERNEL(THREADS) layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, b
         UNROLL for (int r = 0; r < ROWS; r++) {
             Values values;
             UNROLL for (int i = 0; i < 8; i++) {
-                const float shared_part = (moments[2 * r] + normed(r, i) * moments[2 * r + 1]) * (1.f / C);
-                dx_bias[i] += values[i] = (douts[r][i] * gains[i] - shared_part) * stat[r][1] + dskips[r][i];
+                const float shared_part =
+                    (moments[2 * r] + normed(r, i) * moments[2 * r + 1]) * (1.f / C);
+                dx_bias[i] += values[i] =
+                    (douts[r][i] * gains[i] - shared_part) * stat[r][1] + dskips[r][i];
             }
             store_row(dx, values, first + r, rows);
         }

@@ -1,13 +1,15 @@
-// Rotary positions: y = x cos + x_rot sin. The model's form works in place from a table. The general form is given
-// angles, and a thread takes its few through all the heads, so that a sine costs little beside the bytes moved.
-// Defines: floatX; VEC, a number of neighbouring columns that divides the size (for the model's form, its half).
+// Rotary positions: y = x cos + x_rot sin. The model's form works in place from a table. The
+// general form is given angles, and a thread takes its few through all the heads, so that a sine
+// costs little beside the bytes moved. Defines: floatX; VEC, a number of neighbouring columns that
+// divides the size (for the model's form, its half).
 #include "common.cuh"
 
 constexpr int THREADS = 128;
 typedef Pack<float, VEC> Floats;
 typedef Pack<floatX, VEC> Values;
 
-INLINE void store_turned(floatX* to, const Values& x, const Floats& cos, const Values& x_rot, const Floats& sin) {
+INLINE void store_turned(floatX* to, const Values& x, const Floats& cos, const Values& x_rot,
+                         const Floats& sin) {
     Floats y;
     UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * cos[i] + x_rot[i] * sin[i];
     store(to, y);
@@ -19,9 +21,11 @@ INLINE void store_product(floatX* to, const Values& x, const Floats& factor) {
     store(to, y);
 }
 
-// A block takes a token. With x = (x1, x2) the halves of a head, x_rot is (-x2, x1); `sign` -1 turns back.
-KERNEL(THREADS) rotary_qkv(floatX* qkv /* batch, seq, 3, heads, size */, const float* table /* seq, size / 2, 2 */,
-                           int batch, int seq, int heads, int size, float sign) {
+// A block takes a token. With x = (x1, x2) the halves of a head, x_rot is (-x2, x1); `sign` -1
+// turns back.
+KERNEL(THREADS)
+rotary_qkv(floatX* qkv /* batch, seq, 3, heads, size */, const float* table /* seq, size / 2, 2 */,
+           int batch, int seq, int heads, int size, float sign) {
     const u32 packs = size / 2 / VEC;
     for (u32 item = threadIdx.x; item < 2 * heads * packs; item += THREADS) {
         const int d = item % packs * VEC;
@@ -37,7 +41,8 @@ KERNEL(THREADS) rotary_qkv(floatX* qkv /* batch, seq, 3, heads, size */, const f
     }
 }
 
-// Calls work(offset, cos, sin) for this thread's pack in each head. `plane` is the number of values in one head.
+// Calls work(offset, cos, sin) for this thread's pack in each head. `plane` is the number of values
+// in one head.
 template <class Work>
 INLINE void for_each_head(const float* angles, i64 batch, int heads, i64 plane, Work work) {
     const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC;
@@ -54,22 +59,26 @@ INLINE void for_each_head(const float* angles, i64 batch, int heads, i64 plane, 
     for (int head = 0; head < heads; head++, at += plane) work(at, cos, sin);
 }
 
-KERNEL(THREADS, 8) rotary_forward(floatX* out_q /* batch, heads, plane */, floatX* out_k /* batch, heads, plane */,
-                                  const float* angles /* batch, plane */, const floatX* q /* batch, heads, plane */,
-                                  const floatX* q_rot /* batch, heads, plane */,
-                                  const floatX* k /* batch, heads, plane */,
-                                  const floatX* k_rot /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
+KERNEL(THREADS, 8)
+rotary_forward(floatX* out_q /* batch, heads, plane */, floatX* out_k /* batch, heads, plane */,
+               const float* angles /* batch, plane */, const floatX* q /* batch, heads, plane */,
+               const floatX* q_rot /* batch, heads, plane */,
+               const floatX* k /* batch, heads, plane */,
+               const floatX* k_rot /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
     for_each_head(angles, batch, heads, plane, [&](i64 at, const Floats& cos, const Floats& sin) {
-        const Values x[] = {load<VEC>(q + at), load<VEC>(q_rot + at), load<VEC>(k + at), load<VEC>(k_rot + at)};
+        const Values x[] = {load<VEC>(q + at), load<VEC>(q_rot + at), load<VEC>(k + at),
+                            load<VEC>(k_rot + at)};
         store_turned(out_q + at, x[0], cos, x[1], sin);
         store_turned(out_k + at, x[2], cos, x[3], sin);
     });
 }
 
-KERNEL(THREADS) rotary_backward(floatX* dq /* batch, heads, plane */, floatX* dq_rot /* batch, heads, plane */,
-                                floatX* dk /* batch, heads, plane */, floatX* dk_rot /* batch, heads, plane */,
-                                const float* angles /* batch, plane */, const floatX* dout_q /* batch, heads, plane */,
-                                const floatX* dout_k /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
+KERNEL(THREADS)
+rotary_backward(floatX* dq /* batch, heads, plane */, floatX* dq_rot /* batch, heads, plane */,
+                floatX* dk /* batch, heads, plane */, floatX* dk_rot /* batch, heads, plane */,
+                const float* angles /* batch, plane */,
+                const floatX* dout_q /* batch, heads, plane */,
+                const floatX* dout_k /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
     for_each_head(angles, batch, heads, plane, [&](i64 at, const Floats& cos, const Floats& sin) {
         const Values of_q = load<VEC>(dout_q + at), of_k = load<VEC>(dout_k + at);
         store_product(dq + at, of_q, cos), store_product(dq_rot + at, of_q, sin);

@@ -1,4 +1,5 @@
-// Causal softmax on whole matrices of scores, in place, for the plain attention: a warp for each row.
+// Causal softmax on whole matrices of scores, in place, for the plain attention: a warp for each
+// row.
 #include "common.cuh"
 
 KERNEL(128) softmax_forward(float* scores /* rows, T */, i64 rows, int T, float scale) {
@@ -14,8 +15,9 @@ KERNEL(128) softmax_forward(float* scores /* rows, T */, i64 rows, int T, float 
 }
 
 // The weights' gradient becomes the scores'.
-KERNEL(128) softmax_backward(float* gradient /* rows, T */, const float* weights /* rows, T */, i64 rows, int T,
-                             float scale) {
+KERNEL(128)
+softmax_backward(float* gradient /* rows, T */, const float* weights /* rows, T */, i64 rows, int T,
+                 float scale) {
     const i64 row = blockIdx.x * 4ll + threadIdx.x / 32;
     if (row >= rows) return;
     const int lane = threadIdx.x % 32, i = row % T;

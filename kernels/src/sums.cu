@@ -4,10 +4,12 @@
 
 constexpr int ACROSS = 8, DOWN = 64;  // a block's threads
 
-// Block (x, y, z) sums its columns over slab y of the rows of matrix z, into row y of output z, which may be null.
-KERNEL(ACROSS * DOWN) column_sums(float* out0 /* slabs, width */, float* out1 /* slabs, width */,
-                                  float* out2 /* slabs, width */, const floatX* x /* matrices, rows, width */,
-                                  int matrices, i64 rows, i64 width, int slabs, bool add) {
+// Block (x, y, z) sums its columns over slab y of the rows of matrix z, into row y of output z,
+// which may be null.
+KERNEL(ACROSS* DOWN)
+column_sums(float* out0 /* slabs, width */, float* out1 /* slabs, width */,
+            float* out2 /* slabs, width */, const floatX* x /* matrices, rows, width */,
+            int matrices, i64 rows, i64 width, int slabs, bool add) {
     __shared__ float partial[DOWN][ACROSS * VEC];
     float* out = blockIdx.z == 0 ? out0 : blockIdx.z == 1 ? out1 : out2;
     if (!out) return;

@@ -14,7 +14,9 @@ class Work:
     run: Callable  # launches the kernels, and is captured in a CUDA graph
     traffic: int  # bytes: each needed input once, each output once
     flops: float = 0
-    peer: Callable | None = None  # given `torch` and a function that views an array as a tensor, PyTorch's `run`
+    peer: Callable | None = (
+        None  # given `torch` and a function that views an array as a tensor, PyTorch's `run`
+    )
 
 
 def case(name, /, **keywords):

@@ -31,7 +31,12 @@ def seconds(run, samples=9):
         run()
         events.append(cupy.cuda.get_current_stream().record(cupy.cuda.Event()))
     events[-1].synchronize()
-    return statistics.median(cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(events[2:])) / 1e3
+    return (
+        statistics.median(
+            cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(events[2:])
+        )
+        / 1e3
+    )
 
 
 def in_turn(runs):
@@ -83,20 +88,30 @@ def report(bench, names, with_peer):
         if not (works := attempt(name, buffer_sets, bench, name, fallback=None)):
             continue
         work, time = works[0], attempt(name, own_seconds, bench.device, works)
-        peer = f"{1e3 * attempt(f'PyTorch on {name}', peer_seconds, works):.3f}" if with_peer and work.peer else "-"
+        peer = (
+            f"{1e3 * attempt(f'PyTorch on {name}', peer_seconds, works):.3f}"
+            if with_peer and work.peer
+            else "-"
+        )
         amount, ceiling, scale, unit = work.traffic, copy, 1e9, "GB/s"
         if work.flops / gemm > work.traffic / copy:
             amount, ceiling, scale, unit = work.flops, gemm, 1e12, "TFLOP/s"
         rate = amount / time
-        figures = f"{1e3 * time:8.4f} {rate / scale:5.0f} {unit:7} {rate / ceiling:10.0%} {peer:>10}"
+        figures = (
+            f"{1e3 * time:8.4f} {rate / scale:5.0f} {unit:7} {rate / ceiling:10.0%} {peer:>10}"
+        )
         print(f"{name:{width}} {figures}", flush=True)
     return len(failures)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
-    parser.add_argument("words", nargs="*", metavar="NAME", help="only the cases with one of these in their name")
-    parser.add_argument("--tokens", metavar="FILE", type=Path, help="an llm.c shard of GPT-2 tokens")
+    parser.add_argument(
+        "words", nargs="*", metavar="NAME", help="only the cases with one of these in their name"
+    )
+    parser.add_argument(
+        "--tokens", metavar="FILE", type=Path, help="an llm.c shard of GPT-2 tokens"
+    )
     options = parser.parse_args()
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.name != "__main__":
@@ -113,11 +128,15 @@ def main():
         rng, odds = np.random.default_rng(0), 1 / np.arange(1, VOCAB + 1)
         text = rng.choice(rng.permutation(VOCAB), 32768, p=odds / odds.sum())
     if not gpu_count():
-        parser.exit(2, "The benchmark needs an NVIDIA GPU, and none was found (does nvidia-smi list one?)\n")
+        parser.exit(
+            2, "The benchmark needs an NVIDIA GPU, and none was found (does nvidia-smi list one?)\n"
+        )
     from kernels.gpu import Gpu
 
     bench = Bench(Gpu(), text)
-    print(f"{bench.device.name}; tokens: {options.tokens or 'Zipf-distributed, as no --tokens FILE was given'}")
+    print(
+        f"{bench.device.name}; tokens: {options.tokens or 'Zipf-distributed, as no --tokens FILE was given'}"
+    )
     names = [name for name in CASES if any(word in name for word in options.words or [""])]
     return int(report(bench, names, with_peer=bool(importlib.util.find_spec("torch"))) > 0)
 

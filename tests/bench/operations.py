@@ -12,20 +12,36 @@ from . import Work, case
 @case("relu forward fp32 [96,1024,1024]", backward=False)
 def causal_relu(bench, backward, heads=96, seq=1024):
     out, *inputs = (bench.random((heads, seq, seq), np.float32) for _ in range(2 + backward))
-    launch, triangle = relu.backward if backward else relu.forward, heads * seq * (seq + 1) // 2 * out.itemsize
+    launch, triangle = (
+        relu.backward if backward else relu.forward,
+        heads * seq * (seq + 1) // 2 * out.itemsize,
+    )
 
     def peer(torch, tensor):
         x, scores = tensor(inputs[0]), tensor(inputs[-1])
-        factor = torch.ones_like(x[0]).tril() / 4 / torch.arange(1, seq + 1, device=x.device).sqrt()[:, None]
-        return lambda: (torch.ops.aten.threshold_backward(x, scores, 0) if backward else x.relu()).mul_(factor)
+        factor = (
+            torch.ones_like(x[0]).tril()
+            / 4
+            / torch.arange(1, seq + 1, device=x.device).sqrt()[:, None]
+        )
+        return lambda: (
+            torch.ops.aten.threshold_backward(x, scores, 0) if backward else x.relu()
+        ).mul_(factor)
 
-    return Work(lambda: launch(bench.device, out, *inputs, 0.25, 0.5), out.nbytes + len(inputs) * triangle, peer=peer)
+    return Work(
+        lambda: launch(bench.device, out, *inputs, 0.25, 0.5),
+        out.nbytes + len(inputs) * triangle,
+        peer=peer,
+    )
 
 
 @case("rotary backward bf16 [32,12,1024,64]", backward=True)
 @case("rotary forward bf16 [32,12,1024,64]", backward=False)
 def general_rotary(bench, backward, shape=(32, 12, 1024, 64)):
-    angles, arrays = bench.random((shape[0], *shape[2:]), np.float32), [bench.random(shape, BF16) for _ in range(6)]
+    angles, arrays = (
+        bench.random((shape[0], *shape[2:]), np.float32),
+        [bench.random(shape, BF16) for _ in range(6)],
+    )
     launch, count = (rotary.backward, 4) if backward else (rotary.forward, 2)
     outs, inputs = arrays[:count], arrays[count:]
 
@@ -40,14 +56,23 @@ def general_rotary(bench, backward, shape=(32, 12, 1024, 64)):
 
         return run
 
-    return Work(lambda: launch(bench.device, outs, angles, inputs), angles.nbytes + 6 * arrays[0].nbytes, peer=peer)
+    return Work(
+        lambda: launch(bench.device, outs, angles, inputs),
+        angles.nbytes + 6 * arrays[0].nbytes,
+        peer=peer,
+    )
 
 
 @case("rotary in place on qkv, bf16 [32,1024,3,12,64]")
 def model_rotary(bench, shape=(32, 1024, 3, 12, 64)):
-    qkv, angles = bench.random(shape, BF16), np.random.default_rng(0).uniform(0, 7, (shape[1], shape[4] // 2))
+    qkv, angles = (
+        bench.random(shape, BF16),
+        np.random.default_rng(0).uniform(0, 7, (shape[1], shape[4] // 2)),
+    )
     table = bench.put(np.stack([np.cos(angles), np.sin(angles)], -1), np.float32)
-    return Work(lambda: rotary.rotate_qkv(bench.device, qkv, table, 1), qkv.nbytes * 4 // 3 + table.nbytes)
+    return Work(
+        lambda: rotary.rotate_qkv(bench.device, qkv, table, 1), qkv.nbytes * 4 // 3 + table.nbytes
+    )
 
 
 @case("residual forward bf16 [32,1024,4096]")
@@ -58,19 +83,27 @@ def residual_forward(bench, shape=(32, 1024, 4096)):
         h, r, a, ba, bf = map(tensor, arrays)
         return lambda: h.add_((r + a).add_(ba + bf), alpha=0.5)
 
-    return Work(lambda: residual.forward(bench.device, *arrays, mp_size=2), 4 * arrays[0].nbytes, peer=peer)
+    return Work(
+        lambda: residual.forward(bench.device, *arrays, mp_size=2), 4 * arrays[0].nbytes, peer=peer
+    )
 
 
 @case("residual backward bf16 [32,1024,4096]")
 def residual_backward(bench, shape=(32, 1024, 4096)):
     dout = bench.random(shape, BF16)
-    outs = [bench.device.empty(*kind) for kind in [(shape, BF16)] * 3 + [(shape[-1:], np.float32)] * 2]
+    outs = [
+        bench.device.empty(*kind) for kind in [(shape, BF16)] * 3 + [(shape[-1:], np.float32)] * 2
+    ]
 
     def peer(torch, tensor):
         d = tensor(dout)
         return lambda: (d.clone(), d / 2, d / 2, d.sum((0, 1), dtype=torch.float32) / 2)
 
-    return Work(lambda: residual.backward(bench.device, *outs, dout=dout, mp_size=2), 4 * dout.nbytes, peer=peer)
+    return Work(
+        lambda: residual.backward(bench.device, *outs, dout=dout, mp_size=2),
+        4 * dout.nbytes,
+        peer=peer,
+    )
 
 
 @case("embedding backward bf16 into fp32, 4,096 tokens", count=4096, dtype=np.float32)
@@ -82,7 +115,9 @@ def embedding_backward(bench, count=32768, dtype=BF16, equal=False, vocab=50304,
     dtable, dout = bench.random((vocab, width), dtype), bench.random((count, width), BF16)
     indices, touched = bench.put(tokens, np.int32), len(np.unique(tokens)) * width * dtable.itemsize
 
-    def peer(torch, tensor):  # makes a new gradient, and is not charged for adding it to the old one
+    def peer(
+        torch, tensor
+    ):  # makes a new gradient, and is not charged for adding it to the old one
         d, where = tensor(dout), tensor(indices).long()
         return lambda: torch.ops.aten.embedding_dense_backward(d, where, vocab, -1, False)
 
@@ -95,26 +130,40 @@ def embedding_backward(bench, count=32768, dtype=BF16, equal=False, vocab=50304,
 @case("hadamard forward fp32 N=65,536 F=16 E=32", step="forward")
 def cross_hadamard(bench, step, rows=65536, fields=16, size=32):
     device, columns = bench.device, fields * (3 * size + 1)
-    x, dx, y = (bench.random((rows, width), np.float32) for width in [2 * fields * size] * 2 + [columns])
+    x, dx, y = (
+        bench.random((rows, width), np.float32) for width in [2 * fields * size] * 2 + [columns]
+    )
     summary = bench.put(np.random.default_rng(0).uniform(1, 2, (3, columns)), np.float32)
     launch, traffic = {
         "forward": (lambda: hadamard.forward(device, y, x, summary, fields), x.nbytes + y.nbytes),
-        "backward": (lambda: hadamard.backward(device, dx, y, x, summary, fields), 2 * x.nbytes + y.nbytes),
+        "backward": (
+            lambda: hadamard.backward(device, dx, y, x, summary, fields),
+            2 * x.nbytes + y.nbytes,
+        ),
         "update": (lambda: hadamard.update(device, summary, x, fields, 0.9999999, 1e-4), x.nbytes),
     }[step]
 
     def peer(torch, tensor):
-        (a, b), dout = tensor(x).view(rows, fields, 2, size).unbind(2), tensor(y).view(rows, fields, -1)
+        (a, b), dout = (
+            tensor(x).view(rows, fields, 2, size).unbind(2),
+            tensor(y).view(rows, fields, -1),
+        )
         n, total, squares = tensor(summary).view(3, fields, -1)
 
         def run():
             if step == "backward":
                 ua, ub, up, udot = (dout * (n / squares).sqrt()).split(size, -1)
                 through_product = up + udot
-                return torch.cat([ua.addcmul(through_product, b), ub.addcmul(through_product, a)], -1)
+                return torch.cat(
+                    [ua.addcmul(through_product, b), ub.addcmul(through_product, a)], -1
+                )
             product = a * b
             z = torch.cat([a, b, product, product.sum(-1, keepdim=True)], -1).sub_(total / n)
-            return z.mul_((n / squares).sqrt()) if step == "forward" else (z.mean(0), z.square_().mean(0))
+            return (
+                z.mul_((n / squares).sqrt())
+                if step == "forward"
+                else (z.mean(0), z.square_().mean(0))
+            )
 
         return run
 

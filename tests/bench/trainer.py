@@ -14,7 +14,11 @@ N, C, H, D, VOCAB, PADDED = 32768, 768, 12, 64, 50257, 50304
 
 def tools(bench):
     """The back end, and makers of random bf16 and fp32 arrays."""
-    return CudaBackend(bench.device, BF16), lambda *s: bench.random(s, BF16), lambda *s: bench.random(s, np.float32)
+    return (
+        CudaBackend(bench.device, BF16),
+        lambda *s: bench.random(s, BF16),
+        lambda *s: bench.random(s, np.float32),
+    )
 
 
 def gradient_of(torch, function, *inputs):
@@ -40,7 +44,9 @@ def attention(bench, name, T, backward):
 
     product = N * T * C  # of a triangle; the backward needs five, whatever it recomputes
     if not backward:
-        return Work(lambda: ops.attention_forward(out, lse, qkv, kind), 4 * out.nbytes, 2 * product, peer)
+        return Work(
+            lambda: ops.attention_forward(out, lse, qkv, kind), 4 * out.nbytes, 2 * product, peer
+        )
     arguments = *gradients, out, lse, qkv, None, kind, False
     return Work(lambda: ops.attention_backward(*arguments), 8 * out.nbytes, 5 * product, peer)
 
@@ -48,21 +54,38 @@ def attention(bench, name, T, backward):
 for T in (1024, 4096, 8192):
     for name in ("softmax", "relu"):
         for way in ("forward", "backward"):
-            case(f"attention {way}, {name}, B={N // T} T={T}", name=name, T=T, backward=way == "backward")(attention)
+            case(
+                f"attention {way}, {name}, B={N // T} T={T}",
+                name=name,
+                T=T,
+                backward=way == "backward",
+            )(attention)
 
 
 @case("attention cached, one token after 1,023")
 def cached_attention(bench):
     ops, bf16, _ = tools(bench)
-    arguments = bf16(1, C), bf16(1024, 2, H, D), bf16(1, 1, 3, H, D), bench.put([1023], np.int32), Config(1, H, C)
+    arguments = (
+        bf16(1, C),
+        bf16(1024, 2, H, D),
+        bf16(1, 1, 3, H, D),
+        bench.put([1023], np.int32),
+        Config(1, H, C),
+    )
     return Work(lambda: ops.attention_cached(*arguments), arguments[1].nbytes)
 
 
 @case("softmax backward fp32 [96,1024,1024]", backward=True)
 @case("softmax forward fp32 [96,1024,1024]", backward=False)
 def softmax(bench, backward, rows=96 * 1024, T=1024):
-    arrays, module = [bench.random((rows, T), np.float32) for _ in range(1 + backward)], bench.device.module("softmax")
-    name, traffic = "softmax_backward" if backward else "softmax_forward", arrays[0].nbytes * (3 + backward) // 2
+    arrays, module = (
+        [bench.random((rows, T), np.float32) for _ in range(1 + backward)],
+        bench.device.module("softmax"),
+    )
+    name, traffic = (
+        "softmax_backward" if backward else "softmax_forward",
+        arrays[0].nbytes * (3 + backward) // 2,
+    )
     return Work(lambda: module.launch(name, rows // 4, 128, *arrays, rows, T, 0.125), traffic)
 
 
@@ -70,7 +93,14 @@ def softmax(bench, backward, rows=96 * 1024, T=1024):
 @case("layernorm forward with residual", backward=False)
 def layernorm(bench, backward):
     ops, bf16, fp32 = tools(bench)
-    out, x, skip, stats, gain, sums = bf16(N, C), bf16(N, C), bf16(N, C), fp32(N, 2), bf16(C), fp32(3, C)
+    out, x, skip, stats, gain, sums = (
+        bf16(N, C),
+        bf16(N, C),
+        bf16(N, C),
+        fp32(N, 2),
+        bf16(C),
+        fp32(3, C),
+    )
 
     def peer(torch, tensor):
         def norm(x, skip, gain, bias):
@@ -82,26 +112,44 @@ def layernorm(bench, backward):
     if backward:
         arguments = skip, *sums, out, skip, x, stats, gain, False
         return Work(lambda: ops.residual_layernorm_backward(*arguments), 4 * x.nbytes, peer=peer)
-    return Work(lambda: ops.residual_layernorm_forward(out, stats, x, skip, gain, gain, gain), 4 * x.nbytes, peer=peer)
+    return Work(
+        lambda: ops.residual_layernorm_forward(out, stats, x, skip, gain, gain, gain),
+        4 * x.nbytes,
+        peer=peer,
+    )
 
 
 @case("matmul qkv with bias and rotary")
 def qkv(bench):
     ops, bf16, fp32 = tools(bench)
-    out, *inputs, table = bf16(32, 1024, 3, H, D), bf16(N, C), bf16(3 * C, C), bf16(3 * C), fp32(1024, D // 2, 2)
+    out, *inputs, table = (
+        bf16(32, 1024, 3, H, D),
+        bf16(N, C),
+        bf16(3 * C, C),
+        bf16(3 * C),
+        fp32(1024, D // 2, 2),
+    )
 
     def peer(torch, tensor):  # without the rotation
         tensors = list(map(tensor, inputs))
         return lambda: torch.nn.functional.linear(*tensors)
 
-    return Work(lambda: ops.qkv_forward(out, *inputs, table), out.nbytes * 4 // 3, 6 * N * C * C, peer)
+    return Work(
+        lambda: ops.qkv_forward(out, *inputs, table), out.nbytes * 4 // 3, 6 * N * C * C, peer
+    )
 
 
 @case("matmul with GELU backward, and the weight gradient", backward=True)
 @case("matmul with GELU forward", backward=False)
 def mlp(bench, backward):
     ops, bf16, fp32 = tools(bench)
-    gelu, slope, x, up, bias = bf16(N, 4 * C), bf16(N, 4 * C), bf16(N, C), bf16(4 * C, C), bf16(4 * C)
+    gelu, slope, x, up, bias = (
+        bf16(N, 4 * C),
+        bf16(N, 4 * C),
+        bf16(N, C),
+        bf16(4 * C, C),
+        bf16(4 * C),
+    )
     down, flops = up.reshape(C, 4 * C), 8 * N * C * C
 
     def peer(torch, tensor):
@@ -114,13 +162,19 @@ def mlp(bench, backward):
     if backward:
         arguments = slope, fp32(4 * C), fp32(C, 4 * C), x, gelu, down, False
         return Work(lambda: ops.matmul_gelu_backward(*arguments), 3 * gelu.nbytes, 2 * flops, peer)
-    return Work(lambda: ops.matmul_gelu_forward(gelu, slope, x, up, bias), 2 * gelu.nbytes, flops, peer)
+    return Work(
+        lambda: ops.matmul_gelu_forward(gelu, slope, x, up, bias), 2 * gelu.nbytes, flops, peer
+    )
 
 
 @case("gelu backward on its own", name="gelu_backward")
 @case("gelu forward on its own", name="gelu_forward")
 def gelu(bench, name, size=N * 4 * C):
-    a, b, module = bench.random(size, BF16), bench.random(size, BF16), bench.device.module("gelu", floatX=BF16)
+    a, b, module = (
+        bench.random(size, BF16),
+        bench.random(size, BF16),
+        bench.device.module("gelu", floatX=BF16),
+    )
     return Work(lambda: module.launch(name, size // 1024, 256, a, b, size), 3 * a.nbytes)
 
 
@@ -141,13 +195,21 @@ def encoder(bench):
 @case(f"cross-entropy with its gradient, {HEAD_ROWS} rows")
 def cross_entropy(bench):
     ops, bf16, fp32 = tools(bench)
-    losses, logits, targets = fp32(HEAD_ROWS), bf16(HEAD_ROWS, PADDED), bench.put(bench.text[:HEAD_ROWS], np.int32)
+    losses, logits, targets = (
+        fp32(HEAD_ROWS),
+        bf16(HEAD_ROWS, PADDED),
+        bench.put(bench.text[:HEAD_ROWS], np.int32),
+    )
 
     def peer(torch, tensor):
         x, y = tensor(logits).requires_grad_(), tensor(targets).long()
         return lambda: torch.autograd.grad(torch.nn.functional.cross_entropy(x, y), x)
 
-    return Work(lambda: ops.cross_entropy(losses, logits, targets, VOCAB, 1 / N), 2 * logits.nbytes, peer=peer)
+    return Work(
+        lambda: ops.cross_entropy(losses, logits, targets, VOCAB, 1 / N),
+        2 * logits.nbytes,
+        peer=peer,
+    )
 
 
 @case("adamw with clipping, 33M weights")
@@ -155,7 +217,16 @@ def adamw(bench, size=2**25):
     ops, bf16, fp32 = tools(bench)
     master, grads, (m, v) = fp32(size), fp32(size), bench.device.zeros((2, size), np.float32)
     settings = bench.put([1e-3, 0.1, 0.9, 0.95, 0.1, 0.05, 1e-8, 1, 1], np.float32)
-    arguments = bf16(size), master, m, v, fp32(1), grads, bench.put(np.ones(size // 128), np.uint8), settings
+    arguments = (
+        bf16(size),
+        master,
+        m,
+        v,
+        fp32(1),
+        grads,
+        bench.put(np.ones(size // 128), np.uint8),
+        settings,
+    )
 
     def peer(torch, tensor):
         weight = tensor(master).requires_grad_()

@@ -22,7 +22,9 @@ FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # a GPU fau
 def build(name, defines):
     source, headers = read_sources(name, defines)
     headers |= {path.name: path.read_text() for path in sorted(HERE.glob("*.*h"))}
-    kernels = re.findall(r"^KERNEL\(.*?\) (?:CLUSTER_OF\((\w+)\) )?(\w+)\(", source, re.MULTILINE)
+    kernels = re.findall(
+        r"^KERNEL\(.*?\)\s+(?:CLUSTER_OF\((\w+)\)\s+)?(\w+)\(", source, re.MULTILINE
+    )
     exports = [f"EXPORT({kernel}, {cluster or 1})" for cluster, kernel in kernels]
     files = headers | {"kernel.cpp": "\n".join(['#include "threads.h"', source, *exports])}
     library = BUILD / f"{name}-{hashlib.sha256(repr((files, FLAGS)).encode()).hexdigest()[:16]}.so"
@@ -31,7 +33,9 @@ def build(name, defines):
         with tempfile.TemporaryDirectory(dir=BUILD) as folder:
             for file, text in files.items():
                 Path(folder, file).write_text(text)
-            subprocess.run(["g++", *FLAGS.split(), "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True)
+            subprocess.run(
+                ["g++", *FLAGS.split(), "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True
+            )
             os.replace(Path(folder, "kernel.so"), library)
     return ctypes.CDLL(library)
 

@@ -1,4 +1,5 @@
-// CUDA's matches, bit counts, integer atomics and own maths, for the host. Only one thread runs at a time.
+// CUDA's matches, bit counts, integer atomics and own maths, for the host. Only one thread runs at
+// a time.
 #pragma once
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -12,7 +13,10 @@ inline unsigned __match_any_sync(unsigned, int value) {
 
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
 
-#define sincospif(x, sine, cosine) (*(sine) = ::sin(M_PI * (x)), *(cosine) = ::cos(M_PI * (x)))  // not in every libm
+#define sincospif(x, sine, cosine) \
+    (*(sine) = ::sin(M_PI * (x)), *(cosine) = ::cos(M_PI * (x)))  // not in every libm
 
-struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
 inline void __stwb(uint4* to, uint4 words) { *to = words; }

@@ -8,7 +8,9 @@ inline u32 pack_bf16(float low, float high) {
     };
     return round(low) | round(high) << 16;
 }
-inline u32 pack_bf16_relu(float low, float high) { return pack_bf16(low < 0 ? 0 : low, high < 0 ? 0 : high); }
+inline u32 pack_bf16_relu(float low, float high) {
+    return pack_bf16(low < 0 ? 0 : low, high < 0 ? 0 : high);
+}
 inline u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 inline float half_to_float(u16 x) { return __builtin_bit_cast(_Float16, x); }
 inline float fast_exp2(float x) { return exp2f(x); }
@@ -27,7 +29,8 @@ namespace sim {
 
 template <class T>
 T* shared(u32 address, Block* block = self->block) {
-    require(address + sizeof(T) <= shared_size && address % alignof(T) == 0, "a bad address in shared memory");
+    require(address + sizeof(T) <= shared_size && address % alignof(T) == 0,
+            "a bad address in shared memory");
     return reinterpret_cast<T*>(block->shared + address);
 }
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
@@ -43,48 +46,66 @@ inline void finish_all_but(Queue queue, int groups) {
     int left = 0;
     for (int i = 0; i < self->counts[queue]; i++) {
         const Deferred& work = self->pending[queue][i];
-        if (work.group < self->groups[queue] - groups) work.run(work);
-        else self->pending[queue][left++] = work;
+        if (work.group < self->groups[queue] - groups)
+            work.run(work);
+        else
+            self->pending[queue][left++] = work;
     }
     self->counts[queue] = left;
 }
 
-struct Mbarrier { int bytes; short waiting; u8 arrivals, parity; };
+struct Mbarrier {
+    int bytes;
+    short waiting;
+    u8 arrivals, parity;
+};
 inline void update(Mbarrier* barrier, int arrivals, int bytes) {
     barrier->waiting -= arrivals, barrier->bytes += bytes, progressed = true;
     require(barrier->waiting >= 0, "too many arrivals at an mbarrier");
-    if (!barrier->waiting && !barrier->bytes) barrier->waiting = barrier->arrivals, barrier->parity ^= 1;
+    if (!barrier->waiting && !barrier->bytes)
+        barrier->waiting = barrier->arrivals, barrier->parity ^= 1;
 }
 
-inline void move_tile(bool load, Block* block, u32 tile, const Tiles& tensor, int batch, int row, int column) {
-    require(tile % 1024 == 0 && u64(tensor.data) % 16 == 0 && tensor.width % 8 == 0, "a tile is not aligned");
+inline void move_tile(bool load, Block* block, u32 tile, const Tiles& tensor, int batch, int row,
+                      int column) {
+    require(tile % 1024 == 0 && u64(tensor.data) % 16 == 0 && tensor.width % 8 == 0,
+            "a tile is not aligned");
     for (int r = 0; r < 64; r++) {
         for (int c = 0; c < 64; c++) {
             u16* near = shared<u16>(swizzled(tile + 128 * r + 2 * c), block);
             u16* far = tensor.data + (batch * tensor.rows + row + r) * tensor.width + column + c;
-            const bool inside = u64(row + r) < u64(tensor.rows) && u64(column + c) < u64(tensor.width);
-            if (load) *near = inside ? *far : 0;
-            else if (inside) *far = *near;
+            const bool inside =
+                u64(row + r) < u64(tensor.rows) && u64(column + c) < u64(tensor.width);
+            if (load)
+                *near = inside ? *far : 0;
+            else if (inside)
+                *far = *near;
         }
     }
 }
 
 // This thread's two rows of a warp's 16 x 16 operand, as 16 pairs.
-struct Four { u32 at[4]; };
+struct Four {
+    u32 at[4];
+};
 inline void own_rows(u32* pairs, const u32* a) {
     const Offers<Four> all({a[0], a[1], a[2], a[3]});
-    for (int i = 0; i < 16; i++) pairs[i] = all[threadIdx.x % 32 / 4 * 4 + i % 4].at[i / 8 + i % 8 / 4 * 2];
+    for (int i = 0; i < 16; i++)
+        pairs[i] = all[threadIdx.x % 32 / 4 * 4 + i % 4].at[i / 8 + i % 8 / 4 * 2];
 }
 
 // words: 16 pairs of a (or its address), b's address, whether to add.
 template <bool DEEP_ROWS, bool A_SHARED, int N>
 void run_wgmma(const Deferred& work) {
     const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
-    auto element = [](u32 at) { return value(*reinterpret_cast<u16*>(self->block->shared + swizzled(at)), 0); };
+    auto element = [](u32 at) {
+        return value(*reinterpret_cast<u16*>(self->block->shared + swizzled(at)), 0);
+    };
     float a[2][16], *d = static_cast<float*>(work.to);
     for (int i = 0; i < 32; i++) {
-        a[i / 16][i % 16] = A_SHARED ? element(work.words[0] + 128 * (row + i / 16 * 8) + i % 16 * 2)
-                                     : value(work.words[i / 2], i % 2);
+        a[i / 16][i % 16] = A_SHARED
+                                ? element(work.words[0] + 128 * (row + i / 16 * 8) + i % 16 * 2)
+                                : value(work.words[i / 2], i % 2);
     }
     for (int i = 0; i < N / 2; i++) {
         const int n = i / 4 * 8 + lane % 4 * 2 + i % 2;
@@ -94,18 +115,24 @@ void run_wgmma(const Deferred& work) {
             const float b = element(work.words[16] + offset);
             upper += a[0][k] * b, lower += a[1][k] * b;
         }
-        d[i] = upper + (work.words[17] ? d[i] : 0), d[i + 2] = lower + (work.words[17] ? d[i + 2] : 0);
+        d[i] = upper + (work.words[17] ? d[i] : 0),
+        d[i + 2] = lower + (work.words[17] ? d[i + 2] : 0);
         i += i % 2 * 2;
     }
 }
 
 }  // namespace sim
 
-template <class T> T* shared_pointer(u32 address) { return sim::shared<T>(address); }
+template <class T>
+T* shared_pointer(u32 address) {
+    return sim::shared<T>(address);
+}
 inline void sync_threads(int barrier, int threads) {
     sim::arrive_and_wait(sim::self->block->barriers[barrier], threads);
 }
-inline void sync_cluster() { sim::arrive_and_wait(sim::cluster_barrier, sim::cluster_size * blockDim.x); }
+inline void sync_cluster() {
+    sim::arrive_and_wait(sim::cluster_barrier, sim::cluster_size * blockDim.x);
+}
 
 inline void copy_async(u32 to, const void* from, bool valid) {
     static const char zeros[16] = {};
@@ -113,7 +140,9 @@ inline void copy_async(u32 to, const void* from, bool valid) {
     sim::defer(sim::COPIES, {[](const sim::Deferred& work) { memcpy(work.to, work.from, 16); },
                              sim::shared<sim::Four>(to), valid ? from : zeros});
 }
-inline void wait_for_copies() { sim::self->groups[sim::COPIES]++, sim::finish_all_but(sim::COPIES, 0); }
+inline void wait_for_copies() {
+    sim::self->groups[sim::COPIES]++, sim::finish_all_but(sim::COPIES, 0);
+}
 
 template <bool TRANSPOSE>
 void load_matrices(u32* r, u32 row) {
@@ -121,7 +150,9 @@ void load_matrices(u32* r, u32 row) {
     sim::self->unfenced_read = true;
     const int down = threadIdx.x % 32 / 4, across = threadIdx.x % 4;
     for (int m = 0; m < 4; m++) {
-        auto transposed = [&](int i) { return rows[8 * m + 2 * across + i].at[down / 2] >> down % 2 * 16 & 0xffff; };
+        auto transposed = [&](int i) {
+            return rows[8 * m + 2 * across + i].at[down / 2] >> down % 2 * 16 & 0xffff;
+        };
         r[m] = TRANSPOSE ? transposed(0) | transposed(1) << 16 : rows[8 * m + down].at[across];
     }
 }
@@ -134,7 +165,9 @@ inline void store_matrices(u32 row, const u32* r) {
 }
 
 inline void mma(float* d, const u32* a, const u32* b) {
-    struct Operands { u32 a[4], b[2]; };
+    struct Operands {
+        u32 a[4], b[2];
+    };
     const sim::Offers<Operands> all({{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
     for (int i = 0; i < 4; i++) {
         const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
@@ -145,15 +178,22 @@ inline void mma(float* d, const u32* a, const u32* b) {
     }
 }
 
-template <int N> void release_registers() {}
-template <int N> void claim_registers() {}
+template <int N>
+void release_registers() {}
+template <int N>
+void claim_registers() {}
 
-inline void barrier_init(u32 barrier, int n) { *sim::shared<sim::Mbarrier>(barrier) = {0, short(n), u8(n), 0}; }
+inline void barrier_init(u32 barrier, int n) {
+    *sim::shared<sim::Mbarrier>(barrier) = {0, short(n), u8(n), 0};
+}
 inline void barrier_arrive(u32 barrier) {
-    sim::require(!sim::self->unfenced_read, "an arrival may overtake an ldmatrix: put tma_fence between them");
+    sim::require(!sim::self->unfenced_read,
+                 "an arrival may overtake an ldmatrix: put tma_fence between them");
     sim::update(sim::shared<sim::Mbarrier>(barrier), 1, 0);
 }
-inline void barrier_expect(u32 barrier, int bytes) { sim::update(sim::shared<sim::Mbarrier>(barrier), 1, bytes); }
+inline void barrier_expect(u32 barrier, int bytes) {
+    sim::update(sim::shared<sim::Mbarrier>(barrier), 1, bytes);
+}
 inline void barrier_arrive_in_block(u32 barrier, int block) {
     sim::require(sim::blocks[block].running, "an arrival in a block that has ended");
     sim::update(sim::shared<sim::Mbarrier>(barrier, sim::blocks + block), 1, 0);
@@ -185,12 +225,18 @@ inline void tma_store(const Tiles& to, int row, int column, u32 from) {
     sim::defer(sim::STORES, {run, nullptr, &to, {from, u32(row), u32(column)}});
     sim::self->groups[sim::STORES]++;
 }
-template <int N> void tma_store_wait() { sim::finish_all_but(sim::STORES, N); }
+template <int N>
+void tma_store_wait() {
+    sim::finish_all_but(sim::STORES, N);
+}
 inline void tma_fence() { sim::self->unfenced_read = false; }
 
 inline void wgmma_begin() {}
 inline void wgmma_commit() { sim::self->groups[sim::PRODUCTS]++; }
-template <int N> void wgmma_wait() { sim::finish_all_but(sim::PRODUCTS, N), __syncwarp(); }
+template <int N>
+void wgmma_wait() {
+    sim::finish_all_but(sim::PRODUCTS, N), __syncwarp();
+}
 inline void pin(float&) {}
 inline u64 wgmma_operand(u32 address) { return address / 16; }
 

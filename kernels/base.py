@@ -1,0 +1,10 @@
+"""What kernels/ takes from the project's root, under either of the root's names."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __package__ == "kernels":  # in a clone
+    from errors import Mistake
+else:  # installed, as llmcupy.kernels
+    from ..errors import Mistake
+
+__all__ = ["Mistake"]
