@@ -1,24 +1,42 @@
-"""A checkpoint is one safetensors file in the run's folder, with all that the next step depends on."""
+"""A checkpoint: one safetensors file in the run's folder, with all that the next step needs."""
+
+from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from . import Mistake
 from .config import Config
 from .files import Description, StoredModel, TensorFile, safetensors_parts, write_whole
-from .parameters import Parameters, shapes
+from .parameters import shapes
+
+if TYPE_CHECKING:
+    from kernels import Array, Backend
 
 FORMAT = 1
 
 
+class Group(Protocol):
+    """Named tensors in a back end's memory, such as the weights or an optimizer's state."""
+
+    @property
+    def ops(self) -> Backend: ...
+    @property
+    def unpadded(self) -> Mapping[str, Array]: ...
+
+
 def checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    matches = (
-        re.fullmatch(r"step_(\d+)\.safetensors", path.name) for path in folder.glob("step_*")
-    )
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+    found = {}
+    for path in folder.glob("step_*"):
+        match = re.fullmatch(r"step_(\d+)\.safetensors", path.name)
+        if match:
+            found[int(match[1])] = path
+    return dict(sorted(found.items()))
 
 
 def latest_checkpoint(folder: Path) -> Path | None:
@@ -31,27 +49,30 @@ def save_checkpoint(
     config: Config,
     tokenizer: Description | None,
     state: dict[str, Any],
-    **groups: Parameters,
+    **groups: Group,
 ) -> Path:
-    """After `step` updates. The groups are weights=, m= and v=; `state` is the caller's, and any JSON."""
-    path = folder / f"step_{step:06d}.safetensors"
-    facts = {
-        "llmcupy_format": FORMAT,
-        "step": step,
-        "config": asdict(config),
-        "tokenizer": tokenizer,
-        "state": state,
-    }
-    table = {f"{group}.{name}": shape for group in groups for name, shape in shapes(config).items()}
-    tensors = (
-        group.ops.read(group.unpadded[name]) for group in groups.values() for name in shapes(config)
-    )
+    """Save after `step` updates. The group weights= is the model. `state` is any JSON."""
     for leftover in folder.glob(".step_*.partial"):  # of a killed run
         leftover.unlink()
-    write_whole(
-        path,
-        safetensors_parts(table, tensors, {key: json.dumps(value) for key, value in facts.items()}),
+
+    metadata = {
+        "llmcupy_format": str(FORMAT),
+        "step": str(step),
+        "config": json.dumps(asdict(config)),
+        "tokenizer": json.dumps(tokenizer),
+        "state": json.dumps(state),
+    }
+    table = {}
+    for prefix, group in groups.items():
+        for name, array in group.unpadded.items():
+            table[f"{prefix}.{name}"] = array.shape
+
+    # The tensors come to the host one at a time, as they are written.
+    tensors = (
+        group.ops.read(array) for group in groups.values() for array in group.unpadded.values()
     )
+    path = folder / f"step_{step:06d}.safetensors"
+    write_whole(path, safetensors_parts(table, tensors, metadata))
     return path
 
 
@@ -68,34 +89,31 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.file = TensorFile(path)
         metadata = self.file.metadata
-        if "llmcupy_format" not in metadata:
-            raise ValueError(
-                f"{path} is not an llmcupy checkpoint; for a Hugging Face model, give -e its folder"
-            )
-        if (version := metadata["llmcupy_format"]) != str(FORMAT):
-            raise ValueError(
-                f"{path} has checkpoint format {version}, and this llmcupy reads {FORMAT}; upgrade llmcupy"
-            )
+        version = metadata.get("llmcupy_format")
+        if version is None:
+            cure = "for a Hugging Face model, give -e its folder"
+            raise Mistake(f"{path} is not an llmcupy checkpoint; {cure}")
+        if version != str(FORMAT):
+            problem = f"has checkpoint format {version}, and this llmcupy reads {FORMAT}"
+            raise Mistake(f"{path} {problem}; upgrade llmcupy")
         try:
             self.step = int(metadata["step"])
             self.config = Config(**json.loads(metadata["config"]))
             self.tokenizer: Description | None = json.loads(metadata["tokenizer"])
             self.state: dict[str, Any] = json.loads(metadata["state"])
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{path} has damaged settings ({error}); use an earlier checkpoint"
-            ) from None
+            cure = "use an earlier checkpoint"
+            raise Mistake(f"{path} has damaged settings ({error}); {cure}") from None
 
     def model(self) -> StoredModel:
         """The weights alone."""
-        weights = {
-            name: self.file.read(f"weights.{name}", shape)
-            for name, shape in shapes(self.config).items()
-        }
+        weights = {}
+        for name, shape in shapes(self.config).items():
+            weights[name] = self.file.read(f"weights.{name}", shape)
         return StoredModel(self.config, weights, self.tokenizer)
 
-    def restore(self, **groups: Parameters) -> None:
-        """Fill m= and v=, one tensor at a time."""
+    def restore(self, **groups: Group) -> None:
+        """Fill each group's tensors, one at a time, from the group saved under that name."""
         for prefix, group in groups.items():
-            for name, shape in shapes(self.config).items():
-                group.ops.write(group.unpadded[name], self.file.read(f"{prefix}.{name}", shape))
+            for name, array in group.unpadded.items():
+                group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))

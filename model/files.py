@@ -1,24 +1,32 @@
-"""What the model formats share: a write that is whole or absent, and safetensors one tensor at a time."""
+"""What the model formats share: a write that is whole or absent, safetensors one tensor at a time,
+and the check that a format can hold a model."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from . import Mistake
 from .config import Config
 from .parameters import Weights
 
+Shapes = dict[str, tuple[int, ...]]
 Description = dict[str, Any]  # of a tokenizer: see data/tokenizer.py
 GPT2_TOKENIZER: Description = {"name": "gpt2", "vocab": 50257}
 GPT2_VOCABS = (50257, 50304)  # nanoGPT counts the padding
+
+# The fields of Config that every export accounts for. Any other must have its default.
+SIZES = ("layers", "heads", "width", "vocab", "context")
+EXPORTED_FIELDS = (*SIZES, "attention", "temperature", "alpha", "rope")
 
 
 class StoredModel(NamedTuple):
@@ -27,45 +35,62 @@ class StoredModel(NamedTuple):
     tokenizer: Description | None
 
 
-def write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """After a kill, a power cut or a full disk, `path` is complete or as it was."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def whole_files(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """Open files of one folder for writing. They get their names, in order, only once all of them
+    are on the disk. So after a kill, a power cut or a full disk, each is complete or as it was."""
+    folder = paths[0].parent
+    partials = [path.with_name(f".{path.name}.partial") for path in paths]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            files: list[BinaryIO] = [stack.enter_context(path.open("wb")) for path in partials]
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+        for partial, path in zip(partials, paths, strict=True):
+            partial.replace(path)
     except OSError as error:
-        raise OSError(
-            f"cannot write {path} ({error.strerror}); make room there, or choose another -o"
-        ) from None
+        cure = "make room there, or choose another -o"
+        raise OSError(f"cannot write {paths[0]} ({error.strerror}); {cure}") from None
     finally:
-        with suppress(OSError):
-            partial.unlink()
-    with suppress(
-        OSError
-    ):  # the new name must reach the disk before older checkpoints go; Windows cannot do this
-        folder = os.open(path.parent, os.O_RDONLY)
+        for partial in partials:
+            with suppress(OSError):
+                partial.unlink()
+
+    # The new names must reach the disk before older checkpoints go. Windows cannot do this.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
+
+
+def write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    with whole_files(path) as [file]:
+        file.writelines(parts)
+
+
+def safetensors_header(shapes: Shapes, metadata: dict[str, str]) -> bytes:
+    """The header's length, then JSON that says where each fp32 tensor lies in the rest."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for name, shape in shapes.items():
+        end = start + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # the tensors start at a multiple of 8
+    return len(text).to_bytes(8, "little") + text
 
 
 def safetensors_parts(
-    shapes: dict[str, tuple[int, ...]], tensors: Iterable[NDArray[Any]], metadata: dict[str, str]
+    shapes: Shapes, tensors: Iterable[NDArray[Any]], metadata: dict[str, str]
 ) -> Iterator[bytes | memoryview]:
-    """A file's bytes, in fp32. The library's own writer wants every tensor in host memory at once."""
-    header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    """A file's bytes, in fp32. The library's own writer wants all tensors in memory at once."""
+    yield safetensors_header(shapes, metadata)
     for shape, tensor in zip(shapes.values(), tensors, strict=True):
         yield np.ascontiguousarray(tensor, "<f4").reshape(shape).data
 
@@ -74,72 +99,77 @@ def first_bytes(path: Path) -> bytes:
     """The start of a model file, refusing those that are something else."""
     with path.open("rb") as file:
         head = file.read(1024)
+    if not head:
+        raise Mistake(f"{path} is empty, not a model; download it again")
     if head.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
-    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")) or not head:
-        raise ValueError(
-            f"{path} is {'an HTML page' if head else 'empty'}, not a model; download it again"
-        )
+        raise Mistake(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise Mistake(f"{path} is an HTML page, not a model; download it again")
     if head.startswith(b"PK\x03\x04"):
-        raise ValueError(
-            f"{path} is a zip or PyTorch file; save the model with transformers' save_pretrained"
-        )
+        cure = "save the model with transformers' save_pretrained"
+        raise Mistake(f"{path} is a zip or PyTorch file; {cure}")
     return head
 
 
 class TensorFile:
+    """A safetensors file. Opening one reads no tensor."""
+
     def __init__(self, path: Path) -> None:
         first_bytes(path)
         try:
             self.file = cast(Any, safe_open(path, "numpy"))  # its methods are untyped
         except SafetensorError as error:
-            raise ValueError(
-                f"{path} is cut short or damaged ({error}); fetch it again, or remove it"
-            ) from None
+            raise Mistake(f"{path} is cut short or damaged ({error}); fetch it again") from None
         self.path = path
         self.names: list[str] = self.file.keys()
         self.metadata: dict[str, str] = self.file.metadata() or {}
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         if name not in self.names or tuple(self.file.get_slice(name).get_shape()) != shape:
-            raise ValueError(
-                f"{self.path} has no {name} of shape {shape}, as its settings promise; fetch it again"
-            )
+            problem = f"has no {name} of shape {shape}, as its settings promise"
+            raise Mistake(f"{self.path} {problem}; fetch it again")
         return np.asarray(self.file.get_tensor(name), np.float32)
 
 
 def classic_config(
     path: Path, layers: int, heads: int, width: int, vocab: int, context: int
 ) -> Config:
+    """The config of OpenAI's GPT-2, softmax with learned positions, at a file's sizes."""
     try:
         return Config(layers, heads, width, vocab, context, rope=False)
     except ValueError as error:
-        raise ValueError(f"{path} has sizes that cannot run here: {error}") from None
+        raise Mistake(f"{path} has sizes that cannot run here: {error}") from None
+
+
+def require_exportable(config: Config, target: str, written: Collection[str]) -> None:
+    """Refuse a model with a setting that is not `written`: the target would ignore it."""
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if field.name not in written and value != field.default:
+            raise Mistake(f"{target} has no place for this model's {field.name} = {value}")
+
+
+def fold_temperature(model: StoredModel, target: str) -> Weights:
+    """The weights that give the same scores at temperature 1: dividing q divides the scores."""
+    temperature = model.config.temperature
+    weights = dict(model.weights)
+    for name in weights:
+        if temperature != 1 and name.endswith(("qkvw", "qkvb")):
+            q, k, v = np.split(weights[name], 3)
+            with np.errstate(over="ignore"):
+                q = (q / np.float64(temperature)).astype(np.float32)
+            if not np.isfinite(q).all():
+                raise Mistake(f"temperature {temperature:g} overflows {target}'s weights")
+            weights[name] = np.concatenate([q, k, v])
+    return weights
 
 
 def classic_weights(model: StoredModel, target: str) -> Weights:
-    """The weights for a program that only knows GPT-2, refusing a model that it would silently run wrong."""
-    config = model.config
-    if config.attention != "softmax":
-        raise ValueError(
-            f"{target} would run this ReLU model with softmax; only a model trained with -r 0 exports"
-        )
-    if config.rope:
-        raise ValueError(
-            f"{target}'s GPT-2 has no rotary positions; only a model trained with --rope 0 exports"
-        )
-    weights = dict(model.weights)
-    for name in weights:
-        if (
-            name.endswith(("qkvw", "qkvb")) and config.temperature != 1
-        ):  # dividing q divides the scores
-            with np.errstate(over="ignore"):
-                q = (weights[name][: config.width] / np.float64(config.temperature)).astype(
-                    np.float32
-                )
-            if not np.isfinite(q).all():
-                raise ValueError(
-                    f"temperature {config.temperature:g} overflows when folded into {target}'s weights"
-                )
-            weights[name] = np.concatenate([q, weights[name][config.width :]])
-    return weights
+    """The weights for a program that knows only OpenAI's GPT-2, and would run any other model
+    wrong without a word."""
+    if model.config.attention != "softmax":
+        raise Mistake(f"{target} knows only softmax, not ReLU or other attention; train with -r 0")
+    if model.config.rope:
+        raise Mistake(f"{target} has no rotary positions; train with --rope 0")
+    require_exportable(model.config, target, EXPORTED_FIELDS)
+    return fold_temperature(model, target)

@@ -2,87 +2,75 @@
 
 import math
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from ml_dtypes import bfloat16
 
+from . import Mistake, files
 from .config import Config
-from .files import (
-    GPT2_TOKENIZER,
-    GPT2_VOCABS,
-    StoredModel,
-    classic_config,
-    classic_weights,
-    first_bytes,
-    write_whole,
-)
+from .files import StoredModel
 from .parameters import shapes
 
-MAGIC, HEADER_BYTES = 20240326, 1024
+MAGIC = 20240326
+HEADER_BYTES = 1024
 VERSIONS = {"fp32": 3, "bf16": 5}
-DTYPES = {3: np.dtype("<f4"), 5: np.dtype(bfloat16)}
+DTYPES = {3: np.dtype("<f4"), 5: np.dtype(bfloat16)}  # by version
 
 
-def file_order(config: Config, padded_vocab: int) -> dict[str, tuple[int, ...]]:
+def file_order(config: Config, padded_vocab: int) -> files.Shapes:
+    """Our tensors in the file's order: ln1w of every layer, then ln1b of every layer, and so on."""
     table = shapes(config) | {"wte": (padded_vocab, config.width)}
-    kinds = list(dict.fromkeys(name.split(".")[-1] for name in table))
-    return dict(sorted(table.items(), key=lambda item: kinds.index(item[0].split(".")[-1])))
+    by_role: dict[str, list[str]] = {}
+    for name in table:
+        role = name.split(".")[-1]
+        by_role.setdefault(role, []).append(name)
+    return {name: table[name] for names in by_role.values() for name in names}
 
 
 def load_llmc(path: Path) -> StoredModel:
-    header = struct.unpack_from("<8i", first_bytes(path).ljust(32, b"\0"))
+    header = struct.unpack_from("<8i", files.first_bytes(path).ljust(32, b"\0"))
     magic, version, context, vocab, layers, heads, width, padded_vocab = header
     if magic != MAGIC:
-        raise ValueError(
-            f"{path} is not a GPT-2 model of llm.c or a checkpoint; token shards and text go to -i or -j"
-        )
+        cure = "token shards and text go to -i or -j"
+        raise Mistake(f"{path} is not a GPT-2 model of llm.c or a checkpoint; {cure}")
     if version not in DTYPES:
-        raise ValueError(
-            f"{path} is an llm.c model of version {version}, not 3 or 5; write it again with a newer llm.c"
-        )
-    dtype, size = DTYPES[version], path.stat().st_size
+        cure = "write it again with a newer llm.c"
+        raise Mistake(f"{path} is an llm.c model of version {version}, not 3 or 5; {cure}")
+
+    # The header must agree with the file's size before anything is allocated by it.
+    dtype = DTYPES[version]
     count = width * (padded_vocab + context + layers * (12 * width + 13) + 2)
-    if (
-        size != (expected := HEADER_BYTES + count * dtype.itemsize)
-        or min(header) < 1
-        or padded_vocab < vocab
-    ):
-        raise ValueError(
-            f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; download it again"
-        )
-    config = classic_config(path, layers, heads, width, vocab, context)
+    expected = HEADER_BYTES + count * dtype.itemsize
+    size = path.stat().st_size
+    if size != expected or min(header) < 1 or padded_vocab < vocab:
+        problem = f"is cut short or damaged: {size:,} bytes, not {expected:,}"
+        raise Mistake(f"{path} {problem}; download it again")
+
+    config = files.classic_config(path, layers, heads, width, vocab, context)
+    weights = {}
     with path.open("rb") as file:
         file.seek(HEADER_BYTES)
-        weights = {
-            name: np.fromfile(file, dtype, math.prod(shape))
-            .reshape(shape)
-            .astype(np.float32, copy=False)
-            for name, shape in file_order(config, padded_vocab).items()
-        }
+        for name, shape in file_order(config, padded_vocab).items():
+            values = np.fromfile(file, dtype, math.prod(shape))
+            weights[name] = values.reshape(shape).astype(np.float32, copy=False)
     weights["wte"] = weights["wte"][:vocab]
-    return StoredModel(config, weights, GPT2_TOKENIZER if vocab in GPT2_VOCABS else None)
+    tokenizer = files.GPT2_TOKENIZER if vocab in files.GPT2_VOCABS else None
+    return StoredModel(config, weights, tokenizer)
 
 
 def export_llmc(model: StoredModel, path: Path, dtype: str = "fp32") -> None:
     """llm.c's default GPU build reads only bf16; its CPU and fp32 trainers read only fp32."""
-    config, weights, version = model.config, classic_weights(model, "llm.c"), VERSIONS[dtype]
+    config = model.config
+    weights = files.classic_weights(model, "llm.c")
     if path.exists():
         raise FileExistsError(f"{path} exists; give -o the name of a new .bin file")
     weights["wte"] = np.pad(weights["wte"], [(0, config.padded_vocab - config.vocab), (0, 0)])
 
-    def parts() -> Iterator[bytes]:
-        sizes = (
-            config.context,
-            config.vocab,
-            config.layers,
-            config.heads,
-            config.width,
-            config.padded_vocab,
-        )
-        yield struct.pack("<8i", MAGIC, version, *sizes).ljust(HEADER_BYTES, b"\0")
+    version = VERSIONS[dtype]
+    sizes = config.context, config.vocab, config.layers, config.heads, config.width
+    header = struct.pack("<8i", MAGIC, version, *sizes, config.padded_vocab)
+    with files.whole_files(path) as [file]:
+        file.write(header.ljust(HEADER_BYTES, b"\0"))
         for name in file_order(config, config.padded_vocab):
-            yield weights[name].astype(DTYPES[version]).tobytes()
-
-    write_whole(path, parts())
+            file.write(weights[name].astype(DTYPES[version]).tobytes())

@@ -7,20 +7,25 @@ from .files import StoredModel, first_bytes
 from .huggingface import HUB_NAMES, download, load_huggingface
 from .llmc import load_llmc
 
+SOURCES = "a run, a checkpoint, an llm.c .bin, a Hugging Face folder or " + ", ".join(HUB_NAMES)
+
 
 def load_model(name: str) -> StoredModel:
-    """A run's folder (its last checkpoint), a checkpoint, an llm.c .bin, a Hugging Face folder or an OpenAI model."""
+    """A run's folder gives its last checkpoint. What is on the disk wins over a download."""
     path = Path(name).expanduser()
     if path.is_file():
-        is_safetensors = path.suffix == ".safetensors" or first_bytes(path)[4:10] == b'\0\0\0\0{"'
-        return Checkpoint(path).model() if is_safetensors else load_llmc(path)
-    if latest := latest_checkpoint(path):
+        # A safetensors file starts with a length of 8 bytes, and then JSON.
+        if path.suffix == ".safetensors" or first_bytes(path)[4:10] == b'\0\0\0\0{"':
+            return Checkpoint(path).model()
+        return load_llmc(path)
+
+    latest = latest_checkpoint(path)
+    if latest:
         return Checkpoint(latest).model()
     if (path / "config.json").is_file():
         return load_huggingface(path)
-    if (short_name := name.removeprefix("openai-community/")) in HUB_NAMES:
+    short_name = name.removeprefix("openai-community/")
+    if short_name in HUB_NAMES:
         return load_huggingface(download(short_name))
     problem = "holds no checkpoint and no config.json" if path.is_dir() else "does not exist"
-    raise FileNotFoundError(
-        f"-e {name} {problem}; name a run, a checkpoint, an llm.c .bin, a Hugging Face folder or {', '.join(HUB_NAMES)}"
-    )
+    raise FileNotFoundError(f"-e {name} {problem}; name {SOURCES}")

@@ -5,9 +5,10 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -102,6 +103,16 @@ def test_a_checkpoint_goes_on_with_the_same_bits(tmp_path):
     assert [train(resumed, step) for step in (1, 2, 3)] == [
         train(unbroken, step) for step in (1, 2, 3)
     ]
+
+
+def test_a_group_is_saved_and_restored_with_just_its_own_tensors(tmp_path):
+    model = running(random_model())
+    scales = SimpleNamespace(ops=model.ops, unpadded={"head": np.float32([1, 2, 3])})
+    path = save_checkpoint(tmp_path, 1, CLASSIC, None, {}, weights=model.master, scales=scales)
+    assert {name for name in load_file(path) if not name.startswith("weights.")} == {"scales.head"}
+    scales.unpadded["head"][:] = 0
+    Checkpoint(path).restore(scales=scales)
+    assert scales.unpadded["head"].tolist() == [1, 2, 3]
 
 
 def test_format_1_still_opens_and_means_the_same():
@@ -199,6 +210,18 @@ def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, 
     with pytest.raises(ValueError, match=reason):
         export(random_model(replace(CLASSIC, **change)), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_setting_that_an_export_does_not_know_must_have_its_default(tmp_path, export):
+    @dataclass(frozen=True)
+    class Later(Config):
+        window: int = 0
+
+    export(random_model(Later(**asdict(CLASSIC))), tmp_path / "default")
+    with pytest.raises(ValueError, match="window = 4"):
+        export(random_model(Later(**asdict(CLASSIC), window=4)), tmp_path / "changed")
+    assert [path.name for path in tmp_path.iterdir()] == ["default"]
 
 
 def test_huggingface_folders_as_others_save_them(tmp_path):
