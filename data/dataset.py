@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from . import Mistake
 from .download import fetch
 from .prepare import held_out
 from .shards import SHARDS, Shard, Tokens, open_shard
@@ -97,11 +98,11 @@ def find_data(pattern: str, validation: bool) -> Found:
     )
     texts = [path for path in paths if path.suffix.lower() not in SHARDS]
     if 0 < len(texts) < len(paths):
-        raise ValueError(
+        raise Mistake(
             f"{pattern} matches both token shards and {texts[0]}; narrow it, or name the folder"
         )
     if (size := sum(path.stat().st_size for path in texts)) > TEXT_LIMIT:
-        raise ValueError(
+        raise Mistake(
             f"{pattern} is {size >> 20:,} MiB of text; above {TEXT_LIMIT >> 20} MiB, run `prepare` first"
         )
     return [] if texts else [open_shard(path) for path in paths], texts
@@ -118,7 +119,7 @@ def agree(
                 f"{t['name'] or 'its own'}, {t['vocab']:,} tokens"
                 for t in (shard.tokenizer, tokenizer)
             )
-            raise ValueError(
+            raise Mistake(
                 f"{shard.name} has another tokenizer ({theirs}) than {source} ({ours}); prepare it with that"
             )
         if shard.tokenizer and not tokenizer:
@@ -126,12 +127,12 @@ def agree(
     if shards and not tokenizer and not vocab:
         tokenizer = NAMED["gpt2"]  # as llm.c and nanoGPT assume
     if tokenizer and vocab and tokenizer["vocab"] > vocab:
-        raise ValueError(
+        raise Mistake(
             f"{source} has {tokenizer['vocab']:,} tokens and the model only {vocab:,}; use its own tokenizer"
         )
     known = tokenizer if tokenizer and tokenizer["name"] else None
     if has_text and not known and (tokenizer or vocab):
-        raise ValueError(
+        raise Mistake(
             "text needs a tokenizer, and none is known for this vocabulary; give token shards or --tokenizer"
         )
     encoder = load_tokenizer(known) if has_text else None
@@ -148,15 +149,15 @@ def encode_files(name: str, paths: list[Path], tokenizer: Tokenizer) -> Ids:
     try:
         parts = list(tokenize(paths, tokenizer))
     except UnicodeError as error:
-        raise ValueError(f"{name}: {error}") from None
+        raise Mistake(f"{name}: {error}") from None
     if not parts:
-        raise ValueError(f"{name} is empty; give a file with text in it")
+        raise Mistake(f"{name} is empty; give a file with text in it")
     return np.concatenate(parts)
 
 
 def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
     if len(tokens := Tokens(name, shards, vocab)) < 2:
-        raise ValueError(
+        raise Mistake(
             f"{name} has {len(tokens)} validation tokens, and a loss needs two; give -j more data"
         )
     return tokens

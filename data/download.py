@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
 HUB_REPOSITORY = "openai-community/gpt2"
@@ -21,36 +22,31 @@ def from_url(url: str) -> bytes:
 
 
 def from_hub(name: str) -> bytes:
-    from huggingface_hub import (
-        get_hf_file_metadata,
-        hf_hub_download,
-        hf_hub_url,
-        try_to_load_from_cache,
-    )
+    import huggingface_hub as hub
 
-    if not isinstance(path := try_to_load_from_cache(HUB_REPOSITORY, name), str):
-        get_hf_file_metadata(
-            hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT
-        )  # offline, a download retries for long
-        path = hf_hub_download(HUB_REPOSITORY, name)
+    path = hub.try_to_load_from_cache(HUB_REPOSITORY, name)
+    if not isinstance(path, str):
+        # Offline, a download retries for a long time. This request fails at once.
+        hub.get_hf_file_metadata(hub.hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT)
+        path = hub.hf_hub_download(HUB_REPOSITORY, name)
     return Path(path).read_bytes()
 
 
 def fetch(name: str, sha256: str, url: str, hub: bool = False) -> bytes:
-    """The file from the cache, else from `url`, else (with `hub`) from GPT-2's Hugging Face repository."""
+    """From the cache, else from `url`, else (with `hub`) from GPT-2's Hugging Face repository."""
     path = cache_folder() / name
-    if path.is_file() and hashlib.sha256(content := path.read_bytes()).hexdigest() == sha256:
-        return content
-    for source, address in [(from_url, url), (from_hub, name)][: 1 + hub]:
+    sources = [path.read_bytes, lambda: from_url(url)]
+    if hub:
+        sources.append(lambda: from_hub(name))
+    for source in sources:
         try:
-            content = source(address)
+            content = source()
         except Exception:  # each HTTP client has its own family of errors
             continue
         if hashlib.sha256(content).hexdigest() == sha256:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)  # a torn copy fails the checksum, and is fetched again
-            except OSError:
-                pass  # a read-only home only costs another download
+            if source is not sources[0]:
+                with suppress(OSError):  # a read-only home only costs another download
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)  # a torn copy fails the checksum next time
             return content
     raise ConnectionError(f"cannot download {url}; connect once, or save it as {path}")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import Mistake
 from .loader import IGNORED, Batch
 from .shards import HEADER_BYTES
 from .text import first_bytes, json_records, open_text
@@ -39,21 +40,21 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
             f"--hellaswag {name} is not a file; give hellaswag_val.bin or hellaswag_val.jsonl"
         )
     if not tokenizer:
-        raise ValueError(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
+        raise Mistake(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
     if first_bytes(path).startswith(LLMC_START):
         if tokenizer != NAMED["gpt2"]:
-            raise ValueError(
+            raise Mistake(
                 f"{path} holds GPT-2 tokens, not the model's ({tokenizer['name']}); give the JSON Lines"
             )
         examples = list(from_llmc(path))
     elif path.suffix.lower() == ".bin":
-        raise ValueError(
+        raise Mistake(
             f"{path} is not llm.c's HellaSwag file; give hellaswag_val.bin or hellaswag_val.jsonl"
         )
     else:
         examples = list(from_json_lines(path, load_tokenizer(tokenizer)))
     if not examples:
-        raise ValueError(f"{path} is empty; download it again")
+        raise Mistake(f"{path} is empty; download it again")
     return examples
 
 
@@ -71,13 +72,13 @@ def from_llmc(path: Path) -> Iterator[Example]:
             marker, _size, _index, label, endings = take(5)
             lists = [take(next(words)) for _ in range(1 + endings)]
         except StopIteration:
-            raise ValueError(f"{path} is cut short at example {index}; download it again") from None
+            raise Mistake(f"{path} is cut short at example {index}; download it again") from None
         if (
             marker != 65535
             or label >= endings
             or not all(ids and max(ids) < NAMED["gpt2"]["vocab"] for ids in lists)
         ):
-            raise ValueError(f"{path} is damaged at example {index}; download it again")
+            raise Mistake(f"{path} is damaged at example {index}; download it again")
         yield Example(lists[0], lists[1:], label)
 
 
@@ -92,11 +93,11 @@ def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
             if not isinstance(endings, list) or not all(
                 isinstance(text, str) for text in [context, *endings]
             ):
-                raise ValueError(
+                raise Mistake(
                     f'{where} needs a text under "ctx" and a list of texts under "endings"'
                 )
             if label not in map(str, range(len(endings))):
-                raise ValueError(
+                raise Mistake(
                     f'{where} has no "label" that counts an ending from 0; use the validation split'
                 )
             context_ids = tokenizer.encode(record["ctx"]) or [tokenizer.start]

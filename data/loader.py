@@ -1,4 +1,5 @@
-"""Batches as pure functions of a position, so a run resumes, or splits over ranks, with no state to carry."""
+"""Batches of tokens. A batch depends only on its position in the run, so there is no state to
+save in a checkpoint or to share between ranks."""
 
 import hashlib
 import math
@@ -9,43 +10,58 @@ from numpy.typing import NDArray
 
 from .shards import Tokens
 
-Batch = tuple[NDArray[np.int32], NDArray[np.int32]]  # inputs and targets, each [B, T]
+Batch = tuple[NDArray[np.int32], NDArray[np.int32]]  # inputs and targets, each (B, T)
 IGNORED = -1  # a target that takes no part in the loss
-
-
-def shuffled(index: int, size: int, key: str) -> int:
-    """A permutation of range(size) with no table: a Feistel network on a square, repeated until it lands inside."""
-    side = math.isqrt(size - 1) + 1
-    while True:
-        row, column = divmod(index, side)
-        for turn in range(4):
-            noise = hashlib.blake2s(f"{key} {turn} {column}".encode(), digest_size=8).digest()
-            row, column = column, (row + int.from_bytes(noise, "little")) % side
-        if (index := row * side + column) < size:
-            return index
 
 
 def training_batch(
     tokens: Tokens, first: int, count: int, seq: int, seed: int, shuffle: bool = True
 ) -> Batch:
-    """Sequences [first, first + count) of an endless order that visits each sequence once per epoch."""
-    size = (len(tokens) - 1) // seq
+    """`count` sequences, from number `first` of an endless order. An epoch has each once."""
+    per_epoch = (len(tokens) - 1) // seq
     rows = np.empty((count, seq + 1), np.int32)
     for row in range(count):
-        epoch, index = divmod(first + row, size)
-        rows[row] = tokens.read(
-            seq * (shuffled(index, size, f"{seed} {epoch}") if shuffle else index), seq + 1
-        )
+        epoch, index = divmod(first + row, per_epoch)
+        if shuffle:
+            index = shuffled(index, per_epoch, key=f"{seed} {epoch}")
+        rows[row] = tokens.read(index * seq, seq + 1)
+
+    # The target at each position is the token that comes next.
     return rows[:, :-1].copy(), rows[:, 1:].copy()
 
 
 def validation_batches(
     tokens: Tokens, batch: int, seq: int, limit: int | None = None, rank: int = 0, ranks: int = 1
 ) -> Iterator[Batch]:
-    """This rank's share of the first `limit` targets (None: all), in order. A short last batch is padded."""
-    size, total = batch * seq, min(len(tokens) - 1, limit or len(tokens))
+    """The first `limit` targets (None: all), in order. The ranks take the batches in turn."""
+    size = batch * seq
+    total = min(len(tokens) - 1, limit or len(tokens))
     for start in range(rank * size, total, ranks * size):
-        ids = tokens.read(start, min(size, total - start) + 1)
-        inputs, targets = np.zeros(size, np.int32), np.full(size, IGNORED, np.int32)
-        inputs[: len(ids) - 1], targets[: len(ids) - 1] = ids[:-1], ids[1:]
+        count = min(size, total - start)
+        ids = tokens.read(start, count + 1)
+
+        # A short last batch is padded, with targets that are not scored.
+        inputs = np.zeros(size, np.int32)
+        targets = np.full(size, IGNORED, np.int32)
+        inputs[:count] = ids[:-1]
+        targets[:count] = ids[1:]
         yield inputs.reshape(batch, seq), targets.reshape(batch, seq)
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Where `index` goes in the shuffle of range(size) that `key` chooses, without a table.
+
+    Lay the numbers out in a square. Shifting each column by a random amount, then swapping rows
+    with columns, sends no two numbers to one place. Four such turns mix well (a Feistel network).
+    """
+    side = math.isqrt(size - 1) + 1
+    while True:
+        row, column = divmod(index, side)
+        for turn in range(4):
+            noise = hashlib.blake2s(f"{key} {turn} {column}".encode(), digest_size=8).digest()
+            shifted_row = (row + int.from_bytes(noise, "little")) % side
+            row = column
+            column = shifted_row
+        index = row * side + column
+        if index < size:  # else this is one of the square's spare places: go round again
+            return index

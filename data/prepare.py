@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from . import Mistake
 from .shards import SHARDS, TOKENIZER_FILE, shard_header
 from .text import find_files, open_text, tokenize
 from .tokenizer import Description, Ids, load_tokenizer
@@ -20,7 +21,7 @@ VAL_TOKENS = 1 << 20
 def held_out(total: int, name: str) -> int:
     """How many tokens at the start of a text are validation: a tenth, up to VAL_TOKENS."""
     if total < 4:
-        raise ValueError(f"{name} is empty or nearly so ({total} tokens); give more text")
+        raise Mistake(f"{name} is empty or nearly so ({total} tokens); give more text")
     return min(max(total // 10, 2), VAL_TOKENS)
 
 
@@ -55,7 +56,7 @@ def prepare(paths: list[str], output: str, tokenizer: Description | None = None)
         raise FileExistsError(f"-o {output} is a file or already holds shards; name a new folder")
     for path in files:  # most bad files show at their start: find them before the long work
         if path.suffix.lower() in SHARDS:
-            raise ValueError(
+            raise Mistake(
                 f"{path} is named like a token shard, which needs no preparing; give it to -i"
             )
         with open_text(path) as file:

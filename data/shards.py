@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from . import Mistake
 from .text import first_bytes
 from .tokenizer import NAMED, Description, Ids
 
@@ -58,16 +59,16 @@ def open_shard(path: Path) -> Shard:
     dtype: np.dtype[np.integer]
     tokenizer: Description | None = None
     if not head:
-        raise ValueError(f"{path} is empty; download or prepare it again")
+        raise Mistake(f"{path} is empty; download or prepare it again")
     elif head.startswith(b"\x93NUMPY"):
         try:
             array = np.load(path, mmap_mode="r")
         except ValueError as error:
-            raise ValueError(
+            raise Mistake(
                 f"{path} is cut short or holds no plain array ({error}); write it again"
             ) from None
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-            raise ValueError(
+            raise Mistake(
                 f"{path} holds {array.dtype} of shape {array.shape}; save the ids as one row of integers"
             )
         dtype, offset, count = array.dtype, array.offset, array.size
@@ -86,11 +87,11 @@ def open_shard(path: Path) -> Shard:
         cure = (
             "give it to eval --hellaswag" if magic == 20240522 else "download or prepare it again"
         )
-        raise ValueError(
+        raise Mistake(
             f"{path} has an llm.c header, but no token shard's (magic {magic}, version {version}); {cure}"
         )
     elif looks_like_text(head):
-        raise ValueError(
+        raise Mistake(
             f"{path} holds text, not tokens: it starts {head[:30]!r}. "
             "Download it again if that is an HTML error page; to train on it as text, name it .txt"
         )
@@ -98,7 +99,7 @@ def open_shard(path: Path) -> Shard:
         dtype, offset, count = np.dtype("<u2"), 0, (size + 1) // 2
         tokenizer = nanogpt_tokenizer(path.parent / "meta.pkl")
     if size != (expected := offset + count * dtype.itemsize):
-        raise ValueError(
+        raise Mistake(
             f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; download or prepare it again"
         )
     return Shard(str(path), count, partial(map_file, path, dtype, offset), tokenizer)
@@ -108,7 +109,7 @@ def recorded_tokenizer(path: Path) -> Description | None:
     try:
         return NAMED[json.loads(path.read_bytes())["tokenizer"]] if path.exists() else None
     except (ValueError, LookupError, TypeError):
-        raise ValueError(
+        raise Mistake(
             f'{path} is damaged; it should read {{"tokenizer": "gpt2"}}, or "bytes"'
         ) from None
 
@@ -127,7 +128,7 @@ def nanogpt_tokenizer(path: Path) -> Description | None:
         with path.open("rb") as file:
             meta = PlainUnpickler(file).load()
         if not 0 < (vocab := int(meta["vocab_size"])) <= 1 << 16:
-            raise ValueError(f"vocab_size is {vocab}")
+            raise Mistake(f"vocab_size is {vocab}")
         symbols = [meta["itos"][token] for token in range(vocab)] if "itos" in meta else []
         if len(set(symbols)) == vocab and all(
             isinstance(symbol, str) and len(symbol) == 1 for symbol in symbols
@@ -137,7 +138,7 @@ def nanogpt_tokenizer(path: Path) -> Description | None:
             None if vocab in (50257, 50304) else {"name": None, "vocab": vocab}
         )  # GPT-2's, bare or padded
     except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(
+        raise Mistake(
             f"{path} is not nanoGPT's plain dict of vocab_size and itos ({error}); write it again"
         ) from None
 
@@ -170,7 +171,7 @@ class Tokens:
             part = self.load(index)[offset : offset + count]
             if part.max() >= self.vocab or (part.dtype.kind == "i" and part.min() < 0):
                 bad = int(np.argmax((part < 0) | (part >= self.vocab)))
-                raise ValueError(
+                raise Mistake(
                     f"{self.shards[index].name}: token {offset + bad:,} has id {part[bad]}, outside the vocabulary "
                     f"of {self.vocab:,}; use data from the model's own tokenizer"
                 )

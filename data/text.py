@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from . import Mistake
 from .tokenizer import Ids, Tokenizer
 
 TextFile: TypeAlias = "io.TextIOWrapper[io.BufferedReader]"
@@ -50,7 +51,7 @@ def find_files(pattern: str) -> list[Path]:
             )
     elif path.exists():
         if not path.is_file():
-            raise ValueError(f"{pattern} is a pipe or a device; save it to a file first")
+            raise Mistake(f"{pattern} is a pipe or a device; save it to a file first")
         files = [path]
     else:  # brackets are part of the name if that finds anything, else a set of characters
         names = glob.glob(str(path).replace("[", "[[]"), recursive=True) or glob.glob(
@@ -67,7 +68,7 @@ def first_bytes(path: Path) -> bytes:
         head = file.read(1024)
     for signature, what in IMPOSTORS.items():
         if re.match(signature, head):
-            raise ValueError(f"{path} is {what}")
+            raise Mistake(f"{path} is {what}")
     return head
 
 
@@ -80,7 +81,7 @@ def open_text(path: Path) -> Iterator[TextFile]:
             yield file
         except UnicodeDecodeError as error:
             offset = file.buffer.tell() - len(error.object) + error.start
-            raise ValueError(
+            raise Mistake(
                 f"{path} is not {encoding.upper().removesuffix('-SIG')} text at byte {offset:,}; save it as UTF-8 "
                 "(for Windows-1252 or Latin-1: iconv -f cp1252 -t utf-8)"
             ) from None
@@ -95,7 +96,7 @@ def json_records(path: Path, file: TextFile) -> Iterator[tuple[str, dict[str, An
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):
-                raise ValueError(
+                raise Mistake(
                     f"{path}, line {number} is not a JSON object; JSON Lines has a whole one on each line"
                 )
             yield f"{path}, line {number}", record
@@ -107,7 +108,7 @@ def documents(path: Path, file: TextFile) -> Iterator[io.TextIOBase]:
         return
     for where, record in json_records(path, file):
         if not isinstance(record.get("text"), str):
-            raise ValueError(
+            raise Mistake(
                 f'{where} needs its document as a string under "text"; its keys are {list(record)}'
             )
         yield io.StringIO(record["text"])
@@ -135,7 +136,7 @@ def jobs(paths: list[Path], advance: Callable[[int], object]) -> Iterator[list[s
             for document in documents(path, file):
                 for index, piece in enumerate(pieces(document)):
                     if "\0" in piece and document is file:
-                        raise ValueError(
+                        raise Mistake(
                             f"{path} holds zero bytes, so it is not text; token shards end in .bin or .npy"
                         )
                     job += [piece] if index else [None, piece]
