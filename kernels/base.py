@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "kernels":  # in a clone
+    import formula
     from errors import Mistake
 else:  # installed, as llmcupy.kernels
+    from .. import formula
     from ..errors import Mistake
 
-__all__ = ["Mistake"]
+__all__ = ["Mistake", "formula"]

@@ -1,0 +1,23 @@
+"""Attention's weights as a formula: its tree, its parser, its slopes, and its value in NumPy.
+
+model/ and kernels/ both stand on this folder, and it imports neither.
+"""
+
+from .names import NAMED, Learned, default_temperature, formula_of, parse_learned
+from .parser import parse
+from .slopes import slope
+from .tree import Formula, Node
+from .values import evaluate
+
+__all__ = [
+    "NAMED",
+    "Formula",
+    "Learned",
+    "Node",
+    "default_temperature",
+    "evaluate",
+    "formula_of",
+    "parse",
+    "parse_learned",
+    "slope",
+]
