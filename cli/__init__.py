@@ -1,10 +1,32 @@
-"""What a user sees: flags, progress, the run folder, plots, and MPI ranks."""
+"""From flags to a checked run, and all that a user sees. It joins data/, model/ and kernels/.
+
+run.py       what the loop works on: a step's batch, validation, checkpoints
+flags.py     every flag; plan.py completes them, models.py makes a model's Config of them
+start.py     set-up, with every check that can come before long work
+commands.py  `main` and the subcommands, with samples.py, scores.py and compare.py
+folder.py    a run's folder and logs; saving.py has its checkpoints, plots.py its picture
+progress.py  the terminal and signals; ranks.py the processes of one run
+"""
+# ruff: noqa: I001
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "cli":  # in a clone
+    from data import dataset, hellaswag, loader, prepare, shards, tokenizer
     from errors import Mistake
+    from kernels import Backend, collective, gpu_count, open_backend
+    from model import checkpoint, decoder, files, gpt2, huggingface, llmc, load
+    from model import optimizer, parameters, sampling
+    from model.config import DEFAULT_TEMPERATURE, Config, named_size
 else:  # installed, as llmcupy.cli
+    from ..data import dataset, hellaswag, loader, prepare, shards, tokenizer
     from ..errors import Mistake
+    from ..kernels import Backend, collective, gpu_count, open_backend
+    from ..model import checkpoint, decoder, files, gpt2, huggingface, llmc, load
+    from ..model import optimizer, parameters, sampling
+    from ..model.config import DEFAULT_TEMPERATURE, Config, named_size
 
-__all__ = ["Mistake"]
+__all__ = ["Mistake", "dataset", "hellaswag", "loader", "prepare", "shards", "tokenizer"]
+__all__ += ["Backend", "collective", "gpu_count", "open_backend"]
+__all__ += ["checkpoint", "decoder", "files", "gpt2", "huggingface", "llmc", "load"]
+__all__ += ["DEFAULT_TEMPERATURE", "Config", "named_size", "optimizer", "parameters", "sampling"]

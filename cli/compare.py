@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from .flags import CHANGEABLE, TRAINING, flag_name
+from .flags import CHANGEABLE, TRAINING, flag_name, with_defaults
 from .folder import read_settings
 from .plots import Record, draw_comparison, read_metrics
 from .progress import note, result
@@ -40,7 +40,7 @@ class Run:
         return float(before["seconds"] + share * (after["seconds"] - before["seconds"]))
 
     def settings(self) -> dict[str, Any]:
-        flags = {flag_name(name): self.stored["flags"].get(name) for name in COMPARED}
+        flags = {flag_name(name): with_defaults(self.stored["flags"])[name] for name in COMPARED}
         return flags | {"data": self.stored["data"]["train"][:8], "on": self.stored["hardware"]}
 
 

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
 
+from . import Mistake
+
+Flags = dict[str, Any]  # some settings, by name
 Parser = Callable[[str], Any]
 MARK = "\0"  # before each value, or argparse would drop one that reads "--"
 
@@ -14,7 +17,8 @@ def ranged(kind: Parser, wanted: str, allowed: Callable[[Any], bool]) -> Parser:
     def parse(text: str) -> Any:
         text = text.removeprefix(MARK)
         try:
-            if allowed(value := kind(text)):
+            value = kind(text)
+            if allowed(value):
                 return value
         except ValueError:
             pass
@@ -36,11 +40,10 @@ POSITIVE = ranged(float, "a finite number above 0", lambda x: 0 < x < math.inf)
 FROM_ZERO = ranged(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = ranged(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 PATH = ranged(str, "a name or path", bool)
-RELU = ranged(
-    int,
-    "0 (softmax) or 1 (ReLU attention); llm.c's -r, recompute, does not exist here",
-    (0, 1).__contains__,
-)
+TEXT = ranged(str, "text", lambda text: True)
+LAYERS = ranged(int, "from 1 to 1000", lambda n: 1 <= n <= 1000)
+RELU = ranged(int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", lambda n: n in (0, 1))
+SCHEDULE = one_of("cosine", "linear", "constant", "wsd")
 
 
 def flag(short: str, parse: Parser | None, default: Any, description: str) -> Any:
@@ -49,7 +52,7 @@ def flag(short: str, parse: Parser | None, default: Any, description: str) -> An
 
 @dataclass
 class Settings:
-    """A field's name is its long flag. None means that the value follows from the model, the data or other flags."""
+    """A field's name is its long flag. None leaves a value to the model, data or other flags."""
 
     model: str = flag(
         "-e",
@@ -57,12 +60,7 @@ class Settings:
         "d12",
         "a run, llm.c .bin, gpt2 or Hugging Face folder; to train, also d6, d12...",
     )
-    layers: int = flag(
-        "",
-        ranged(int, "from 1 to 1000", range(1, 1001).__contains__),
-        None,
-        "layers of a new model",
-    )
+    layers: int = flag("", LAYERS, None, "layers of a new model")
     heads: int = flag("", COUNT, None, "attention heads of a new model")
     width: int = flag("", COUNT, None, "width of a new model")
     relu: int = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
@@ -93,12 +91,7 @@ class Settings:
     steps: int = flag("-x", WHOLE_OR_ALL, -1, "steps; -1 is one epoch")
     learning_rate: float = flag("-l", POSITIVE, 3e-4, "peak learning rate")
     warmup: int = flag("-u", WHOLE, 0, "warm-up steps")
-    schedule: str = flag(
-        "-k",
-        one_of("cosine", "linear", "constant", "wsd"),
-        "cosine",
-        "cosine, linear, constant, wsd",
-    )
+    schedule: str = flag("-k", SCHEDULE, "cosine", "cosine, linear, constant, wsd")
     final_fraction: float = flag(
         "-q", FRACTION, 1.0, "last learning rate as a fraction of the peak"
     )
@@ -111,9 +104,7 @@ class Settings:
         "-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only"
     )
     sample_tokens: int = flag("-g", WHOLE, 64, "tokens per sample")
-    prompt: str = flag(
-        "", ranged(str, "text", lambda text: True), "", "text that a sample continues"
-    )
+    prompt: str = flag("", TEXT, "", "text that a sample continues")
     sample_temperature: float = flag(
         "", FROM_ZERO, 1.0, "divides the logits; 0 takes the likeliest token"
     )
@@ -152,9 +143,10 @@ class Settings:
 
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
 TRAINING = [name for name in FLAGS if name not in ("hellaswag", "format")]
-# These may differ when a run is resumed. All others decide its losses; data is checked by content, not by name.
-CHANGEABLE = """train_data val_data batch steps val_every sample_every sample_tokens prompt sample_temperature
-    top_k top_p output checkpoint_every keep keep_every save resume tensorboard device dtype kernels profile"""
+# These may differ when a run is resumed; all others decide its losses. Data is checked by content.
+CHANGEABLE = """train_data val_data batch steps val_every sample_every sample_tokens prompt
+    sample_temperature top_k top_p output checkpoint_every keep keep_every save resume tensorboard
+    device dtype kernels profile"""
 LOADING = "relu temperature relu_alpha rope tokenizer device dtype kernels"
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(TRAINING)),
@@ -191,6 +183,11 @@ LLMC_ONLY = {
 }
 
 
+def with_defaults(stored: Flags) -> Flags:
+    """A stored run's flags. One that the run is too old to have means its default."""
+    return {name: stored.get(name, FLAGS[name].default) for name in TRAINING}
+
+
 def flag_name(name: str) -> str:
     """The flag as a message should spell it."""
     return str(FLAGS[name].metadata["short"]) or long_name(name)
@@ -202,39 +199,55 @@ def long_name(name: str) -> str:
 
 class ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (-h lists the flags)")
+        raise Mistake(f"{message} (-h lists the flags)")
 
 
 def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
-    """Join each flag to its value: argparse alone reads `-lg 5` as `-l g`, and a value such as -1e-3 as a flag."""
-    known = {spelling: name for name in names for spelling in (flag_name(name), long_name(name))}
+    """Join each flag to its value: argparse alone reads `-lg 5` as `-l g`, and -1e-3 as a flag."""
+    known = {flag_name(name): name for name in names} | {long_name(name): name for name in names}
     rest = list(words)
     while rest:
         word = rest.pop(0)
         spelling, equals, value = word.partition("=")
-        if (
-            not word.startswith("-")
-            or word == "--help"
-            or (word == "-h" and rest[:1] not in (["0"], ["1"]))
-        ):
+        asks_help = word == "--help" or (word == "-h" and rest[:1] not in (["0"], ["1"]))
+        if asks_help or not word.startswith("-"):
             yield word
         elif spelling in LLMC_ONLY:
-            raise ValueError(f"drop {spelling}: it is llm.c's flag for {LLMC_ONLY[spelling]}")
+            raise Mistake(f"drop {spelling}: it is llm.c's flag for {LLMC_ONLY[spelling]}")
         elif spelling not in known:
-            raise ValueError(
+            raise Mistake(
                 f"unknown flag {spelling} (-h lists the flags; a space goes before a flag's value)"
             )
         elif FLAGS[known[spelling]].metadata["parse"] and (equals or rest):
-            yield f"{long_name(known[spelling])}={MARK}{value if equals else rest.pop(0)}"
+            if not equals:
+                value = rest.pop(0)
+            yield f"{long_name(known[spelling])}={MARK}{value}"
         else:
             yield word
 
 
-def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
+def add_flag(parser: ArgumentParser, command: str, name: str, required: bool) -> None:
+    entry = FLAGS[name]
+    spellings = dict.fromkeys([flag_name(name), long_name(name)])
+    convert = entry.metadata["parse"]
+    text = entry.metadata["help"]
+    if convert is None:
+        parser.add_argument(*spellings, action="store_true", help=text)
+        return
+    default = -1 if (command, name) == ("eval", "val_batches") else entry.default
+    if not required and default not in (None, ""):
+        text += f" (default: {default})"
+    parser.add_argument(*spellings, type=convert, required=required, metavar="X", help=text)
+
+
+def parse(words: list[str]) -> tuple[str, Flags]:
     """The subcommand, and only those settings that the user gave."""
-    command, words = (words[0], words[1:]) if words and words[0] in COMMANDS else ("train", words)
+    command = "train"
+    if words and words[0] in COMMANDS:
+        command, *words = words
     summary, required, optional = COMMANDS[command]
     names = [name for name in f"{required} {optional}".split() if name in FLAGS]
+
     parser = ArgumentParser(
         description=summary + ".", argument_default=argparse.SUPPRESS, allow_abbrev=False
     )
@@ -245,18 +258,5 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     if "paths" in required:
         parser.add_argument("paths", nargs="+", metavar="RUN" if command == "compare" else "FILE")
     for name in names:
-        entry, needed = FLAGS[name], name in required.split()
-        spellings, text = dict.fromkeys([flag_name(name), long_name(name)]), entry.metadata["help"]
-        if entry.metadata["parse"] is None:
-            parser.add_argument(*spellings, action="store_true", help=text)
-            continue
-        if (
-            not needed
-            and entry.default not in (None, "")
-            and (command, name) != ("eval", "val_batches")
-        ):
-            text += f" (default: {entry.default})"
-        parser.add_argument(
-            *spellings, type=entry.metadata["parse"], required=needed, metavar="X", help=text
-        )
+        add_flag(parser, command, name, name in required.split())
     return command, vars(parser.parse_intermixed_args(list(spell_out(words, names))))

@@ -1,41 +1,22 @@
-"""From the flags that were given to the settings of a run: presets, resuming, and whether a batch fits."""
-
-from __future__ import annotations
+"""What the flags leave open: presets, a resumed run's settings, and a batch that fits."""
 
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
 
-from .flags import CHANGEABLE, TRAINING, Settings, flag_name
+from . import Backend, Config, Mistake, dataset
+from .flags import CHANGEABLE, TRAINING, Flags, Settings, flag_name, with_defaults
 from .progress import note
 from .ranks import Ranks
 
-if TYPE_CHECKING:
-    from data.dataset import Data
-    from kernels import Backend
-    from model.config import Config
-
-Flags = dict[str, Any]
 MAX_STEP_TOKENS = 1 << 28
 
 # With no model named, a run is sized to show learning within a minute. A flag always wins.
 GPU_SIZE: Flags = {"model": "d6", "batch": 16, "seq": 256}
 CPU_SIZE: Flags = {"layers": 2, "heads": 2, "width": 64, "batch": 4, "seq": 64, "val_batches": 8}
-GPU_SCHEDULE: Flags = {
-    "steps": 300,
-    "learning_rate": 1e-3,
-    "warmup": 30,
-    "final_fraction": 0.1,
-    "val_every": 50,
-}
-CPU_SCHEDULE: Flags = {
-    "steps": 300,
-    "learning_rate": 5e-3,
-    "warmup": 10,
-    "final_fraction": 0.1,
-    "val_every": 50,
-}
+SHORT_RUN: Flags = {"steps": 300, "final_fraction": 0.1, "val_every": 50}
+GPU_SCHEDULE = SHORT_RUN | {"learning_rate": 1e-3, "warmup": 30}
+CPU_SCHEDULE = SHORT_RUN | {"learning_rate": 5e-3, "warmup": 10}
 
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
@@ -48,23 +29,27 @@ def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
 
 
 def resumed(stored: Flags, given: Flags, step: int) -> Flags:
+    """The flags of a run that has come to `step`, with those changes that it can take."""
+    stored = with_defaults(stored)
+    run = f"the run in {given.get('output')}"
     for name, value in given.items():
-        if name not in CHANGEABLE.split() and value != stored.get(name, value):
-            flag, was = flag_name(name), stored[name]
-            raise ValueError(
-                f"{flag} {value} contradicts the run in {given['output']} ({flag} {was}): drop the flag"
+        if name not in CHANGEABLE.split() and value != stored[name]:
+            flag = flag_name(name)
+            raise Mistake(
+                f"{flag} {value} contradicts {run} ({flag} {stored[name]}): drop the flag"
             )
-    if 0 <= given.get("steps", -1) < step:
-        raise ValueError(
-            f"-x {given['steps']} contradicts the run in {given['output']}, at step {step}: drop the flag"
-        )
-    if given.get("steps", -1) not in (-1, stored["steps"]):
+
+    steps = given.get("steps", -1)
+    if 0 <= steps < step:
+        raise Mistake(f"-x {steps} contradicts {run}, at step {step}: drop the flag")
+    if steps not in (-1, stored["steps"]):
         note(
-            f"warning: -x goes from {stored['steps']} to {given['steps']}; the schedule follows the new length"
+            f"warning: -x goes from {stored['steps']} to {steps}; "
+            "the schedule follows the new length"
         )
-    return {
-        name: value for name, value in stored.items() if name not in ("device", "dtype", "kernels")
-    } | given
+    for name in ("device", "dtype", "kernels"):
+        del stored[name]
+    return stored | given
 
 
 def count_validation(s: Settings) -> None:
@@ -73,8 +58,13 @@ def count_validation(s: Settings) -> None:
         s.val_tokens = s.val_batches * s.batch * s.seq
 
 
+def batch_shape(s: Settings, ranks: int) -> str:
+    shape = f"-b {s.batch} x -t {s.seq}"
+    return f"{shape} x {ranks} ranks" if ranks > 1 else shape
+
+
 def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
-    """Set -d and -x, and shrink a -b or -t that the user did not choose until the data holds one batch."""
+    """Set -d and -x. A -b or -t that the user left out shrinks until the data holds one batch."""
     if s.step_tokens is None:
         if "batch" not in given:
             s.batch = max(1, min(s.batch, (tokens - 1) // (s.seq * ranks)))
@@ -83,25 +73,17 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
         s.step_tokens = s.batch * s.seq * ranks
     elif "batch" not in given:
         s.batch = largest_batch(s, ranks, lambda batch: True) or s.batch
-    unit, shape = (
-        s.batch * s.seq * ranks,
-        f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1),
-    )
-    if s.step_tokens % unit:
-        below, batch = s.step_tokens // unit * unit, largest_batch(s, ranks, lambda batch: True)
-        cures = (
-            [f"-d {below}"] * (below > 0) + [f"-d {below + unit}"] + [f"-b {batch}"] * (batch > 0)
-        )
-        raise ValueError(
-            f"-d {s.step_tokens} is not a multiple of {unit} ({shape}): use {' or '.join(cures)}"
-        )
-    if tokens <= unit:
-        raise ValueError(
-            f"{s.train_data or 'the default data'} has {tokens:,} training tokens, and one batch ({shape}) needs "
-            f"{unit + 1:,}: lower -b or -t, or give -i more data"
+    require_whole_batches(s, ranks)
+
+    batch_tokens = s.batch * s.seq * ranks
+    if tokens <= batch_tokens:
+        raise Mistake(
+            f"{s.train_data or 'the default data'} has {tokens:,} training tokens, and one batch "
+            f"({batch_shape(s, ranks)}) needs {batch_tokens + 1:,}: "
+            "lower -b or -t, or give -i more data"
         )
     if s.step_tokens > MAX_STEP_TOKENS:
-        raise ValueError(
+        raise Mistake(
             f"-d is at most {MAX_STEP_TOKENS}, as a step's tokens are loaded at once: lower it"
         )
     if s.steps == -1:
@@ -109,69 +91,103 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
     count_validation(s)
 
 
+def require_whole_batches(s: Settings, ranks: int) -> None:
+    """A step is a whole number of micro-batches on each rank."""
+    unit = s.batch * s.seq * ranks
+    if s.step_tokens % unit == 0:
+        return
+    below = s.step_tokens // unit * unit
+    cures = [f"-d {size}" for size in (below, below + unit) if size]
+    batch = largest_batch(s, ranks, lambda batch: True)
+    if batch:
+        cures.append(f"-b {batch}")
+    raise Mistake(
+        f"-d {s.step_tokens} is not a multiple of {unit} ({batch_shape(s, ranks)}): "
+        f"use {' or '.join(cures)}"
+    )
+
+
 def largest_batch(s: Settings, ranks: int, fits: Callable[[int], bool]) -> int:
     """Up to -b, and dividing the step; 0 if there is none."""
-    sizes = range(min(s.batch, 4096), 0, -1)
-    return next(
-        (
-            batch
-            for batch in sizes
-            if (s.step_tokens or 0) % (batch * s.seq * ranks) == 0 and fits(batch)
-        ),
-        0,
-    )
+    for batch in range(min(s.batch, 4096), 0, -1):
+        divides = (s.step_tokens or 0) % (batch * s.seq * ranks) == 0
+        if divides and fits(batch):
+            return batch
+    return 0
 
 
 def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, ranks: int = 1) -> None:
-    free, where = ops.memory()[0], "GPU" if ops.is_gpu else "host"
-    if needed(s.batch) > free:
+    """`needed` gives the bytes for a value of -b."""
+    free, _ = ops.memory()
+    if needed(s.batch) <= free:
+        return
+    batch = largest_batch(s, ranks, lambda batch: needed(batch) <= free)
+    if not batch:
         cure = "not even -b 1 fits, so lower -t or the size of the model"
-        if batch := largest_batch(s, ranks, lambda batch: needed(batch) <= free):
-            cure = (
-                f"-b {batch} fits"
-                + f" (add -d {s.step_tokens} to keep the size of a step)" * bool(s.step_tokens)
-            )
-        sizes = f"{needed(s.batch) / 2**30:,.1f} GiB of {where} memory and {free / 2**30:,.1f} GiB is free"
-        raise ValueError(f"-b {s.batch} -t {s.seq} needs {sizes}: {cure}")
+    elif s.step_tokens:
+        cure = f"-b {batch} fits (add -d {s.step_tokens} to keep the size of a step)"
+    else:
+        cure = f"-b {batch} fits"
+    where = "GPU" if ops.is_gpu else "host"
+    raise Mistake(
+        f"-b {s.batch} -t {s.seq} needs {needed(s.batch) / 2**30:,.1f} GiB of {where} memory "
+        f"and {free / 2**30:,.1f} GiB is free: {cure}"
+    )
 
 
-def scored_tokens(s: Settings, data: Data) -> int:
-    return min(len(data.val) - 1, s.val_tokens or len(data.val)) if data.val else 0
+def scored_tokens(s: Settings, data: dataset.Data) -> int:
+    if not data.val:
+        return 0
+    return min(len(data.val) - 1, s.val_tokens or len(data.val))
 
 
-def to_store(s: Settings, before: Flags | None, data: Data, world: Ranks) -> Flags:
-    """What settings.json and each checkpoint record. The data goes by fingerprint, so it may move."""
-    prints = {
-        "train": data.train.fingerprint,
-        "val": f"{data.val and data.val.fingerprint}:{scored_tokens(s, data)}",
-    }
-    if any(theirs != prints for theirs in world.gather(prints)):
-        raise ValueError(
-            "-i and -j give the ranks different tokens: put the same files on every node"
-        )
-    if before and before["data"] != prints:
-        raise ValueError(
-            f"-i and -j give other tokens than the run in {s.output} had: name its data, or a new -o"
+def fingerprints(s: Settings, data: dataset.Data) -> dict[str, str]:
+    val = data.val.fingerprint if data.val else None
+    return {"train": data.train.fingerprint, "val": f"{val}:{scored_tokens(s, data)}"}
+
+
+def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks) -> Flags:
+    """What settings.json and each checkpoint record. Data goes by fingerprint, so it may move."""
+    ours = fingerprints(s, data)
+    if any(theirs != ours for theirs in world.gather(ours)):
+        raise Mistake("-i and -j give the ranks different tokens: put the same files on every node")
+    if before and before["data"] != ours:
+        raise Mistake(
+            f"-i and -j give other tokens than the run in {s.output} had: "
+            "name its data, or a new -o"
         )
     if s.tensorboard and not find_spec("tensorboardX"):
-        raise ValueError("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
+        raise Mistake("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
+
+    # Whole paths let the run go on from any working folder.
     flags = {name: getattr(s, name) for name in TRAINING}
     for name in ("train_data", "val_data"):
-        flags[name] = flags[name] and os.path.abspath(os.path.expanduser(flags[name]))
-    return {"flags": flags, "data": prints}
+        if flags[name]:
+            flags[name] = os.path.abspath(os.path.expanduser(flags[name]))
+    return {"flags": flags, "data": ours}
 
 
-def show(s: Settings, config: Config, size: int, data: Data, device: str, ranks: int) -> None:
-    parts = f"-b {s.batch} x -t {s.seq}" + f" x {ranks} ranks" * (ranks > 1)
-    if (micro_batches := s.step_tokens // (s.batch * s.seq * ranks)) > 1:
-        parts += f" x {micro_batches} micro-batches"
-    validation = (
-        f"validating on {scored_tokens(s, data):,}" if data.val else "no validation without -j"
-    )
-    note(f"""\
-model      {s.layers} layers, {s.heads} heads, width {s.width}, vocabulary {config.vocab:,}: {size:,} parameters
-attention  {config.formula}, {"rotary" if s.rope else "learned"} positions
-data       {data.train.name}: {len(data.train):,} tokens; {validation if s.val_every else "no validation"}
-steps      {s.steps:,} of {s.step_tokens:,} tokens ({parts}): {s.steps * s.step_tokens / len(data.train):.2f} epochs
-optimizer  AdamW, -l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g} -c {s.weight_decay:g}
-device     {device}""")
+def show(
+    s: Settings, config: Config, size: int, data: dataset.Data, device: str, ranks: int
+) -> None:
+    """The banner."""
+    sizes = f"{s.layers} layers, {s.heads} heads, width {s.width}, vocabulary {config.vocab:,}"
+    positions = "rotary" if s.rope else "learned"
+    validation = f"validating on {scored_tokens(s, data):,}"
+    if not s.val_every:
+        validation = "no validation"
+    elif not data.val:
+        validation = "no validation without -j"
+    shape = batch_shape(s, ranks)
+    micro_batches = s.step_tokens // (s.batch * s.seq * ranks)
+    if micro_batches > 1:
+        shape += f" x {micro_batches} micro-batches"
+    epochs = s.steps * s.step_tokens / len(data.train)
+    schedule = f"-l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g}"
+
+    note(f"model      {sizes}: {size:,} parameters")
+    note(f"attention  {config.formula}, {positions} positions")
+    note(f"data       {data.train.name}: {len(data.train):,} tokens; {validation}")
+    note(f"steps      {s.steps:,} of {s.step_tokens:,} tokens ({shape}): {epochs:.2f} epochs")
+    note(f"optimizer  AdamW, {schedule} -c {s.weight_decay:g}")
+    note(f"device     {device}")

@@ -61,6 +61,13 @@ class Ranks:
         """Every rank's value, on every rank."""
         return list(self.comm.allgather(value)) if self.comm else [value]
 
+    def first(self, values: list[T]) -> T | None:
+        """The first value of the lowest rank that has any, on every rank."""
+        for theirs in self.gather(values[:1]):
+            if theirs:
+                return theirs[0]
+        return None
+
     def fail(self, message: str, status: int) -> int:
         """Say it once if all ranks failed together; else take down the others, which would wait for ever."""
         together = True

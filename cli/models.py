@@ -1,0 +1,97 @@
+"""From the flags to a model, new or loaded, and the back end that runs it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from . import (
+    DEFAULT_TEMPERATURE,
+    Backend,
+    Config,
+    Mistake,
+    files,
+    load,
+    named_size,
+    open_backend,
+    tokenizer,
+)
+from .flags import Settings
+from .progress import note
+
+ATTENTIONS = list(DEFAULT_TEMPERATURE)  # in the order of -r
+
+
+def with_attention(config: Config, s: Settings) -> Config:
+    """What the flags leave open stays, except that another attention brings its own temperature."""
+    if s.relu is not None and ATTENTIONS[s.relu] != config.attention:
+        attention = ATTENTIONS[s.relu]
+        config = replace(config, attention=attention, temperature=DEFAULT_TEMPERATURE[attention])
+    if s.temperature is not None:
+        config = replace(config, temperature=s.temperature)
+    if s.relu_alpha is not None:
+        config = replace(config, alpha=s.relu_alpha)
+    if s.rope is not None:
+        config = replace(config, rope=bool(s.rope))
+    return config
+
+
+def new_config(s: Settings, vocab: int) -> Config:
+    """The size that -e names, as --layers, --heads and --width change it."""
+    layers, heads, width = named_size(s.model) or (0, 0, 0)
+    if s.width:
+        width = s.width
+        heads = max(width // 64, 1)
+    config = Config(s.layers or layers, s.heads or heads, width, vocab, s.seq, rope=s.rope != 0)
+    return with_attention(config, s)
+
+
+def with_context(config: Config, seq: int) -> Config:
+    if seq > config.context and not config.rope:
+        raise Mistake(
+            f"-t {seq} is beyond the model's {config.context} learned positions: "
+            f"use -t {config.context}"
+        )
+    return replace(config, context=max(seq, config.context))
+
+
+def spelled_out(s: Settings, config: Config) -> Settings:
+    """The settings with the model's own value for each flag that describes it."""
+    s = replace(s, layers=config.layers, heads=config.heads, width=config.width)
+    s = replace(s, temperature=config.temperature, relu_alpha=config.alpha)
+    return replace(s, relu=ATTENTIONS.index(config.attention), rope=int(config.rope))
+
+
+def open_model(s: Settings) -> files.StoredModel:
+    """The model that -e names, as the flags override it."""
+    own, weights, description = load.load_model(s.model)
+    for name in ("layers", "heads", "width"):
+        size = getattr(own, name)
+        if getattr(s, name) not in (None, size):
+            raise Mistake(
+                f"--{name} sizes a new model, and {s.model} has {size}: drop it, or drop -e"
+            )
+    if s.tokenizer and description and s.tokenizer != description["name"]:
+        raise Mistake(
+            f"{s.model} was trained with the {description['name']} tokenizer: drop --tokenizer"
+        )
+
+    config = with_attention(own, s)
+    if config.formula != own.formula:
+        note(
+            f"warning: {s.model} was trained with {own.formula}, and now runs with {config.formula}"
+        )
+    if config.rope != own.rope:
+        if config.rope:
+            change = "drops its position table"
+        else:
+            change = "replaces its rotary positions with a table of zeros"
+        note(f"warning: --rope {s.rope} changes {s.model}: it {change}")
+        weights["wpe"] = np.zeros((own.context, own.width), np.float32)
+    return files.StoredModel(config, weights, description or tokenizer.NAMED.get(s.tokenizer or ""))
+
+
+def backend(s: Settings, config: Config, local_rank: int = 0) -> Backend:
+    ops = open_backend(s.device, s.dtype, config.head_size, s.kernels == "portable", local_rank)
+    if ops.notice:
+        note(ops.notice)
+    return ops

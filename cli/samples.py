@@ -1,0 +1,54 @@
+"""Text from a model, printed as it comes. Without a tokenizer, prompt and sample are token ids."""
+
+from collections.abc import Callable
+
+from . import Mistake, decoder, gpt2, sampling, tokenizer
+from .flags import Settings
+from .progress import note, stream_text
+
+
+def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
+    if words:
+        return words.encode(prompt) or [words.start]
+    if not all(word.isdecimal() for word in prompt.split()):
+        raise Mistake(
+            "this model has no known tokenizer: "
+            "give --prompt token ids, or name one with --tokenizer"
+        )
+    return [int(word) for word in prompt.split()] or [0]
+
+
+def sample_printer(
+    s: Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
+) -> Callable[[], float]:
+    """A function that prints a sample and returns its tokens/s.
+
+    With `optional`, a tokenizer that cannot be downloaded is done without.
+    """
+    words = None
+    try:
+        if description:
+            words = tokenizer.load_tokenizer(description)
+    except ConnectionError as error:
+        if not optional or s.prompt:
+            raise
+        note(f"warning: sampling token ids in place of text, as {error}")
+
+    prompt = encode_prompt(s.prompt, words)
+    context = model.config.context
+    if len(prompt) > context:
+        note(
+            f"warning: the model sees only the last {context:,} "
+            f"of the prompt's {len(prompt):,} tokens"
+        )
+    cached = decoder.Decoder(model, min(context, len(prompt) + s.sample_tokens))
+    vocab = words.vocab if words else model.config.vocab
+    sampler = sampling.Sampler(vocab, s.seed, s.sample_temperature, s.top_k, s.top_p)
+
+    def spell(token: int) -> bytes:
+        return words.pieces[token] if words else b" %d" % token
+
+    def print_sample() -> float:
+        return stream_text(s.prompt, sampler.generate(cached, prompt, s.sample_tokens), spell)
+
+    return print_sample

@@ -1,0 +1,67 @@
+"""What users stored with release 05678d2, and the programs that they wrote on it, go on working.
+
+The fixture is a run of that release, as if killed while it wrote the checkpoint of its last step:
+the checkpoint of step 4 is there, and the log holds the release's own losses up to step 8.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import train
+from cli import flags, folder, progress, ranks
+
+from .running import (
+    ROOT,
+    TINY,
+    assert_close_runs,
+    assert_same_run,
+    call,
+    logged,
+    refusal,
+    saved_steps,
+    workspace,  # noqa: F401
+)
+
+RELEASED = ROOT / "tests/fixtures/run-05678d2"
+RESUME = "-y 1 -o run -i text.txt --device cpu"
+
+
+@pytest.fixture
+def released_run():
+    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+
+
+def test_a_released_run_goes_on_to_the_losses_of_the_release(released_run):
+    assert "going on from step 4" in call(RESUME).stderr
+    assert saved_steps("run") == [4, 8]
+    assert_close_runs("run", RELEASED / "run", rtol=1e-6)
+    np.testing.assert_allclose(logged("run", "norm"), logged(RELEASED / "run", "norm"), rtol=1e-5)
+
+
+def test_a_flag_that_an_older_run_lacks_means_its_default(monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr("cli.plan.TRAINING", [name for name in flags.TRAINING if name != "overfit"])
+        call(f"{TINY} -x 2 -o older")
+    assert "overfit" not in Path("older/settings.json").read_text()
+    call(f"{TINY} -x 2 --seed 2 -o newer")
+    assert "(all alike)" in call("compare older newer").stdout
+    assert "(-a 0)" in refusal(f"{TINY} -y 1 -o older -a 1")
+    call(f"{TINY} -y 1 -o older -a 0")
+
+
+def test_a_program_that_makes_its_own_run():
+    _, given = flags.parse(f"{TINY} -x 6 -v 3 -o own".split())
+    with folder.RunFolder() as run_folder:
+        run = train.Run(given, ranks.Ranks(), run_folder)
+        with progress.deferred_signals() as signals:
+            run_folder.begin(run.stored, None)
+            train.train(run, signals)
+    call(f"{TINY} -x 6 -v 3 -o usual")
+    assert_same_run("own", "usual")
+
+    loss, _ = train.mean_loss(run.trainer, run.data.val, run.settings, run.world)
+    assert loss == logged("own", "val_loss")[-1][1]
+    assert train.open_model(flags.Settings(model="own")).config == run.trainer.model.config
