@@ -1,26 +1,29 @@
-"""The two back ends, and the choice between them."""
+"""The two back ends, and the choice between them. README.md is a map of this folder."""
 
 import numpy as np
 
 from .attention import FUSED_HEAD_SIZES
+from .base import Mistake
 from .cuda import CudaBackend
 from .device import BF16, Device
 from .driver import driver_version, gpu_count
-from .reference import Array, NumpyBackend
+from .interface import Array, Backend
+from .reference import NumpyBackend
 
-Backend = NumpyBackend | CudaBackend
 __all__ = ["Array", "Backend", "gpu_count", "open_backend"]
 
-CURE = """pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x
-    pip install cupy-cuda12x "nvidia-cuda-nvrtc-cu12>=12.8" nvidia-cublas-cu12 nvidia-cuda-runtime-cu12"""
+CURE = (
+    "pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x\n"
+    '    pip install cupy-cuda12x "nvidia-cuda-nvrtc-cu12>=12.8" nvidia-cublas-cu12 '
+    "nvidia-cuda-runtime-cu12"
+)
 
 
 def open_gpu(index: int, portable: bool) -> Device:
-    """Meets every library that training needs, so that a broken one is named before any long work."""
+    """Meets every library that training needs, so that a broken one is named before long work."""
     if driver_version() < 12000:
-        raise ValueError(
-            "NVIDIA's driver is too old for CUDA 12: install version 525 or later, or use --device cpu"
-        )
+        cure = "install version 525 or later, or use --device cpu"
+        raise Mistake(f"NVIDIA's driver is too old for CUDA 12: {cure}")
     try:
         import cupy
 
@@ -28,12 +31,14 @@ def open_gpu(index: int, portable: bool) -> Device:
 
         cupy.cuda.Device(index).use()
         gpu = Gpu(portable)
-        gpu.module("softmax").kernel("softmax_forward")
+        CudaBackend(gpu, np.float32).over_weights(1)[0].kernel("adamw")  # compiles, and loads
         gpu.cublas  # noqa: B018
+    except Mistake:
+        raise
     except Exception as error:  # CuPy and its loader raise many kinds
-        cause = str(error).strip().splitlines()[:2]
-        raise ValueError(
-            f"there is a GPU, but CUDA does not work ({type(error).__name__}: {' '.join(cause)}). "
+        cause = " ".join(str(error).strip().splitlines()[:2])
+        raise Mistake(
+            f"there is a GPU, but CUDA does not work ({type(error).__name__}: {cause}). "
             f"Use --device cpu, or install it anew:\n    {CURE}"
         ) from error
     return gpu
@@ -46,25 +51,24 @@ def open_backend(
     portable: bool = False,
     local_rank: int = 0,
 ) -> Backend:
-    if device == "cpu" or not (count := gpu_count()):
+    count = 0 if device == "cpu" else gpu_count()
+    if not count:
         if device == "cuda":
-            raise ValueError("--device cuda: no NVIDIA GPU was found (does nvidia-smi list one?)")
+            raise Mistake("--device cuda: no NVIDIA GPU was found (does nvidia-smi list one?)")
         if dtype == "bf16":
-            raise ValueError("--dtype bf16 needs a GPU; the CPU back end computes in fp32")
-        return NumpyBackend(
-            notice="No GPU found: running on the CPU, with NumPy." if device == "auto" else ""
-        )
-    gpu, obstacle = open_gpu(local_rank % count, portable), ""
+            raise Mistake("--dtype bf16 needs a GPU; the CPU back end computes in fp32")
+        notice = "No GPU found: running on the CPU, with NumPy." if device == "auto" else ""
+        return NumpyBackend(notice=notice)
+
+    gpu = open_gpu(local_rank % count, portable)
+    if dtype == "fp32":
+        return CudaBackend(gpu, np.float32)
     if gpu.arch < 80:
         obstacle = f"bf16 needs compute capability 8.0, and the {gpu.name} has {gpu.arch / 10}"
     elif head_size not in FUSED_HEAD_SIZES:
         obstacle = f"bf16 attention needs heads of size 64 or 128, not {head_size}"
-    if obstacle and dtype == "bf16":
-        raise ValueError(f"{obstacle}: use --dtype fp32")
-    if dtype == "fp32":
-        return CudaBackend(gpu, np.float32)
-    return (
-        CudaBackend(gpu, np.float32, f"Running in fp32: {obstacle}.")
-        if obstacle
-        else CudaBackend(gpu, BF16)
-    )
+    else:
+        return CudaBackend(gpu, BF16)
+    if dtype == "bf16":
+        raise Mistake(f"{obstacle}: use --dtype fp32")
+    return CudaBackend(gpu, np.float32, f"Running in fp32: {obstacle}.")

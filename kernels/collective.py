@@ -1,14 +1,13 @@
 """Summing gradients over ranks: NCCL between GPUs, MPI on the CPU and where ranks share a GPU."""
 
-from __future__ import annotations
-
 import socket
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from . import Array, Backend
+from .base import Mistake
+from .interface import Array, Backend
 
 
 class GradientSum:
@@ -17,7 +16,9 @@ class GradientSum:
     on_host = True  # so it cannot be part of a CUDA graph
 
     def __init__(self, ops: Backend, comm: Any) -> None:
-        self.ops, self.comm, self.ranks = ops, comm, int(comm.size)
+        self.ops = ops
+        self.comm = comm
+        self.ranks = int(comm.size)
 
     def start(self, bucket: Array) -> None:
         """Replace a finished bucket with its sum over all ranks, at the latest by `finish`."""
@@ -27,7 +28,10 @@ class GradientSum:
         self.ops.write(bucket, total)
 
     def finish(self) -> None:
-        pass
+        """Make later work wait for the sums."""
+
+    def close(self) -> None:
+        """Free what the sums hold. Every graph that contains one must be gone."""
 
 
 class NcclSum(GradientSum):
@@ -41,28 +45,35 @@ class NcclSum(GradientSum):
 
         super().__init__(ops, comm)
         if not nccl.available:
-            raise ValueError("several GPUs need NCCL, which CuPy cannot load: pip install '.[mpi]'")
+            cure = "pip install '.[nccl]' (PyTorch brings its own)"
+            raise Mistake(f"several GPUs need NCCL, which CuPy cannot load: {cure}")
         meeting_point = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
         self.communicator = nccl.NcclCommunicator(self.ranks, meeting_point, comm.rank)
-        self.sum_of_floats = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
-        self.stream, self.main_stream = cuda.Stream(non_blocking=True), cuda.get_current_stream
+        self.sum_of_floats = (nccl.NCCL_FLOAT32, nccl.NCCL_SUM)
+        self.stream = cuda.Stream(non_blocking=True)
+        self.main_stream = cuda.get_current_stream  # a function: a capture has its own stream
 
-    def start(self, bucket: Array) -> None:
+    def start(self, bucket: Any) -> None:
         self.stream.wait_event(self.main_stream().record())
-        self.communicator.allReduce(
-            bucket.data.ptr, bucket.data.ptr, bucket.size, *self.sum_of_floats, self.stream.ptr
-        )
+        at = bucket.data.ptr
+        self.communicator.allReduce(at, at, bucket.size, *self.sum_of_floats, self.stream.ptr)
 
     def finish(self) -> None:
         self.main_stream().wait_event(self.stream.record())
+
+    def close(self) -> None:
+        self.main_stream().synchronize()
+        self.communicator.destroy()
 
 
 def gradient_sum(ops: Backend, comm: Any) -> GradientSum:
     """`comm` is an mpi4py communicator. All its ranks make the same choice."""
     card = None
-    if ops.is_gpu:
+    if ops.is_gpu and sys.platform != "win32":  # which has no NCCL
         import cupy
 
-        card = socket.gethostname(), cupy.cuda.Device().pci_bus_id
+        card = (socket.gethostname(), cupy.cuda.Device().pci_bus_id)
     cards = comm.allgather(card)
-    return (NcclSum if all(cards) and len(set(cards)) == len(cards) else GradientSum)(ops, comm)
+    if all(cards) and len(set(cards)) == len(cards):
+        return NcclSum(ops, comm)
+    return GradientSum(ops, comm)

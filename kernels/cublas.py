@@ -1,122 +1,116 @@
-"""Matrix products by cuBLASLt, called directly because CuPy's matmul cannot be captured in a graph."""
+"""Matrix products by cuBLASLt, called directly: CuPy's matmul cannot be captured in a graph.
+
+cuBLASLt computes D = alpha A B + beta C on column-major matrices. Ours are row-major, which it
+sees as their transposes, so out = a b is asked for as out' = b' a'.
+"""
 
 import ctypes
+import math
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from .reference import Array
-
+CupyArray = Any
+Plan = tuple[c_void_p, list[c_void_p], Any]  # the operation, the four layouts, the algorithm
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+
 # From cublasLt.h and library_types.h.
-DATA_TYPES, COMPUTE_32F = {"float32": 0, "bfloat16": 14}, 68
-TRANSA, TRANSB, EPILOGUE, BIAS_POINTER, EPILOGUE_BIAS = 3, 4, 7, 8, 4
-BATCH_COUNT, BATCH_STRIDE = 5, 6
-MAX_WORKSPACE, REDUCTION_SCHEMES, ALIGNMENT_A, REDUCE_IN_COMPUTE_TYPE = 1, 3, 5, 2
+DATA_TYPES = {"float32": 0, "bfloat16": 14}
+COMPUTE_32F = 68
+TRANSA = 3  # attributes of an operation
+TRANSB = 4
+EPILOGUE = 7
+BIAS_POINTER = 8
+EPILOGUE_BIAS = 4  # a value of EPILOGUE
+BATCH_COUNT = 5  # attributes of a layout
+BATCH_STRIDE = 6
+MAX_WORKSPACE = 1  # attributes of a preference
+REDUCTION_SCHEMES = 3
+ALIGNMENT_A = 5  # those of B, C and D follow
+REDUCE_IN_COMPUTE_TYPE = 2  # a value of REDUCTION_SCHEMES
 
 
 class Cublas:
     def __init__(self) -> None:
         self.library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
         self.handle = self.create("")
-        self.plans: dict[object, tuple[c_void_p, list[c_void_p], Any]] = {}
+        self.plans: dict[object, Plan] = {}
 
     def call(self, name: str, *args: Any) -> None:
-        if status := getattr(self.library, f"cublasLt{name}")(*args):
+        status = getattr(self.library, f"cublasLt{name}")(*args)
+        if status:
             raise RuntimeError(f"cublasLt{name} failed with status {status}")
 
     def create(self, kind: str, *args: Any) -> c_void_p:
-        self.call(f"{kind}Create", byref(handle := c_void_p()), *args)
+        handle = c_void_p()
+        self.call(f"{kind}Create", byref(handle), *args)
         return handle
 
     def set(self, kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
-        self.call(
-            f"{kind}SetAttribute", handle, attribute, byref(value), c_size_t(ctypes.sizeof(value))
-        )
+        size = c_size_t(ctypes.sizeof(value))
+        self.call(f"{kind}SetAttribute", handle, attribute, byref(value), size)
 
-    def layout(self, x: Array) -> tuple[c_void_p, bool]:
-        """How column-major cuBLAS is to see x's transpose, and whether it must transpose to get it."""
-        (rows, columns), (down, across) = (
-            x.shape[-2:],
-            (stride // x.itemsize for stride in x.strides[-2:]),
-        )
-        if transposed := not (across == 1 and (down >= columns or rows == 1)) and columns > 1:
-            rows, columns, down = columns, rows, across
-        sizes = c_uint64(columns), c_uint64(rows), c_int64(max(down, columns))
+    def layout(self, x: CupyArray) -> tuple[c_void_p, bool]:
+        """How cuBLASLt is to see x's transpose, and whether it must transpose to get it."""
+        rows, columns = x.shape[-2:]
+        down, across = (stride // x.itemsize for stride in x.strides[-2:])
+        row_major = across == 1 and (down >= columns or rows == 1)
+        if not row_major and columns > 1:
+            return self.layout(x.swapaxes(-1, -2))[0], True
+        sizes = (c_uint64(columns), c_uint64(rows), c_int64(max(down, columns)))
         layout = self.create("MatrixLayout", DATA_TYPES[x.dtype.name], *sizes)
         if x.ndim == 3:
             self.set("MatrixLayout", layout, BATCH_COUNT, c_int(len(x)))
             self.set("MatrixLayout", layout, BATCH_STRIDE, c_int64(x.strides[0] // x.itemsize))
-        return layout, transposed
+        return layout, False
 
-    def plan(
-        self, operands: list[Array], alignments: list[int], bias: Array | None
-    ) -> tuple[Any, list[Any], Any]:
+    def plan(self, operands: list[CupyArray], alignments: list[int], bias: CupyArray) -> Plan:
         layouts, transposed = zip(*map(self.layout, operands), strict=True)
-        operation, preference = (
-            self.create("MatmulDesc", COMPUTE_32F, 0),
-            self.create("MatmulPreference"),
-        )
+        operation = self.create("MatmulDesc", COMPUTE_32F, DATA_TYPES["float32"])
         self.set("MatmulDesc", operation, TRANSA, c_int(transposed[0]))
         self.set("MatmulDesc", operation, TRANSB, c_int(transposed[1]))
         if bias is not None:
             self.set("MatmulDesc", operation, EPILOGUE, c_int(EPILOGUE_BIAS))
             self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
+        preference = self.create("MatmulPreference")
         self.set("MatmulPreference", preference, MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
         self.set("MatmulPreference", preference, REDUCTION_SCHEMES, c_int(REDUCE_IN_COMPUTE_TYPE))
         for index, alignment in enumerate(alignments):
             self.set("MatmulPreference", preference, ALIGNMENT_A + index, c_int(alignment))
-        # Its first suggestion, not the fastest by trial: a choice by the clock would change the bits between runs.
-        algorithm, found = (c_uint64 * 12)(), c_int()
-        self.call(
-            "MatmulAlgoGetHeuristic",
-            self.handle,
-            operation,
-            *layouts,
-            preference,
-            1,
-            algorithm,
-            byref(found),
-        )
+        # Take its first suggestion. Choosing the fastest by trial would change bits between runs.
+        algorithm = (c_uint64 * 12)()
+        found = c_int()
+        question = (self.handle, operation, *layouts, preference)
+        self.call("MatmulAlgoGetHeuristic", *question, 1, algorithm, byref(found))
         if not found:
-            raise RuntimeError(
-                f"cuBLASLt has no algorithm for the shapes {[x.shape for x in operands]}"
-            )
+            raise RuntimeError(f"cuBLASLt has no algorithm for {[x.shape for x in operands]}")
         return operation, list(layouts), algorithm
 
     def matmul(
         self,
-        out: Array,
-        a: Array,
-        b: Array,
-        bias: Array | None,
+        out: CupyArray,
+        a: CupyArray,
+        b: CupyArray,
+        bias: CupyArray,
         add: bool,
-        work: Array,
+        work: CupyArray,
         stream: int,
+        scale: float = 1.0,
+        plus: tuple[float, CupyArray] | None = None,
     ) -> None:
-        operands = [b, a, out, out]  # row-major out = a b is column-major out' = b' a'
-        bits = [x.data.ptr | 256 | (x.strides[0] if x.ndim == 3 else 0) for x in operands]
-        alignments = [low & -low for low in bits]
+        """What Device.matmul says, on a stream."""
+        beta, addend = plus or (float(add), out)
+        operands = [b, a, addend, out]
+        # The largest power of two, up to 256, that divides the address of each of their matrices.
+        alignments = [math.gcd(256, x.data.ptr, *x.strides[:-2]) for x in operands]
         key = (bias is None, *alignments, *((x.shape, x.strides, x.dtype) for x in operands))
         if key not in self.plans:
             self.plans[key] = self.plan(operands, alignments, bias)
         operation, layouts, algorithm = self.plans[key]
         if bias is not None:
             self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
-        A, B, C, D = (
-            (c_void_p(x.data.ptr), layout) for x, layout in zip(operands, layouts, strict=True)
-        )
-        rest = algorithm, c_void_p(work.data.ptr), c_size_t(WORKSPACE_BYTES), c_void_p(stream)
-        self.call(
-            "Matmul",
-            self.handle,
-            operation,
-            byref(c_float(1)),
-            *A,
-            *B,
-            byref(c_float(add)),
-            *C,
-            *D,
-            *rest,
-        )
+        A, B, C, D = zip((c_void_p(x.data.ptr) for x in operands), layouts, strict=True)
+        formula = (byref(c_float(scale)), *A, *B, byref(c_float(beta)), *C, *D)
+        how = (algorithm, c_void_p(work.data.ptr), c_size_t(WORKSPACE_BYTES), c_void_p(stream))
+        self.call("Matmul", self.handle, operation, *formula, *how)

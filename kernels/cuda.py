@@ -1,75 +1,78 @@
-"""The CUDA back end: reference.py's operations as launches. What each one computes is said there."""
+"""The CUDA back end: interface.py's operations, as launches of the kernels in src/."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from . import attention, embedding, residual, rotary
 from .device import BF16, Device, Module, ceil_div, pack_size
-from .reference import Array, Attention
+from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention
 from .sums import column_sums
+
+ENCODER_THREADS = 128  # in a block, which takes one token
+LOSS_THREADS = 512  # in a block, which takes one row of logits
+LOSS_BLOCKS = 2  # that share a multiprocessor, so that one computes while the other loads
+UPDATE_THREADS = 512  # in a block of the optimizer's kernels
+UPDATE_VEC = 4  # weights that such a thread takes at a time
 
 
 class CudaBackend:
     is_gpu = True
 
-    def __init__(self, device: Device, dtype: Any, notice: str = "") -> None:
-        self.device, self.dtype, self.wide, self.notice = (
-            device,
-            np.dtype(dtype),
-            np.dtype(np.float32),
-            notice,
-        )
-        self.fused = self.dtype == BF16
+    def __init__(self, device: Device, dtype: DTypeLike, notice: str = "") -> None:
+        self.device = device
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.wide: np.dtype[Any] = np.dtype(np.float32)
+        self.notice = notice
+        self.fused = self.dtype == BF16  # in fp32, each small step is a kernel of its own
         self.hopper = self.fused and device.hopper
-        kernels = "Hopper" if self.hopper else "portable" if self.fused else "plain"
-        self.description = f"{device.name}, {'bf16' if self.fused else 'fp32'}, {kernels} kernels"
-        self.zeros, self.write, self.read = device.zeros, device.write, device.read
-        self.graph, self.memory = device.graph, device.memory
+        self.description = f"{device.name}, fp32, plain kernels"
+        if self.fused:
+            kernels = "Hopper" if self.hopper else "portable"
+            self.description = f"{device.name}, bf16, {kernels} kernels"
+        self.zeros = device.zeros
+        self.write = device.write
+        self.read = device.read
+        self.graph = device.graph
+        self.memory = device.memory
 
     def profile(self, work: Callable[[], None]) -> str:
-        from .profile import profile
+        from .profile import profile  # which needs CuPy
 
         return profile(self.device, self.dtype, work)
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
         dgelu = 0 if self.hopper else batch * seq * 4 * width * self.dtype.itemsize
         scores = 0 if self.fused else 2 * heads * seq * seq * 4
-        return (
-            dgelu + scores + batch * seq * width + (384 << 20)
-        )  # partial sums; cuBLASLt's code and workspaces
+        partial_sums = batch * seq * width
+        return dgelu + scores + partial_sums + (384 << 20)  # cuBLASLt's code and workspaces
 
     def encoder_forward(
         self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
     ) -> None:
+        B, T = tokens.shape
         C = wte.shape[1]
-        module = self.device.module(
-            "encoder", floatX=self.dtype, VEC=pack_size(self.device, C, out)
-        )
-        arguments = out, tokens, wte, wpe, start, *tokens.shape, C
-        module.launch("encoder_forward", tokens.size, 128, *arguments, traffic=2 * out.nbytes)
+        vec = pack_size(self.device, C, out)
+        module = self.device.module("encoder", floatX=self.dtype, THREADS=ENCODER_THREADS, VEC=vec)
+        arguments = (out, tokens, wte, wpe, start, B, T, C)
+        module.launch("encoder_forward", B * T, ENCODER_THREADS, *arguments, traffic=2 * out.nbytes)
 
     def encoder_backward(
         self, dwte: Array, dwpe: Array | None, dout: Array, tokens: Array, add: bool
     ) -> None:
+        B, T = tokens.shape
         embedding.backward(self.device, dwte, dout, tokens.reshape(-1))
         if dwpe is not None:
-            column_sums(
-                self.device,
-                [dwpe[: tokens.shape[1]].reshape(-1)],
-                dout.reshape(len(tokens), -1),
-                add,
-            )
+            column_sums(self.device, [dwpe[:T].reshape(-1)], dout.reshape(B, -1), add)
 
     def layernorm(self, C: int) -> tuple[Module, int, int]:
-        threads = 32 * ceil_div(C, 256)
+        """The kernels for one width, a block's threads, and the rows that it has in flight."""
+        threads = 32 * ceil_div(C, 32 * 8)  # whole warps, with eight columns to a thread
         rows = 4 if self.fused and threads <= 256 else 1  # as many as fit in the registers
-        return (
-            self.device.module("layernorm", floatX=self.dtype, C=C, THREADS=threads, ROWS=rows),
-            threads,
-            rows,
-        )
+        sizes = {"C": C, "THREADS": threads, "ROWS": rows, "EPSILON": f"{LAYERNORM_EPSILON}f"}
+        return self.device.module("layernorm", floatX=self.dtype, **sizes), threads, rows
 
     def residual_layernorm_forward(
         self,
@@ -81,17 +84,14 @@ class CudaBackend:
         gain: Array,
         bias: Array,
     ) -> None:
+        N, C = x.shape
         if skip is not None and not self.fused:
             residual.forward(self.device, x, skip, final_bias=x_bias)
             skip = x_bias = None
-        module, threads, rows = self.layernorm(x.shape[1])
-        arguments, traffic = (
-            (out, stats, x, skip, x_bias, gain, bias, len(x)),
-            x.nbytes * (2 if skip is None else 4),
-        )
-        module.launch(
-            "layernorm_forward", ceil_div(len(x), rows), threads, *arguments, traffic=traffic
-        )
+        module, threads, rows = self.layernorm(C)
+        arguments = (out, stats, x, skip, x_bias, gain, bias, N)
+        traffic = x.nbytes * (2 if skip is None else 4)
+        module.launch("layernorm_forward", ceil_div(N, rows), threads, *arguments, traffic=traffic)
 
     def residual_layernorm_backward(
         self,
@@ -106,25 +106,14 @@ class CudaBackend:
         gain: Array,
         add: bool,
     ) -> None:
-        module, threads, rows = self.layernorm(x.shape[1])
-        blocks = min(
-            ceil_div(len(x), 2 * rows), self.device.multiprocessors * max(384 // threads, 1)
-        )
-        sums = self.device.scratch("bias sums", (3, blocks, x.shape[1]), np.float32)
-        module.launch(
-            "layernorm_backward",
-            blocks,
-            threads,
-            dx,
-            sums,
-            dout,
-            dskip,
-            x,
-            stats,
-            gain,
-            len(x),
-            blocks,
-        )
+        N, C = x.shape
+        module, threads, rows = self.layernorm(C)
+        # No more blocks than can run at once: each leaves three rows of sums, to be added up.
+        at_once = self.device.multiprocessors * max(384 // threads, 1)
+        blocks = min(ceil_div(N, 2 * rows), at_once)
+        sums = self.device.scratch("bias sums", (3, blocks, C), np.float32)
+        arguments = (dx, sums, dout, dskip, x, stats, gain, N, blocks)
+        module.launch("layernorm_backward", blocks, threads, *arguments)
         column_sums(self.device, [dgain, dbias, dx_bias if self.fused else None], sums, add)
         if dx_bias is not None and not self.fused:
             residual.backward(self.device, dfinal_bias=dx_bias, dout=dx, add=add)
@@ -141,7 +130,7 @@ class CudaBackend:
     def own_matmul(
         self, name: str, x: Array, weight: Array, *arguments: Any, traffic: int | None = None
     ) -> None:
-        """One of matmul.cu's kernels, with a cluster of two blocks on each pair of multiprocessors."""
+        """One of matmul.cu's kernels."""
         module = self.device.module("matmul", C=x.shape[1])
         blocks, shared = self.device.multiprocessors // 2 * 2, 28 * attention.TILE_BYTES + 256
         module.launch(
@@ -154,22 +143,20 @@ class CudaBackend:
             traffic=traffic,
         )
 
+    def gelu(self, name: str, first: Array, second: Array) -> None:
+        """One of gelu.cu's kernels, for cards on which GELU is not part of the product."""
+        module = self.device.module("gelu", floatX=self.dtype)
+        blocks = ceil_div(first.size, 1024)
+        module.launch(name, blocks, 256, first, second, first.size, traffic=3 * first.nbytes)
+
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
     ) -> None:
         if self.hopper and len(x) >= 64:
-            return self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x))
-        self.device.matmul(out, x, weight.T, bias)
-        module = self.device.module("gelu", floatX=self.dtype)
-        module.launch(
-            "gelu_forward",
-            ceil_div(out.size, 1024),
-            256,
-            out,
-            slope,
-            out.size,
-            traffic=3 * out.nbytes,
-        )
+            self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x))
+        else:
+            self.device.matmul(out, x, weight.T, bias)
+            self.gelu("gelu_forward", out, slope)
 
     def matmul_gelu_backward(
         self,
@@ -182,24 +169,19 @@ class CudaBackend:
         add: bool,
     ) -> None:
         device = self.device
-        if self.hopper:
-            sums = device.scratch(
-                "bias sums", (ceil_div(len(slope), 64), slope.shape[1]), np.float32
-            )
-            arguments, traffic = (
-                (slope, sums, dout, weight, len(dout)),
-                2 * slope.nbytes + dout.nbytes,
-            )
+        N, hidden = slope.shape
+        if self.hopper:  # the product also leaves the column sums of every 64 rows
+            sums = device.scratch("bias sums", (ceil_div(N, 64), hidden), np.float32)
+            arguments = (slope, sums, dout, weight, N)
+            traffic = 2 * slope.nbytes + dout.nbytes
             self.own_matmul("matmul_gelu_backward", dout, weight, *arguments, traffic=traffic)
             device.matmul(dweight, dout.T, gelu, add=add)
-            return column_sums(device, [dbias], sums, add)
-        dgelu, size = device.scratch("dgelu", slope.shape, self.dtype), slope.size
-        self.matmul_backward(dgelu, dweight, dout, gelu, weight, add)
-        module = device.module("gelu", floatX=self.dtype)
-        module.launch(
-            "gelu_backward", ceil_div(size, 1024), 256, slope, dgelu, size, traffic=3 * slope.nbytes
-        )
-        column_sums(device, [dbias], slope, add)
+            column_sums(device, [dbias], sums, add)
+        else:
+            dgelu = device.scratch("dgelu", slope.shape, self.dtype)
+            self.matmul_backward(dgelu, dweight, dout, gelu, weight, add)
+            self.gelu("gelu_backward", slope, dgelu)
+            column_sums(device, [dbias], slope, add)
 
     def qkv_forward(
         self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
@@ -245,35 +227,27 @@ class CudaBackend:
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
     ) -> None:
         rows, padded = logits.shape
-        kept = min(
-            padded, (self.device.shared_bytes // 2 - 2048) // logits.itemsize // 128 * 128
-        )  # two blocks fit
-        self.device.module("cross_entropy", floatX=self.dtype).launch(
-            "cross_entropy",
-            rows,
-            512,
-            losses,
-            logits,
-            targets,
-            rows,
-            vocab,
-            padded,
-            kept,
-            scale,
-            shared=kept * logits.itemsize,
-            traffic=2 * logits.nbytes,
-        )
+        # As much of a row as fits waits in the block's part of shared memory.
+        room = self.device.shared_bytes // LOSS_BLOCKS - 2048
+        kept = min(padded, room // logits.itemsize // 128 * 128)
+        sizes = {"THREADS": LOSS_THREADS, "BLOCKS": LOSS_BLOCKS}
+        module = self.device.module("cross_entropy", floatX=self.dtype, **sizes)
+        arguments = (losses, logits, targets, rows, vocab, padded, kept, scale)
+        costs = {"shared": kept * logits.itemsize, "traffic": 2 * logits.nbytes}
+        module.launch("cross_entropy", rows, LOSS_THREADS, *arguments, **costs)
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         column_sums(self.device, [out], values.reshape(-1, 1), add)
 
     def over_weights(self, size: int) -> tuple[Module, int]:
-        blocks = min(ceil_div(size, 2048), 16 * self.device.multiprocessors)
-        return self.device.module("adamw", floatX=self.dtype, CHUNK=128), blocks
+        """The kernels that walk over `size` weights, and how many blocks share the walk."""
+        sizes = {"CHUNK": CHUNK, "THREADS": UPDATE_THREADS, "VEC": UPDATE_VEC}
+        blocks = min(ceil_div(size, UPDATE_THREADS * UPDATE_VEC), 16 * self.device.multiprocessors)
+        return self.device.module("adamw", floatX=self.dtype, **sizes), blocks
 
     def cast(self, out: Array, values: Array) -> None:
         module, blocks = self.over_weights(out.size)
-        module.launch("round_weights", blocks, 512, out, values, out.size)
+        module.launch("round_weights", blocks, UPDATE_THREADS, out, values, out.size)
 
     def adamw(
         self,
@@ -286,20 +260,10 @@ class CudaBackend:
         decayed: Array,
         settings: Array,
     ) -> None:
-        module, blocks = self.over_weights(grads.size)
+        size = grads.size
+        module, blocks = self.over_weights(size)
         squares = self.device.scratch("squares", (blocks,), np.float32)
-        module.launch("gradient_norm", blocks, 512, squares, grads, grads.size, blocks)
-        arguments = (
-            params,
-            master,
-            m,
-            v,
-            norm,
-            grads,
-            decayed,
-            settings,
-            squares,
-            grads.size,
-            blocks,
-        )
-        module.launch("adamw", blocks, 512, *arguments, traffic=7 * grads.nbytes + params.nbytes)
+        module.launch("gradient_norm", blocks, UPDATE_THREADS, squares, grads, size, blocks)
+        arguments = (params, master, m, v, norm, grads, decayed, settings, squares, size, blocks)
+        traffic = m.size * (7 * m.itemsize + params.itemsize)
+        module.launch("adamw", blocks, UPDATE_THREADS, *arguments, traffic=traffic)

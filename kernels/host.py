@@ -13,17 +13,14 @@ CONTAINER_LIMITS = [
 def host_memory() -> tuple[int, int]:
     """Free and total bytes, as far as the system tells."""
     if not MEMINFO.exists():
-        total = (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            if hasattr(os, "sysconf")
-            else 2**62
-        )
+        total = 2**62  # Windows: no limit is known
+        if hasattr(os, "sysconf"):
+            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return total, total
-    sizes = {
-        line.split()[0]: 1024 * int(line.split()[1]) for line in MEMINFO.read_text().splitlines()
-    }
+    lines = [line.split() for line in MEMINFO.read_text().splitlines()]
+    sizes = {words[0]: 1024 * int(words[1]) for words in lines}
     settings = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
-    total = min(
-        [sizes["MemTotal:"], *map(int, filter(str.isdecimal, settings))]
-    )  # "max" is no limit
-    return min(sizes.get("MemAvailable:", sizes["MemFree:"]), total), total
+    limits = [int(setting) for setting in settings if setting.isdecimal()]  # "max" is no limit
+    total = min([sizes["MemTotal:"], *limits])
+    free = sizes.get("MemAvailable:", sizes["MemFree:"])
+    return min(free, total), total

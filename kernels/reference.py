@@ -1,29 +1,20 @@
-"""The NumPy back end: what each operation means. The CUDA back end has the same methods, and is tested against these.
-
-Outputs come first and are the caller's. A weight's gradient is overwritten, or added to where `add` is true.
-"""
+"""The NumPy back end: interface.py's operations done plainly. The kernels are tested on it."""
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from .base import Mistake
 from .host import host_memory
+from .interface import CHUNK, LAYERNORM_EPSILON
+from .interface import Array as Array
+from .interface import Attention as Attention
 
-Array = Any  # of NumPy or CuPy
-GELU_SCALE, GELU_CUBIC, LAYERNORM_EPSILON = math.sqrt(2 / math.pi), 0.044715, 1e-5
-
-
-class Attention(Protocol):
-    """The part of a model's config that the attention operations read."""
-
-    @property
-    def attention(self) -> str: ...
-    @property
-    def score_scale(self) -> float: ...
-    @property
-    def alpha(self) -> float: ...
+GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
 
 
 def store(gradient: Array, value: Array, add: bool) -> None:
@@ -32,9 +23,12 @@ def store(gradient: Array, value: Array, add: bool) -> None:
 
 def rotate(qkv: Array, table: Array, sign: int) -> None:
     """Turn each pair (x[d], x[d + D/2]) of q and k by its position's angle; sign -1 turns back."""
-    cos, sin = table[:, None, None, :, 0], sign * table[:, None, None, :, 1]
+    cos = table[:, None, None, :, 0]
+    sin = sign * table[:, None, None, :, 1]
     x1, x2 = np.split(qkv[:, :, :2], 2, axis=-1)
-    x1[...], x2[...] = x1 * cos - x2 * sin, x2 * cos + x1 * sin
+    turned = x1 * cos - x2 * sin
+    x2[...] = x2 * cos + x1 * sin
+    x1[...] = turned
 
 
 def by_head(packed: Array) -> Array:
@@ -43,7 +37,7 @@ def by_head(packed: Array) -> Array:
 
 
 def attention_weights(q: Array, k: Array, kind: Attention) -> tuple[Array, Array]:
-    """The weights of the last queries over all keys, and softmax's log denominator or ReLU's factor, per query."""
+    """The last queries' weights over all keys, and softmax's log denominator or ReLU's factor."""
     keys = np.arange(k.shape[-2])
     positions = keys[-q.shape[-2] :, None]
     scores = np.where(keys <= positions, q @ k.mT * kind.score_scale, -np.inf)
@@ -59,13 +53,13 @@ def attention_weights(q: Array, k: Array, kind: Attention) -> tuple[Array, Array
 class NumpyBackend:
     is_gpu = False
 
-    def __init__(self, dtype: Any = np.float32, notice: str = "") -> None:
-        self.dtype = self.wide = np.dtype(
-            dtype
-        )  # of activations; of sums, statistics and the optimizer
-        self.description, self.notice = f"CPU, NumPy, fp{8 * self.dtype.itemsize}", notice
+    def __init__(self, dtype: DTypeLike = np.float32, notice: str = "") -> None:
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.wide = self.dtype
+        self.description = f"CPU, NumPy, fp{8 * self.dtype.itemsize}"
+        self.notice = notice
 
-    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return np.zeros(shape, dtype)
 
     def write(self, out: Array, values: Array) -> None:
@@ -73,23 +67,22 @@ class NumpyBackend:
 
     cast = write
 
-    def read(self, array: Array) -> np.ndarray[Any, Any]:
+    def read(self, array: Array) -> Array:
         return np.array(array)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
-        return np.errstate(all="ignore")(
-            work
-        )  # like a GPU, leave it to the loss to show an overflow
+        # Like a GPU, it leaves it to the loss to show an overflow.
+        return np.errstate(all="ignore")(work)
 
     def profile(self, work: Callable[[], None]) -> str:
-        raise ValueError("--profile times CUDA kernels, and this run is on the CPU")
+        raise Mistake("--profile times CUDA kernels, and this run is on the CPU")
 
     def memory(self) -> tuple[int, int]:
         return host_memory()
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
-        """What the operations take for themselves at their peak."""
-        return int(batch * seq * max(4 * heads * seq, 20 * width) * self.dtype.itemsize)
+        per_row = max(4 * heads * seq, 20 * width)  # attention's temporaries, or the MLP's
+        return batch * seq * per_row * self.dtype.itemsize
 
     def encoder_forward(
         self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
@@ -100,11 +93,10 @@ class NumpyBackend:
     def encoder_backward(
         self, dwte: Array, dwpe: Array | None, dout: Array, tokens: Array, add: bool
     ) -> None:
-        np.add.at(
-            dwte, tokens.reshape(-1), dout
-        )  # always on top of the head's gradient: the two share wte
+        np.add.at(dwte, tokens.reshape(-1), dout)  # unlike +=, it counts a token each time
         if dwpe is not None:
-            store(dwpe[: tokens.shape[1]], dout.reshape(*tokens.shape, -1).sum(0), add)
+            B, T = tokens.shape
+            store(dwpe[:T], dout.reshape(B, T, -1).sum(0), add)
 
     def residual_layernorm_forward(
         self,
@@ -116,11 +108,12 @@ class NumpyBackend:
         gain: Array,
         bias: Array,
     ) -> None:
-        """x += skip + x_bias, where given; out = LayerNorm(x)."""
         if skip is not None:
             x += skip + x_bias
-        stats[:, 0], stats[:, 1] = x.mean(1), 1 / np.sqrt(x.var(1) + LAYERNORM_EPSILON)
-        out[...] = (x - stats[:, :1]) * stats[:, 1:] * gain + bias
+        mean, scale = np.split(stats, 2, axis=1)
+        mean[...] = x.mean(1, keepdims=True)
+        scale[...] = 1 / np.sqrt(x.var(1, keepdims=True) + LAYERNORM_EPSILON)
+        out[...] = (x - mean) * scale * gain + bias
 
     def residual_layernorm_backward(
         self,
@@ -135,14 +128,13 @@ class NumpyBackend:
         gain: Array,
         add: bool,
     ) -> None:
-        """dx = LayerNorm's gradient + dskip, the gradient that reached x by the next skip connection."""
-        normed, dnormed = (x - stats[:, :1]) * stats[:, 1:], dout * gain
-        through = (
-            dnormed
-            - dnormed.mean(1, keepdims=True)
-            - normed * (dnormed * normed).mean(1, keepdims=True)
-        )
-        dx[...] = through * stats[:, 1:] + (0 if dskip is None else dskip)
+        mean, scale = np.split(stats, 2, axis=1)
+        normed = (x - mean) * scale
+        dnormed = dout * gain
+        # Each x also moves its row's mean and deviation, and through them the whole row.
+        by_mean = dnormed.mean(1, keepdims=True)
+        by_deviation = normed * (dnormed * normed).mean(1, keepdims=True)
+        dx[...] = (dnormed - by_mean - by_deviation) * scale + (0 if dskip is None else dskip)
         store(dgain, (dout * normed).sum(0), add)
         store(dbias, dout.sum(0), add)
         if dx_bias is not None:
@@ -160,13 +152,12 @@ class NumpyBackend:
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
     ) -> None:
-        """out = GELU(x weight' + bias); slope = GELU's derivative there."""
         u = x @ weight.T + bias
         gate = 0.5 + 0.5 * np.tanh(GELU_SCALE * u * (1 + GELU_CUBIC * u * u))
         out[...] = u * gate
-        slope[...] = gate + out * (1 - gate) * (
-            2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * u * u
-        )
+        # By the product rule. The gate is a sigmoid of twice tanh's argument, whose slope is:
+        inner_slope = 2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * u * u
+        slope[...] = gate + out * (1 - gate) * inner_slope
 
     def matmul_gelu_backward(
         self,
@@ -178,8 +169,6 @@ class NumpyBackend:
         weight: Array,
         add: bool,
     ) -> None:
-        """Back through the product that follows GELU, then GELU: `slope` becomes the gradient of GELU's input, and
-        dbias that of the bias before it."""
         slope *= dout @ weight
         store(dbias, slope.sum(0), add)
         store(dweight, dout.T @ gelu, add)
@@ -192,7 +181,6 @@ class NumpyBackend:
             rotate(qkv, table, 1)
 
     def attention_forward(self, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
-        """`lse` is the back end's own note to its backward; this one needs none."""
         q, k, v = by_head(qkv)
         out[...] = (attention_weights(q, k, kind)[0] @ v).swapaxes(1, 2).reshape(out.shape)
 
@@ -208,7 +196,6 @@ class NumpyBackend:
         kind: Attention,
         add: bool,
     ) -> None:
-        """Back through attention, the rotation and qkv's bias."""
         (q, k, v), (dq, dk, dv) = by_head(qkv), by_head(dqkv)
         dy = dout.reshape(qkv[:, :, 0].shape).swapaxes(1, 2)
         weights, factor = attention_weights(q, k, kind)
@@ -229,7 +216,6 @@ class NumpyBackend:
     def attention_cached(
         self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
     ) -> None:
-        """Append one sequence's keys and values to cache (positions, 2, H, D), and attend to all of it."""
         end = start[0] + qkv.shape[1]
         cache[start[0] : end] = qkv[0, :, 1:]
         q, (k, v) = by_head(qkv)[0], by_head(cache[None, :end])
@@ -238,12 +224,14 @@ class NumpyBackend:
     def cross_entropy(
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
     ) -> None:
-        """The logits become the gradient of scale * sum(losses). Padding columns and targets of -1 take no part."""
-        rows, scored, real = np.arange(len(targets)), targets >= 0, logits[:, :vocab]
-        real -= real.max(1, keepdims=True)
+        rows = np.arange(len(targets))
+        scored = targets >= 0
+        real = logits[:, :vocab]  # all that follows is in place, as this is the largest tensor
+        real -= real.max(1, keepdims=True)  # so that exp cannot overflow
         target_logits = real[rows, targets]
         totals = np.exp(real, out=real).sum(1)
         losses[...] = np.where(scored, np.log(totals) - target_logits, 0)
+        # The gradient is the probabilities, less 1 at the target.
         real *= (scale / totals * scored)[:, None]
         real[rows, targets] -= scale * scored
         logits[:, vocab:] = 0
@@ -262,19 +250,17 @@ class NumpyBackend:
         decayed: Array,
         settings: Array,
     ) -> None:
-        """Scale and clip the gradient, and update; `decayed` has a flag for each equal chunk of the weights."""
         lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale = settings
-        chunks = [array.reshape(len(decayed), -1) for array in (params, master, m, v, grads)]
-        norm[0] = scale * np.sqrt(np.vecdot(chunks[-1], chunks[-1]).sum(dtype=np.float64))
+        params, master, m, v, grads = (x.reshape(-1, CHUNK) for x in (params, master, m, v, grads))
+        norm[0] = scale * np.sqrt(np.vecdot(grads, grads).sum(dtype=np.float64))
         if not np.isfinite(norm[0]):
             return
-        scale *= max_norm / max(norm[0], max_norm)
-        for first in range(0, len(decayed), 512):  # pieces that stay in the CPU's cache
+        scale *= max_norm / max(norm[0], max_norm)  # clipping
+        for first in range(0, len(m), 512):  # pieces that stay in the CPU's cache
             piece = slice(first, first + 512)
-            rounded, weight, mean, square, g = (array[piece] for array in chunks)
-            g = g * scale
-            mean += (1 - beta1) * (g - mean)
-            square += (1 - beta2) * (g * g - square)
-            step = mean / correction1 / (np.sqrt(square / correction2) + epsilon)
-            weight -= lr * (step + decay * decayed[piece, None] * weight)
-            rounded[...] = weight
+            g = grads[piece] * scale
+            m[piece] += (1 - beta1) * (g - m[piece])
+            v[piece] += (1 - beta2) * (g * g - v[piece])
+            step = m[piece] / correction1 / (np.sqrt(v[piece] / correction2) + epsilon)
+            master[piece] -= lr * (step + decay * decayed[piece, None] * master[piece])
+            params[piece] = master[piece]

@@ -2,81 +2,124 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from . import Mistake
 from .config import Config
 
 if TYPE_CHECKING:
     from kernels import Array, Backend
 
-HEAD_ROWS = 5632  # enough for full speed: at C = 768, one 128 x 256 tile for each of an H100's 132 multiprocessors
+# The head takes this many rows at a time, which is enough for full speed: at C = 768 it makes one
+# 128 x 256 tile for each of an H100's 132 multiprocessors.
+HEAD_ROWS = 5632
 
 
 def rotary_table(start: int, count: int, head_size: int) -> NDArray[np.float64]:
     """(count, D/2, 2): the cosine and sine of each position's angles."""
-    angles = np.outer(
-        np.arange(start, start + count), 10000.0 ** (-np.arange(0, head_size, 2) / head_size)
-    )
+    frequencies = 10000.0 ** (-np.arange(0, head_size, 2) / head_size)
+    angles = np.outer(np.arange(start, start + count), frequencies)
     return np.stack([np.cos(angles), np.sin(angles)], -1)
 
 
-def activation_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
-    """Of Activations(training=True), less the few numbers per row."""
-    rows = batch * seq
-    values = (
-        rows * config.width * (16 * config.layers + 7) + min(rows, HEAD_ROWS) * config.padded_vocab
-    )
-    return int(values * ops.dtype.itemsize)
+@dataclass(frozen=True)
+class LayerActivations:
+    """What a layer's forward leaves for its backward."""
+
+    x: Array  # the residual stream before attention
+    ln1: Array  # x after LayerNorm
+    ln1_stats: Array  # each row's mean and 1 / deviation
+    qkv: Array  # queries, keys and values
+    att: Array  # attention's output
+    lse: Array  # the log of softmax's denominator
+    mid: Array  # the residual stream before the MLP
+    ln2: Array  # mid after LayerNorm
+    ln2_stats: Array
+    gelu: Array  # the MLP's hidden values
+    slope: Array  # GELU's derivative: all that the backward needs of its input
 
 
 class Activations:
     def __init__(self, config: Config, ops: Backend, batch: int, seq: int, training: bool) -> None:
         if not config.rope and seq > config.context:
-            raise ValueError(f"-t {seq} is beyond the model's {config.context} learned positions")
-        N, C, H, D = batch * seq, config.width, config.heads, config.head_size
+            raise Mistake(f"-t {seq} is beyond the model's {config.context} learned positions")
+        N = batch * seq
+        C = config.width
+        H = config.heads
+        D = config.head_size
 
-        def new(*shape: int, dtype: Any = ops.dtype) -> Array:
+        def new(*shape: int, dtype: DTypeLike = ops.dtype) -> Array:
             return ops.zeros(shape, dtype)
 
-        def new_layer() -> SimpleNamespace:
-            return SimpleNamespace(
-                x=new(N, C),  # the residual stream before attention
+        def new_layer() -> LayerActivations:
+            return LayerActivations(
+                x=new(N, C),
                 ln1=new(N, C),
-                ln1_stats=new(N, 2, dtype=ops.wide),  # mean, 1 / deviation
+                ln1_stats=new(N, 2, dtype=ops.wide),
                 qkv=new(batch, seq, 3, H, D),
                 att=new(N, C),
-                lse=new(batch, H, seq, dtype=ops.wide),  # log of softmax's denominator
-                mid=new(N, C),  # the residual stream before the MLP
+                lse=new(batch, H, seq, dtype=ops.wide),
+                mid=new(N, C),
                 ln2=new(N, C),
                 ln2_stats=new(N, 2, dtype=ops.wide),
                 gelu=new(N, 4 * C),
-                slope=new(N, 4 * C),  # GELU's derivative: all that the backward needs of its input
+                slope=new(N, 4 * C),
             )
 
+        # What goes in. Inputs and targets are neighbours, so that one copy brings both.
         self.tokens = new(2, batch, seq, dtype=np.int32)
-        self.inputs, self.targets = self.tokens[0], self.tokens[1]
+        self.inputs = self.tokens[0]
+        self.targets = self.tokens[1]
         self.start = new(1, dtype=np.int32)  # the first token's position
         self.rotary = new(seq, D // 2, 2, dtype=ops.wide) if config.rope else None
-        if config.rope:
+        if self.rotary is not None and not isinstance(ops, Counter):
             ops.write(self.rotary, rotary_table(0, seq, D))
-        # With no backward to come, the layers take turns in one set of buffers.
-        self.layers = (
-            [new_layer() for _ in range(config.layers)]
-            if training
-            else [new_layer()] * config.layers
-        )
-        self.last, self.lnf, self.lnf_stats = new(N, C), new(N, C), new(N, 2, dtype=ops.wide)
-        self.logits, self.losses = (
-            new(min(N, HEAD_ROWS), config.padded_vocab),
-            new(N, dtype=ops.wide),
-        )
+
         if training:
-            self.dx, self.dln, self.dqkv = new(N, C), new(N, C), new(batch, seq, 3, H, D)
+            self.layers = [new_layer() for _ in range(config.layers)]
+            self.dx = new(N, C)  # the gradient of the residual stream
+            self.dln = new(N, C)  # of a LayerNorm's output
+            self.dqkv = new(batch, seq, 3, H, D)
+        else:  # with no backward to come, the layers take turns in one set of buffers
+            self.layers = [new_layer()] * config.layers
+
+        # What comes out.
+        self.last = new(N, C)  # the residual stream after the last layer
+        self.lnf = new(N, C)  # that after the final LayerNorm
+        self.lnf_stats = new(N, 2, dtype=ops.wide)
+        self.logits = new(min(N, HEAD_ROWS), config.padded_vocab)
+        self.losses = new(N, dtype=ops.wide)
 
     def after(self, layer: int) -> Array:
         """The residual stream that a layer hands on."""
         return self.layers[layer + 1].x if layer + 1 < len(self.layers) else self.last
+
+
+class Counter:
+    """Stands in for a back end while buffers are built, and only adds up their bytes."""
+
+    def __init__(self, ops: Backend) -> None:
+        self.dtype = ops.dtype
+        self.wide = ops.wide
+        self.bytes = 0
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[np.generic]:
+        array = np.broadcast_to(np.zeros((), dtype), shape)  # one number, seen at every index
+        self.bytes += array.nbytes
+        return array
+
+    def ignore(self, *arguments: object) -> None:
+        pass
+
+    write = cast = graph = ignore
+
+
+def activation_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
+    """Of Activations(training=True)."""
+    counter = Counter(ops)
+    Activations(config, cast("Backend", counter), batch, seq, training=True)
+    return counter.bytes

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from . import Mistake
 from .activations import Activations, rotary_table
 from .gpt2 import GPT2
 
@@ -14,15 +15,18 @@ PROMPT_ROWS = 256  # a long prompt goes through in pieces, which bounds their bu
 
 class Decoder:
     def __init__(self, model: GPT2, capacity: int) -> None:
-        config, ops = model.config, model.ops
+        config = model.config
+        ops = model.ops
         if not config.rope and capacity > config.context:
-            raise ValueError(
+            raise Mistake(
                 f"{capacity} positions are beyond the model's {config.context} learned ones"
             )
-        self.model, self.capacity, self.length = model, capacity, 0
-        self.cache = ops.zeros(
-            (config.layers, capacity, 2, config.heads, config.head_size), ops.dtype
-        )
+        self.model = model
+        self.capacity = capacity
+        self.length = 0  # how many tokens the cache holds
+        shape = (config.layers, capacity, 2, config.heads, config.head_size)
+        self.cache = ops.zeros(shape, ops.dtype)
+        # Sampling feeds one token at a time, so that case has lasting buffers and a graph.
         self.single = Activations(config, ops, 1, 1, training=False)
         self.replay_single = ops.graph(partial(self.advance, self.single))
 
@@ -35,23 +39,22 @@ class Decoder:
 
     def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Append tokens, and return the logits of the one to follow."""
-        config, ops = self.model.config, self.model.ops
+        config = self.model.config
+        ops = self.model.ops
         if not 0 < len(tokens) <= self.capacity - self.length:
-            raise ValueError(
+            raise Mistake(
                 f"cannot add {len(tokens)} tokens to {self.length} in a cache of {self.capacity}"
             )
-        if not 0 <= min(tokens) <= max(tokens) < config.vocab:
-            raise ValueError(f"a token id is beyond the model's vocabulary of {config.vocab}")
+        if min(tokens) < 0 or max(tokens) >= config.vocab:
+            raise Mistake(f"a token id is beyond the model's vocabulary of {config.vocab}")
         for first in range(0, len(tokens), PROMPT_ROWS):
             piece = np.array([tokens[first : first + PROMPT_ROWS]])
-            acts = (
-                self.single
-                if piece.size == 1
-                else Activations(config, ops, 1, piece.size, training=False)
-            )
+            acts = self.single
+            if piece.size > 1:
+                acts = Activations(config, ops, 1, piece.size, training=False)
             ops.write(acts.inputs, piece)
             ops.write(acts.start, np.array([self.length]))
-            if config.rope:
+            if acts.rotary is not None:
                 ops.write(acts.rotary, rotary_table(self.length, piece.size, config.head_size))
             if acts is self.single:
                 self.replay_single()

@@ -1,6 +1,9 @@
-"""GPT-2's forward and backward: two mirrored lists of calls. All arithmetic is the back end's, outputs first.
+"""GPT-2's forward and backward: two mirrored lists of calls.
 
-B sequences of T tokens make N rows of width C, in H heads of size D. `dx` is the loss's gradient with respect to x.
+All arithmetic is the back end's: kernels/interface.py says what each call means. Outputs come
+first. B sequences of T tokens make N rows of width C, in H heads of size D. `dx` is the loss's
+gradient with respect to x. Of one layer, `p` is the weights, `g` their gradients and `a` the
+activations.
 """
 
 from __future__ import annotations
@@ -21,69 +24,75 @@ if TYPE_CHECKING:
 
 class GPT2:
     def __init__(self, config: Config, ops: Backend, weights: Weights) -> None:
-        self.config, self.ops = config, ops
+        self.config = config
+        self.ops = ops
         self.master = Parameters(config, ops, ops.wide)  # what the optimizer updates
         self.master.write(weights)
-        self.params = self.master  # what the kernels read
+        self.params = self.master  # what the kernels read: in bf16, a rounded copy
         if ops.dtype != ops.wide:
             self.params = Parameters(config, ops, ops.dtype)
             ops.cast(self.params.flat, self.master.flat)
 
     def forward(self, acts: Activations, cache: Array | None = None) -> None:
-        """From acts.inputs to acts.lnf. With a key-value cache, the tokens go on from position acts.start."""
-        ops, params = self.ops, self.params
-        ops.encoder_forward(
-            acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start
-        )  # (N, C)
-        # A branch leaves its bare product in x. The next LayerNorm adds the skip and the branch's bias.
-        skip = bias = None
+        """From acts.inputs to acts.lnf. With a key-value cache, they go on from acts.start."""
+        ops = self.ops
+        params = self.params
+        add_and_norm = ops.residual_layernorm_forward
+
+        ops.encoder_forward(acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start)
+        # A branch leaves its bare product in the stream's next buffer. The LayerNorm there first
+        # adds the branch's bias, and the stream as it was before the branch: the skip.
+        skip = None
+        bias = None
         for layer, (p, a) in enumerate(zip(params.layers, acts.layers, strict=True)):
-            ops.residual_layernorm_forward(
-                a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b
-            )  # (N, C)
+            # Attention.
+            add_and_norm(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b)  # (N, C)
             ops.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
             if cache is None:
                 ops.attention_forward(a.att, a.lse, a.qkv, self.config)  # (N, C)
             else:
                 ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config)
             ops.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
-            ops.residual_layernorm_forward(
-                a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b
-            )  # (N, C)
+            # The MLP.
+            add_and_norm(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b)  # (N, C)
             ops.matmul_gelu_forward(a.gelu, a.slope, a.ln2, p.fcw, p.fcb)  # (N, 4C)
             ops.matmul_forward(acts.after(layer), a.gelu, p.fcprojw)  # (N, C)
-            skip, bias = a.mid, p.fcprojb
-        ops.residual_layernorm_forward(
-            acts.lnf, acts.lnf_stats, acts.last, skip, bias, params.lnfw, params.lnfb
-        )
+            skip = a.mid
+            bias = p.fcprojb
+        add_and_norm(acts.lnf, acts.lnf_stats, acts.last, skip, bias, params.lnfw, params.lnfb)
 
     def head(self, acts: Activations, grads: Parameters | None = None, add: bool = False) -> None:
-        """From acts.lnf to acts.losses and, given `grads`, back to acts.dln: a chunk of rows at a time, as the
-        logits of all rows would be the largest tensor by far."""
-        ops, wte, targets = self.ops, self.params.wte, acts.targets.reshape(-1)
-        for first in range(0, len(targets), len(acts.logits)):
+        """From acts.lnf to acts.losses and, given `grads`, back to acts.dln.
+
+        It takes some rows at a time, as the logits of all would be the largest tensor by far.
+        """
+        ops = self.ops
+        wte = self.params.wte
+        targets = acts.targets.reshape(-1)
+        N = len(targets)
+        for first in range(0, N, len(acts.logits)):
             rows = slice(first, first + len(acts.logits))
-            logits = acts.logits[: len(targets) - first]
+            logits = acts.logits[: N - first]
             ops.matmul_forward(logits, acts.lnf[rows], wte)  # (rows, padded vocab)
-            ops.cross_entropy(
-                acts.losses[rows], logits, targets[rows], self.config.vocab, 1 / len(targets)
-            )
+            ops.cross_entropy(acts.losses[rows], logits, targets[rows], self.config.vocab, 1 / N)
             if grads:  # the logits have become their own gradient
-                ops.matmul_backward(
-                    acts.dln[rows], grads.wte, logits, acts.lnf[rows], wte, add or first > 0
-                )
+                ops.matmul_backward(acts.dln[rows], grads.wte, logits, acts.lnf[rows], wte, add)
+                add = True  # later rows add to the gradient of the first
 
     def backward(
         self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]
     ) -> None:
-        """From acts.dln to `grads`, which it overwrites unless `add`. `done` is told of each finished bucket."""
-        ops, params = self.ops, self.params
-        dx, dln, dqkv = acts.dx, acts.dln, acts.dqkv
-        dbiases = [
-            None,
-            *(g.fcprojb for g in grads.layers),
-        ]  # of the branch that ends at each layer's start
-        ops.residual_layernorm_backward(
+        """From acts.dln to `grads`, overwritten unless `add`. `done` gets each finished bucket."""
+        ops = self.ops
+        params = self.params
+        norm_backward = ops.residual_layernorm_backward
+        dx = acts.dx
+        dln = acts.dln
+        dqkv = acts.dqkv
+        # A LayerNorm also gives the gradient of the bias that it added: that of the MLP below it.
+        dbiases = [None, *(g.fcprojb for g in grads.layers)]
+
+        norm_backward(
             dx,
             dbiases[-1],
             grads.lnfw,
@@ -96,20 +105,23 @@ class GPT2:
             add,
         )
         for layer in reversed(range(self.config.layers)):
-            p, g, a = params.layers[layer], grads.layers[layer], acts.layers[layer]
-            dfc, datt = a.slope, dln  # buffers whose first job is over
+            p = params.layers[layer]
+            g = grads.layers[layer]
+            a = acts.layers[layer]
+            # The MLP. Its hidden values' gradient takes the place of GELU's slope.
+            dfc = a.slope
             ops.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dx, a.gelu, p.fcprojw, add)
             ops.matmul_backward(dln, g.fcw, dfc, a.ln2, p.fcw, add)
-            ops.residual_layernorm_backward(
-                dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add
-            )
+            norm_backward(dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add)
+            # Attention. Its output's gradient borrows dln, which is free until the next product.
+            datt = dln
             ops.matmul_backward(datt, g.attprojw, dx, a.att, p.attprojw, add)
             ops.attention_backward(
                 dqkv, g.qkvb, datt, a.att, a.lse, a.qkv, acts.rotary, self.config, add
             )
             ops.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
             done(grads.buckets[layer + 1])
-            ops.residual_layernorm_backward(
+            norm_backward(
                 dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add
             )
         ops.encoder_backward(grads.wte, grads.wpe, dx, acts.inputs, add)
@@ -120,7 +132,8 @@ class Scorer:
     """The loss of each token, for batches of one shape."""
 
     def __init__(self, model: GPT2, batch: int, seq: int, training: bool = False) -> None:
-        self.model, self.ops = model, model.ops
+        self.model = model
+        self.ops = model.ops
         self.acts = Activations(model.config, model.ops, batch, seq, training)
         self.replay_score = self.ops.graph(self.score)
 

@@ -1,29 +1,28 @@
-"""A training step: gradients over micro-batches and ranks, clipping and AdamW; and the learning-rate schedules."""
+"""From gradients to new weights: the optimizers, and the learning rate's schedules."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .activations import activation_bytes
-from .config import Config
-from .gpt2 import GPT2, Scorer
-from .parameters import Parameters, decayed_chunks, layout
+from . import Mistake
+from .gpt2 import GPT2
+from .parameters import Group, Parameters, decayed_chunks
 
 if TYPE_CHECKING:
-    from kernels import Backend
-    from kernels.collective import GradientSum
+    from kernels import Array
 
-BETA1, BETA2, EPSILON, MAX_NORM = 0.9, 0.95, 1e-8, 1.0
-SCHEDULES: dict[
-    str, Callable[[float], float]
-] = {  # from progress after warm-up to the share of the fall still to come
+BETA1 = 0.9
+BETA2 = 0.95
+EPSILON = 1e-8
+MAX_NORM = 1.0
+
+# From the progress after warm-up, 0 to 1, to the share of the rate's fall that is still to come.
+SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
     "constant": lambda progress: 1,
@@ -37,81 +36,85 @@ def learning_rate(
     if step < warmup:
         return peak * (step + 1) / warmup
     start = 0 if schedule == "wsd" else warmup  # wsd's last fifth is of the whole run, as in llm.c
-    return peak * (
-        final_fraction
-        + (1 - final_fraction) * SCHEDULES[schedule]((step - start) / max(steps - start, 1))
-    )
+    progress = (step - start) / max(steps - start, 1)
+    return peak * (final_fraction + (1 - final_fraction) * SCHEDULES[schedule](progress))
 
 
-def training_bytes(config: Config, ops: Backend, batch: int, seq: int) -> int:
-    """What a model and its Trainer take of the back end's memory."""
-    per_weight = 4 * ops.wide.itemsize + (ops.dtype.itemsize if ops.dtype != ops.wide else 0)
-    working = ops.working_bytes(batch, seq, config.heads, config.width)
-    return layout(config)[1] * per_weight + activation_bytes(config, ops, batch, seq) + working
+@dataclass(frozen=True)
+class Recipe:
+    """How to train, apart from the learning rates and the weight decay."""
+
+    beta1: float = BETA1  # the share of AdamW's mean gradient that a step keeps
+    beta2: float = BETA2  # the same for its mean squared gradient
+    clip: float = MAX_NORM  # a gradient with a larger norm is scaled down to this; 0 for never
+
+    def __post_init__(self) -> None:
+        for name in ("beta1", "beta2"):
+            if not 0 <= getattr(self, name) < 1:
+                raise Mistake(f"--{name} must be from 0 to below 1, not {getattr(self, name)}")
+        if not self.clip >= 0:
+            raise Mistake(f"--clip must be above 0, or 0 for no clipping, not {self.clip}")
 
 
-class Trainer(Scorer):
-    def __init__(
-        self,
-        model: GPT2,
-        batch: int,
-        seq: int,
-        weight_decay: float,
-        across_ranks: GradientSum | None = None,
-    ) -> None:
-        super().__init__(model, batch, seq, training=True)
-        ops = self.ops
-        self.batch, self.weight_decay, self.across_ranks = batch, weight_decay, across_ranks
-        self.grads, self.m, self.v = (Parameters(model.config, ops, ops.wide) for _ in range(3))
+class AdamWSettings(NamedTuple):
+    """One step's numbers, in the order in which the back ends read them."""
+
+    lr: float
+    decay: float
+    beta1: float
+    beta2: float
+    correction1: float  # m starts at zero, and has reached this share of its size
+    correction2: float  # the same for v
+    epsilon: float
+    max_norm: float
+    scale: float  # from the sum of the micro-batches' gradients to their mean
+
+
+class AdamW:
+    """Moves each weight by its mean gradient, over the root of its mean squared gradient."""
+
+    def __init__(self, model: GPT2, weight_decay: float, recipe: Recipe) -> None:
+        ops = model.ops
+        self.weight_decay = weight_decay
+        self.recipe = recipe
+        self.m = Parameters(model.config, ops, ops.wide)  # the gradient's running mean
+        self.v = Parameters(model.config, ops, ops.wide)  # its square's
         decayed = decayed_chunks(model.config)
         self.decayed = ops.zeros(decayed.shape, decayed.dtype)
         ops.write(self.decayed, decayed)
-        # What changes from step to step lives in the back end's memory, so that a step can be replayed as a graph.
-        self.settings, self.result = ops.zeros(9, ops.wide), ops.zeros(2, ops.wide)
-        self.loss_sum, self.norm = self.result[:1], self.result[1:]
-        self.replay = {}
-        for first, last in product((False, True), repeat=2):
-            work = partial(self.micro_step, first, last)
-            self.replay[first, last] = (
-                work if last and across_ranks and across_ranks.on_host else ops.graph(work)
-            )
+        self.settings = ops.zeros(len(AdamWSettings._fields), ops.wide)
 
-    def micro_step(self, first: bool, last: bool) -> None:
-        ops, model, acts, grads = self.ops, self.model, self.acts, self.grads
-        ranks = self.across_ranks if last else None
-        model.forward(acts)
-        model.head(acts, grads, add=not first)
-        ops.total(self.loss_sum, acts.losses, add=not first)
-        model.backward(
-            acts, grads, add=not first, done=ranks.start if ranks else lambda bucket: None
+    def state(self) -> dict[str, Group]:
+        """What a checkpoint must hold, beside the weights."""
+        return {"m": self.m, "v": self.v}
+
+    def prepare(self, step: int, lr: float, scale: float) -> None:
+        """Put this step's numbers in the back end's memory, where a graph's replay finds them."""
+        recipe = self.recipe
+        settings = AdamWSettings(
+            lr=lr,
+            decay=self.weight_decay,
+            beta1=recipe.beta1,
+            beta2=recipe.beta2,
+            correction1=1 - recipe.beta1 ** (step + 1),
+            correction2=1 - recipe.beta2 ** (step + 1),
+            epsilon=EPSILON,
+            max_norm=min(recipe.clip or math.inf, 1e30),  # no finite norm in fp32 is larger
+            scale=scale,
         )
-        if ranks:
-            ranks.start(self.loss_sum)
-            ranks.finish()
-        if last:
-            state = model.params.flat, model.master.flat, self.m.flat, self.v.flat
-            ops.adamw(*state, self.norm, grads.flat, self.decayed, self.settings)
+        self.m.ops.write(self.settings, np.array(settings))
 
-    def start_step(self, inputs: NDArray[Any], targets: NDArray[Any], step: int, lr: float) -> None:
-        """Set off update number `step`, from 0, on a whole number of micro-batches. A GPU works on meanwhile."""
-        count = len(inputs) // self.batch
-        self.share = 1 / (
-            count * (self.across_ranks.ranks if self.across_ranks else 1)
-        )  # of one micro-batch
-        corrections = 1 - BETA1 ** (step + 1), 1 - BETA2 ** (step + 1)
-        settings = lr, self.weight_decay, BETA1, BETA2, *corrections, EPSILON, MAX_NORM, self.share
-        self.ops.write(self.settings, np.array(settings))
-        for index in range(count):
-            rows = slice(index * self.batch, (index + 1) * self.batch)
-            self.ops.write(self.acts.tokens, np.stack([inputs[rows], targets[rows]]))
-            self.replay[index == 0, index == count - 1]()
+    def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:
+        """Change the weights, unless the gradient's norm, which goes to norm[0], is not finite."""
+        weights = (model.params.flat, model.master.flat)
+        moments = (self.m.flat, self.v.flat)
+        model.ops.adamw(*weights, *moments, norm, grads.flat, self.decayed, self.settings)
 
-    def finish_step(self) -> tuple[float, float]:
-        """The step's mean loss and its gradient's norm before clipping. If that is not finite, no weight changed."""
-        loss_sum, norm = self.ops.read(self.result).tolist()
-        return loss_sum * self.share / len(self.acts.losses), norm
 
-    def profile(self, inputs: NDArray[Any], targets: NDArray[Any]) -> str:
-        """Each kernel's share of a step of one micro-batch. The weights stay as they are, the moments do not."""
-        self.start_step(inputs[: self.batch], targets[: self.batch], step=0, lr=0)
-        return self.ops.profile(partial(self.micro_step, True, True))
+def __getattr__(name: str) -> Any:
+    """Two names of step.py can be imported from here too. It imports this file, hence the delay."""
+    if name not in ("Trainer", "training_bytes"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import step
+
+    return getattr(step, name)

@@ -1,13 +1,13 @@
-"""The weights: their names, shapes, first values and place in one flat buffer."""
+"""The weights: one table of their shapes, first values and groups, and their place in memory."""
 
 from __future__ import annotations
 
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
 from itertools import pairwise
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,92 +15,134 @@ from numpy.typing import NDArray
 from .config import Config
 
 if TYPE_CHECKING:
-    from kernels import Backend
+    from kernels import Array, Backend
 
-Weights = dict[str, NDArray[Any]]
-CHUNK = 128  # tensors start at multiples of this, so that a chunk is either decayed or not
+Weights = dict[str, NDArray[Any]]  # on the host, by name
+CHUNK = 128  # tensors start at multiples of this, so that a chunk lies within one tensor
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A row of the table. Its first values are drawn from N(mean, deviation)."""
+
+    shape: tuple[int, ...]
+    group: Literal["embedding", "matrix", "vector"]  # which says how the optimizer treats it
+    mean: float = 0.0
+    deviation: float = 0.0
+    padding: int = 0  # rows of zeros that follow it in memory
+    parts: int = 1  # how many matrices are stacked in it
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return (self.shape[0] + self.padding, *self.shape[1:])
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(math.prod(self.padded_shape) / CHUNK)
+
+
+def tensors(config: Config) -> dict[str, Tensor]:
+    """Every tensor of the model, named and ordered as in llm.c. Matrices are (out, in)."""
+    C = config.width
+    gain = Tensor((C,), "vector", mean=1.0)
+    bias = Tensor((C,), "vector")
+    # Each layer adds two branches to the residual stream, so deeper models start theirs smaller.
+    small = 0.02 / math.sqrt(2 * config.layers)
+    layer = {
+        "ln1w": gain,
+        "ln1b": bias,
+        "qkvw": Tensor((3 * C, C), "matrix", deviation=0.02, parts=3),
+        "qkvb": Tensor((3 * C,), "vector"),
+        "attprojw": Tensor((C, C), "matrix", deviation=small),
+        "attprojb": bias,
+        "ln2w": gain,
+        "ln2b": bias,
+        "fcw": Tensor((4 * C, C), "matrix", deviation=0.02),
+        "fcb": Tensor((4 * C,), "vector"),
+        "fcprojw": Tensor((C, 4 * C), "matrix", deviation=small),
+        "fcprojb": bias,
+    }
+    padding = config.padded_vocab - config.vocab
+    table = {"wte": Tensor((config.vocab, C), "embedding", deviation=0.02, padding=padding)}
+    if not config.rope:
+        table["wpe"] = Tensor((config.context, C), "embedding", deviation=0.02)
+    for number in range(config.layers):
+        table |= {f"h.{number}.{name}": tensor for name, tensor in layer.items()}
+    return table | {"lnfw": gain, "lnfb": bias}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's tensors. A name ends in w for a gain or a matrix, and in b for a bias."""
+
+    ln1w: Array  # the LayerNorm before attention
+    ln1b: Array
+    qkvw: Array  # to queries, keys and values
+    qkvb: Array
+    attprojw: Array  # from attention back to the residual stream
+    attprojb: Array
+    ln2w: Array  # the LayerNorm before the MLP
+    ln2b: Array
+    fcw: Array  # up to the MLP's width
+    fcb: Array
+    fcprojw: Array  # from the MLP back to the residual stream
+    fcprojb: Array
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """Named as in llm.c. Matrices are (out, in)."""
-    C = config.width
-    weights = {
-        "ln1": (C,),
-        "qkv": (3 * C, C),
-        "attproj": (C, C),
-        "ln2": (C,),
-        "fc": (4 * C, C),
-        "fcproj": (C, 4 * C),
-    }
-    table: dict[str, tuple[int, ...]] = {"wte": (config.vocab, C)}
-    if not config.rope:
-        table["wpe"] = (config.context, C)
-    for layer in range(config.layers):
-        for name, shape in weights.items():
-            table |= {f"h.{layer}.{name}w": shape, f"h.{layer}.{name}b": shape[:1]}
-    return table | {"lnfw": (C,), "lnfb": (C,)}
+    return {name: tensor.shape for name, tensor in tensors(config).items()}
 
 
 def initial_weights(config: Config, seed: int) -> Weights:
-    def draw(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        if len(shape) == 1:
-            return np.full(shape, name.endswith("w"), np.float32)  # gains 1, biases 0
+    def draw(name: str, tensor: Tensor) -> NDArray[np.float32]:
+        if not tensor.deviation:
+            return np.full(tensor.shape, tensor.mean, np.float32)
         # A stream per name: the draws run in parallel, and --rope changes no other tensor.
-        values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
-            shape, np.float32
-        )
-        values *= 0.02 / math.sqrt(2 * config.layers if name.endswith("projw") else 1)
+        stream = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        values = stream.standard_normal(tensor.shape, np.float32)
+        values *= tensor.deviation
         return values
 
-    table = shapes(config)
+    table = tensors(config)
     with ThreadPoolExecutor() as pool:
         return dict(zip(table, pool.map(draw, table, table.values()), strict=True))
 
 
 def layout(config: Config) -> tuple[dict[str, tuple[int, tuple[int, ...]]], int]:
     """Each tensor's offset and padded shape in the flat buffer, and the buffer's size."""
-    places, size = {}, 0
-    for name, shape in (shapes(config) | {"wte": (config.padded_vocab, config.width)}).items():
-        places[name] = size, shape
-        size += -(-math.prod(shape) // CHUNK) * CHUNK
+    return lay_out(tensors(config))
+
+
+def lay_out(table: dict[str, Tensor]) -> tuple[dict[str, tuple[int, tuple[int, ...]]], int]:
+    places = {}
+    size = 0
+    for name, tensor in table.items():
+        places[name] = (size, tensor.padded_shape)
+        size += tensor.chunks * CHUNK
     return places, size
 
 
 def decayed_chunks(config: Config) -> NDArray[np.uint8]:
-    """1 for each chunk of an embedding or a matrix."""
-    places, size = layout(config)
-    flags = np.zeros(size // CHUNK, np.uint8)
-    for offset, shape in places.values():
-        flags[offset // CHUNK :] = len(shape) == 2
-    return flags
+    """1 for each chunk of an embedding or a matrix: weight decay spares gains and biases."""
+    table = tensors(config).values()
+    flags = np.array([tensor.group != "vector" for tensor in table], np.uint8)
+    return flags.repeat([tensor.chunks for tensor in table])
 
 
-class Parameters:
-    """One number for each weight (its value, gradient or moment), in the back end's memory. Padding is zero."""
+class Group:
+    """One number for each weight of a table (its value, gradient or moment), in one flat buffer."""
 
-    def __init__(self, config: Config, ops: Backend, dtype: np.dtype[Any]) -> None:
-        places, size = layout(config)
-        self.ops, self.flat = ops, ops.zeros(size, dtype)
-        views = {
-            name: self.flat[at : at + math.prod(shape)].reshape(shape)
-            for name, (at, shape) in places.items()
-        }
-        self.wte, self.wpe, self.lnfw, self.lnfb = (
-            views["wte"],
-            views.get("wpe"),
-            views["lnfw"],
-            views["lnfb"],
-        )
-        self.layers = [SimpleNamespace() for _ in range(config.layers)]
-        for name, view in views.items():
-            if name.startswith("h."):
-                _, layer, short_name = name.split(".")
-                setattr(self.layers[int(layer)], short_name, view)
-        self.unpadded = views | {"wte": self.wte[: config.vocab]}
-        # Layer l's bucket runs from its first matrix to the next layer's, which is what one turn of the backward's
-        # loop completes. The rest, bucket 0, waits for the embeddings.
-        cuts = [0, *(places[f"h.{layer}.qkvw"][0] for layer in range(config.layers)), size]
-        self.buckets = [self.flat[start:end] for start, end in pairwise(cuts)]
+    def __init__(self, table: dict[str, Tensor], ops: Backend, dtype: np.dtype[Any]) -> None:
+        places, size = lay_out(table)
+        self.ops = ops
+        self.flat = ops.zeros(size, dtype)
+        self.offsets: dict[str, int] = {}
+        self.padded: dict[str, Array] = {}  # as the operations see them; the padding stays zero
+        self.unpadded: dict[str, Array] = {}  # as files hold them
+        for name, (offset, shape) in places.items():
+            self.offsets[name] = offset
+            self.padded[name] = self.flat[offset : offset + math.prod(shape)].reshape(*shape)
+            self.unpadded[name] = self.padded[name][: table[name].shape[0]]
 
     def read(self) -> Weights:
         return {name: self.ops.read(view) for name, view in self.unpadded.items()}
@@ -108,3 +150,23 @@ class Parameters:
     def write(self, weights: Weights) -> None:
         for name, view in self.unpadded.items():
             self.ops.write(view, weights[name])
+
+
+class Parameters(Group):
+    """A group of all the model's tensors, with each as an attribute."""
+
+    def __init__(self, config: Config, ops: Backend, dtype: np.dtype[Any]) -> None:
+        super().__init__(tensors(config), ops, dtype)
+        self.wte = self.padded["wte"]  # the tokens' embeddings, and also the head
+        self.wpe = self.padded.get("wpe")  # the positions' embeddings, unless they are rotary
+        self.lnfw = self.padded["lnfw"]  # the final LayerNorm
+        self.lnfb = self.padded["lnfb"]
+        self.layers = [
+            Layer(*(self.padded[f"h.{number}.{field.name}"] for field in fields(Layer)))
+            for number in range(config.layers)
+        ]
+        # Ranks sum their gradients a bucket at a time. Bucket l + 1 runs from layer l's first
+        # matrix to the next layer's, which is what one turn of the backward's loop completes.
+        # Bucket 0, with the embeddings, is finished last.
+        cuts = [self.offsets[f"h.{number}.qkvw"] for number in range(config.layers)]
+        self.buckets = [self.flat[start:end] for start, end in pairwise([0, *cuts, self.flat.size])]

@@ -1,4 +1,4 @@
-"""The third link of the chain of trust: the whole model on the CUDA back end against the float64 reference."""
+"""Third link of the chain of trust: the whole model on CUDA against the float64 reference."""
 
 import sys
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from model import activations
 from model.config import Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2, Scorer
-from model.optimizer import Trainer
+from model.step import Trainer
 
 from .test_model import exact_model, random_batch, rough_weights, step, variants
 
@@ -63,7 +63,8 @@ def test_fp32_steps(device, config, monkeypatch):
 
 @variants
 def test_bf16_steps(tensor_cores, config):
-    # ReLU's gradient jumps where rounding turns a score's sign: a share of 2^-8 of them makes an error of 2^-4.
+    # ReLU's gradient jumps where rounding turns a score's sign.
+    # A share of 2^-8 of them makes an error of 2^-4.
     check_steps(
         tensor_cores, BF16, wide(config), 67, 2**-4 if config.attention == "relu" else 2**-5
     )

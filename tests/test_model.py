@@ -1,4 +1,4 @@
-"""The first link of the chain of trust: float64 finite differences prove the NumPy back end and the model's wiring."""
+"""First link of the chain of trust: float64 finite differences prove the reference and wiring."""
 
 import math
 from dataclasses import replace
@@ -11,8 +11,9 @@ from model import activations
 from model.config import DEFAULT_TEMPERATURE, Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2, Scorer
-from model.optimizer import Trainer, learning_rate, training_bytes
+from model.optimizer import Recipe, learning_rate
 from model.parameters import initial_weights, shapes
+from model.step import Trainer
 
 VARIANTS = [
     Config(
@@ -128,20 +129,23 @@ def test_micro_batches_add_up_to_the_whole_batch():
     np.testing.assert_allclose(split.model.master.flat, whole.model.master.flat, atol=1e-8)
 
 
-def test_adamw_clips_and_decays_only_matrices():
+@pytest.mark.parametrize("settings", [(), (0.8, 0.99, 0.25), (0.0, 0.5, 0)])
+def test_adamw_clips_and_decays_only_matrices(settings):
     config = VARIANTS[0]
+    beta1, beta2, clip = settings or (0.9, 0.95, 1)
     weights, batch = rough_weights(config), random_batch(config, 2, 7)
-    trainer = Trainer(exact_model(config), 2, 7, 0.3)
+    trainer = Trainer(exact_model(config), 2, 7, 0.3, recipe=Recipe(*settings))
     m, v = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
     for t in (1, 2, 3):
         _, norm = step(trainer, *batch, t - 1, 0.01)
         grads = trainer.grads.read()
         assert 1 < norm == pytest.approx(math.sqrt(sum((g**2).sum() for g in grads.values())))
         for name, w in weights.items():
-            m[name] = 0.9 * m[name] + 0.1 * grads[name] / norm
-            v[name] = 0.95 * v[name] + 0.05 * (grads[name] / norm) ** 2
+            g = grads[name] * clip / norm if clip else grads[name]
+            m[name] = beta1 * m[name] + (1 - beta1) * g
+            v[name] = beta2 * v[name] + (1 - beta2) * g**2
             w -= 0.01 * (
-                m[name] / (1 - 0.9**t) / (np.sqrt(v[name] / (1 - 0.95**t)) + 1e-8)
+                m[name] / (1 - beta1**t) / (np.sqrt(v[name] / (1 - beta2**t)) + 1e-8)
                 + 0.3 * w * (w.ndim == 2)
             )
             np.testing.assert_allclose(trainer.model.master.unpadded[name], w, atol=1e-10)
@@ -166,15 +170,6 @@ def test_first_weights():
     for name, same in initial_weights(replace(config, attention="relu", rope=True), 1).items():
         np.testing.assert_array_equal(same, weights[name])
     assert not np.array_equal(initial_weights(config, 2)["wte"], weights["wte"])
-
-
-def test_memory_estimate_covers_what_is_allocated():
-    config, ops, sizes = Config(3, 2, 128, vocab=500), NumpyBackend(), []
-    ops.zeros = lambda shape, dtype: sizes.append((array := np.zeros(shape, dtype)).nbytes) or array
-    Trainer(GPT2(config, ops, initial_weights(config, 0)), 8, 64, 0.0)
-    assert training_bytes(config, ops, 8, 64) - ops.working_bytes(8, 64, 2, 128) == pytest.approx(
-        sum(sizes), rel=0.01
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The second link of the chain of trust: each of the trainer's operations against the float64 reference."""
+"""Second link of the chain of trust: each CUDA operation against the float64 reference."""
 
 from types import SimpleNamespace
 

@@ -1,22 +1,25 @@
 // Clipping and AdamW over all weights at once. The norm never visits the host: each block of the
-// update adds up the first kernel's few partial sums for itself, all in the same order. Defines:
-// floatX; CHUNK, the weights that share a decay flag.
+// update adds up the first kernel's few partial sums for itself, all in the same order.
+// Defines: floatX; THREADS; VEC, the weights that a thread takes at a time; CHUNK, the weights that
+// share a decay flag.
 #include "common.cuh"
 
-constexpr int THREADS = 512;
-struct Settings {
+struct Settings {  // AdamWSettings of model/optimizer.py
     float lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale;
 };
 
-INLINE i64 first_weight() { return (i64(blockIdx.x) * THREADS + threadIdx.x) * 4; }
-INLINE i64 stride() { return i64(gridDim.x) * THREADS * 4; }
+// The grid walks over the weights: this thread's first, and the distance to its next.
+INLINE i64 first_weight() { return (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC; }
+INLINE i64 stride() { return i64(gridDim.x) * THREADS * VEC; }
 
+// Each block's share of the gradient's sum of squares.
 KERNEL(THREADS)
 gradient_norm(float* squares /* blocks */, const float* grads /* size */, i64 size, int blocks) {
+    static_assert(VEC == 4, "the sum below has four terms");
     float sum = 0;
 #pragma unroll 4
     for (i64 first = first_weight(); first < size; first += stride()) {
-        const auto g = load<4>(grads + first);
+        const auto g = load<VEC>(grads + first);
         sum += g[0] * g[0] + g[1] * g[1] + g[2] * g[2] + g[3] * g[3];
     }
     sum = block_reduce<THREADS>(sum);
@@ -28,19 +31,24 @@ adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, 
       float* norm /* 1 */, const float* grads /* size */, const u8* decayed /* size/CHUNK */,
       const float* settings /* 9 */, const float* squares /* blocks */, i64 size, int blocks) {
     const Settings s = *reinterpret_cast<const Settings*>(settings);
+
+    // Finish the norm. If it is infinite or NaN, no weight may change.
     float sum = 0;
     for (int i = threadIdx.x; i < blocks; i += THREADS) sum += squares[i];
     const float length = s.scale * sqrtf(block_reduce<THREADS>(sum));
     if (first_weight() == 0) *norm = length;
     if (!(length < INF)) return;
-    const float scale = s.scale * s.max_norm / fmaxf(length, s.max_norm);
-    const float unbias1 = 1 / s.correction1, unbias2 = 1 / s.correction2;
+
+    const float scale = s.scale * s.max_norm / fmaxf(length, s.max_norm);  // with clipping
+    const float unbias1 = 1 / s.correction1;
+    const float unbias2 = 1 / s.correction2;
     for (i64 first = first_weight(); first < size; first += stride()) {
-        auto weight = load<4>(master + first), mean = load<4>(m + first),
-             square = load<4>(v + first);
-        const auto gradient = load<4>(grads + first);
+        auto weight = load<VEC>(master + first);
+        auto mean = load<VEC>(m + first);
+        auto square = load<VEC>(v + first);
+        const auto gradient = load<VEC>(grads + first);
         const float decay = decayed[first / CHUNK] * s.decay;
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int i = 0; i < VEC; i++) {
             const float g = gradient[i] * scale;
             mean[i] += (1 - s.beta1) * (g - mean[i]);
             square[i] += (1 - s.beta2) * (g * g - square[i]);
@@ -48,12 +56,15 @@ adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, 
                 __fdividef(mean[i] * unbias1, sqrtf(square[i] * unbias2) + s.epsilon);
             weight[i] -= s.lr * (step + decay * weight[i]);
         }
-        store(master + first, weight), store(m + first, mean), store(v + first, square),
-            store(params + first, weight);
+        store(master + first, weight);
+        store(m + first, mean);
+        store(v + first, square);
+        store(params + first, weight);  // rounded to floatX
     }
 }
 
 KERNEL(THREADS) round_weights(floatX* params /* size */, const float* master /* size */, i64 size) {
-    for (i64 first = first_weight(); first < size; first += stride())
-        store(params + first, load<4>(master + first));
+    for (i64 first = first_weight(); first < size; first += stride()) {
+        store(params + first, load<VEC>(master + first));
+    }
 }

@@ -1,29 +1,40 @@
-// The loss of a row of logits and, in their place, its gradient. The second pass needs the first
-// one's total, so the row waits in shared memory, as far as it fits: device memory is read once and
-// written once. Defines: floatX.
+// The loss of a row of logits and, in their place, its gradient. A block takes one row, in two
+// passes. The second needs the first one's total, so the row's first `kept` logits wait in shared
+// memory: device memory is read once and written once.
+// Defines: floatX; THREADS; BLOCKS, how many share a multiprocessor.
 #include "common.cuh"
 
-constexpr int THREADS = 512, VEC = 16 / sizeof(floatX), IN_FLIGHT = 4;
+constexpr int VEC = 16 / sizeof(floatX);  // logits in one load
+constexpr int IN_FLIGHT = 4;              // loads that a thread starts before it waits for one
 typedef Pack<floatX, VEC> Logits;
 
-KERNEL(THREADS, 2)
+// The place in shared memory of the logits from column `first`.
+INLINE floatX* waiting(int first) {
+    return shared_pointer<floatX>(dynamic_shared() + first * sizeof(floatX));
+}
+
+// Columns past the vocabulary get minus infinity, and so a probability of 0.
+INLINE Logits without_padding(Logits x, int first, int vocab) {
+    if (first + VEC > vocab) {
+        UNROLL for (int i = 0; i < VEC; i++) {
+            if (first + i >= vocab) x.set(i, floatX(-INF));
+        }
+    }
+    return x;
+}
+
+KERNEL(THREADS, BLOCKS)
 cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
               const int* targets /* rows */, int rows, int vocab, int padded, int kept,
               float scale) {
     floatX* row = logits + i64(blockIdx.x) * padded;
-    auto waiting = [](int first) {
-        return shared_pointer<floatX>(dynamic_shared() + first * sizeof(floatX));
-    };
-    auto without_padding = [&](Logits x, int first) {
-        if (first + VEC > vocab) {
-            UNROLL for (int i = 0; i < VEC; i++) if (first + i >= vocab) x.set(i, floatX(-INF));
-        }
-        return x;
-    };
     const int target = targets[blockIdx.x];
     const float target_logit = row[max(target, 0)];
-    float peak = -1e30f,
-          total = 0;  // in units of log 2; finite, for threads that meet only padding
+
+    // First pass: each thread keeps its largest logit so far, and its sum of exp(logit - peak).
+    // Logits are multiplied by log2(e), as the hardware's exponential has base 2.
+    float peak = -1e30f;  // finite, for threads that meet only padding
+    float total = 0;
     for (int start = threadIdx.x * VEC; start < padded; start += IN_FLIGHT * THREADS * VEC) {
         Logits loaded[IN_FLIGHT];
         UNROLL for (int n = 0; n < IN_FLIGHT; n++) {
@@ -33,25 +44,33 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
             const int first = start + n * THREADS * VEC;
             if (first >= padded) break;
             if (first < kept) *reinterpret_cast<Logits*>(waiting(first)) = loaded[n];
-            const Logits x = without_padding(loaded[n], first);
+            const Logits x = without_padding(loaded[n], first, vocab);
             float highest = x[0];
             UNROLL for (int i = 1; i < VEC; i++) highest = fmaxf(highest, x[i]);
             const float new_peak = fmaxf(peak, highest * LOG2E);
-            total *= fast_exp2(peak - new_peak), peak = new_peak;
+            total *= fast_exp2(peak - new_peak);  // the sum so far, measured from the new peak
+            peak = new_peak;
             UNROLL for (int i = 0; i < VEC; i++) total += fast_exp2(x[i] * LOG2E - peak);
         }
     }
+
+    // Join the threads' sums into lse, the log of softmax's denominator.
     const float row_peak = block_reduce<THREADS>(peak, Max());
-    const float lse = row_peak + log2f(block_reduce<THREADS>(total * fast_exp2(peak - row_peak)));
+    const float row_total = block_reduce<THREADS>(total * fast_exp2(peak - row_peak));
+    const float lse = row_peak + log2f(row_total);
     if (threadIdx.x == 0) losses[blockIdx.x] = target < 0 ? 0 : lse / LOG2E - target_logit;
     if (target < 0) scale = 0;
+
+    // Second pass: the gradient is the probabilities, less 1 at the target.
     for (int first = threadIdx.x * VEC; first < padded; first += THREADS * VEC) {
-        const Logits x = without_padding(
-            first < kept ? load<VEC>(waiting(first)) : load<VEC>(row + first), first);
+        const Logits loaded = first < kept ? load<VEC>(waiting(first)) : load<VEC>(row + first);
+        const Logits x = without_padding(loaded, first, vocab);
         Pack<float, VEC> gradient;
         UNROLL for (int i = 0; i < VEC; i++) gradient[i] = scale * fast_exp2(x[i] * LOG2E - lse);
-        if (u32(target - first) < VEC) {
-            UNROLL for (int i = 0; i < VEC; i++) if (first + i == target) gradient[i] -= scale;
+        if (u32(target - first) < VEC) {  // the target is one of these columns
+            UNROLL for (int i = 0; i < VEC; i++) {
+                if (first + i == target) gradient[i] -= scale;
+            }
         }
         store(row + first, gradient);
     }

@@ -1,13 +1,15 @@
 // LayerNorm, fused with the residual add before it and with that add's bias. A thread keeps the
 // same eight columns for all rows, so the backward sums three gradients in registers while it reads
 // each tensor once. The last rows go first: the product before has just left them in the L2 cache.
-// Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight.
+// Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight;
+// EPSILON.
 #include "common.cuh"
 
-constexpr float EPSILON = 1e-5f;
-typedef Pack<float, 8> Values;
-typedef Pack<floatX, 8> Stored;
+constexpr bool ALIGNED = C % 8 == 0;  // whether eight columns can move as one, or only singly
+typedef Pack<float, 8> Values;        // a thread's columns of one row, to compute with
+typedef Pack<floatX, 8> Stored;       // the same, as they are in memory
 
+// Whether this thread's column i lies within the row.
 INLINE bool is_column(int i) { return C == 8 * THREADS || 8 * threadIdx.x + i < C; }
 
 // This thread's columns of a row, or zeros where there is no such tensor, row or column.
@@ -15,8 +17,10 @@ INLINE Stored load_row(const floatX* x, i64 row = 0, i64 rows = 1) {
     Stored values = {};
     const bool exists = x && row < rows;
     x += row * C + 8 * threadIdx.x;
-    if (C % 8 == 0 && exists && is_column(0)) values = load<8>(x);
-    UNROLL for (int i = 0; i < 8; i++) if (C % 8 && exists && is_column(i)) values.set(i, x[i]);
+    if (ALIGNED && exists && is_column(0)) values = load<8>(x);
+    UNROLL for (int i = 0; i < 8; i++) {
+        if (!ALIGNED && exists && is_column(i)) values.set(i, x[i]);
+    }
     return values;
 }
 
@@ -24,31 +28,45 @@ template <class T>
 INLINE void store_row(T* x, const Values& values, i64 row, i64 rows) {
     if (row >= rows) return;
     x += row * C + 8 * threadIdx.x;
-    if (C % 8 == 0 && is_column(0)) store(x, values);
-    UNROLL for (int i = 0; i < 8; i++) if (C % 8 && is_column(i)) x[i] = T(values[i]);
+    if (ALIGNED && is_column(0)) store(x, values);
+    UNROLL for (int i = 0; i < 8; i++) {
+        if (!ALIGNED && is_column(i)) x[i] = T(values[i]);
+    }
 }
 
 KERNEL(THREADS)
 layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX* x /* rows, C */,
                   const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
                   const floatX* gain /* C */, const floatX* bias /* C */, i64 rows) {
+    // Start every load before using any.
     const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
-    Stored branches[ROWS], skips[ROWS];
+    Stored xs[ROWS];
+    Stored skips[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
-        branches[r] = load_row(x, first + r, rows), skips[r] = load_row(skip, first + r, rows);
+        xs[r] = load_row(x, first + r, rows);
+        skips[r] = load_row(skip, first + r, rows);
     }
-    const Stored x_biases = load_row(x_bias), gains = load_row(gain), biases = load_row(bias);
+    const Stored x_biases = load_row(x_bias);
+    const Stored gains = load_row(gain);
+    const Stored biases = load_row(bias);
+
+    // The residual add, and each row's sum.
     Values values[ROWS];
-    float sum[ROWS] = {}, squares[ROWS] = {};
+    float sum[ROWS] = {};
     UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int i = 0; i < 8; i++) values[r][i] =
-            branches[r][i] + (skips[r][i] + x_biases[i]);
+        UNROLL for (int i = 0; i < 8; i++) values[r][i] = xs[r][i] + (skips[r][i] + x_biases[i]);
         if (skip) store_row(x, values[r], first + r, rows);
-        branches[r].round(
-            values[r]);  // the statistics must be those of the x that the backward will read
-        UNROLL for (int i = 0; i < 8; i++) sum[r] += values[r][i] = branches[r][i];
+        // The statistics must be those of the rounded x, which the backward will read.
+        xs[r].round(values[r]);
+        UNROLL for (int i = 0; i < 8; i++) {
+            values[r][i] = xs[r][i];
+            sum[r] += values[r][i];
+        }
     }
     block_reduce<THREADS>(sum);
+
+    // Take the mean away, and sum the squares of what is left.
+    float squares[ROWS] = {};
     UNROLL for (int r = 0; r < ROWS; r++) {
         UNROLL for (int i = 0; i < 8; i++) {
             values[r][i] -= sum[r] * (1.f / C);
@@ -56,12 +74,18 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
         }
     }
     block_reduce<THREADS>(squares);
+
+    // Divide by the deviation, and apply the gain and the bias.
     UNROLL for (int r = 0; r < ROWS; r++) {
-        const Pack<float, 2> stat = {sum[r] * (1.f / C), rsqrtf(squares[r] * (1.f / C) + EPSILON)};
-        UNROLL for (int i = 0; i < 8; i++) values[r][i] =
-            values[r][i] * stat[1] * gains[i] + biases[i];
+        const float mean = sum[r] * (1.f / C);
+        const float scale = rsqrtf(squares[r] * (1.f / C) + EPSILON);
+        UNROLL for (int i = 0; i < 8; i++) {
+            values[r][i] = values[r][i] * scale * gains[i] + biases[i];
+        }
         store_row(out, values[r], first + r, rows);
-        if (threadIdx.x == 0 && first + r < rows) store(stats + 2 * (first + r), stat);
+        if (threadIdx.x == 0 && first + r < rows) {
+            store(stats + 2 * (first + r), Pack<float, 2>{mean, scale});
+        }
     }
 }
 
@@ -73,33 +97,43 @@ layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, blocks, C */,
                    const floatX* x /* rows, C */, const float* stats /* rows, 2 */,
                    const floatX* gain /* C */, i64 rows, int blocks) {
     const Stored gains = load_row(gain);
-    Values dgain = {}, dbias = {}, dx_bias = {};
+    Values dgain = {};
+    Values dbias = {};
+    Values dx_bias = {};
     for (i64 first = ((rows - 1) / ROWS - blockIdx.x) * ROWS; first >= 0; first -= blocks * ROWS) {
-        Stored xs[ROWS], douts[ROWS], dskips[ROWS];
-        Pack<float, 2> stat[ROWS];
+        Stored xs[ROWS];
+        Stored douts[ROWS];
+        Stored dskips[ROWS];
+        Pack<float, 2> stat[ROWS];  // the mean, and 1 / deviation
         UNROLL for (int r = 0; r < ROWS; r++) {
             const i64 row = first + r;
-            xs[r] = load_row(x, row, rows), douts[r] = load_row(dout, row, rows);
+            xs[r] = load_row(x, row, rows);
+            douts[r] = load_row(dout, row, rows);
             dskips[r] = load_row(dskip, row, rows);
             stat[r] = load<2>(stats + 2 * min(row, rows - 1));
         }
         auto normed = [&](int r, int i) { return (xs[r][i] - stat[r][0]) * stat[r][1]; };
-        float moments[2 * ROWS] = {};
+
+        // Each x also moves its row's mean and deviation. That takes two sums along each row.
+        float row_sums[2 * ROWS] = {};
         UNROLL for (int r = 0; r < ROWS; r++) {
             UNROLL for (int i = 0; i < 8; i++) {
                 const float dnormed = douts[r][i] * gains[i];
-                moments[2 * r] += dnormed, moments[2 * r + 1] += dnormed * normed(r, i);
-                dgain[i] += douts[r][i] * normed(r, i), dbias[i] += douts[r][i];
+                row_sums[2 * r] += dnormed;
+                row_sums[2 * r + 1] += dnormed * normed(r, i);
+                dgain[i] += douts[r][i] * normed(r, i);
+                dbias[i] += douts[r][i];
             }
         }
-        block_reduce<THREADS>(moments);
+        block_reduce<THREADS>(row_sums);
+
         UNROLL for (int r = 0; r < ROWS; r++) {
             Values values;
             UNROLL for (int i = 0; i < 8; i++) {
-                const float shared_part =
-                    (moments[2 * r] + normed(r, i) * moments[2 * r + 1]) * (1.f / C);
-                dx_bias[i] += values[i] =
-                    (douts[r][i] * gains[i] - shared_part) * stat[r][1] + dskips[r][i];
+                const float by_row =
+                    (row_sums[2 * r] + normed(r, i) * row_sums[2 * r + 1]) * (1.f / C);
+                values[i] = (douts[r][i] * gains[i] - by_row) * stat[r][1] + dskips[r][i];
+                dx_bias[i] += values[i];
             }
             store_row(dx, values, first + r, rows);
         }

@@ -1,4 +1,4 @@
-"""The trainer's fused operations at GPT-2 124M's sizes. The peers are eager PyTorch, with cuDNN's attention."""
+"""The trainer's operations at GPT-2 124M's sizes, beside eager PyTorch with cuDNN's attention."""
 
 import numpy as np
 

@@ -1,0 +1,185 @@
+"""What the model may ask of a back end, and what each operation means.
+
+reference.py does it in NumPy, and cuda.py on a GPU. B sequences of T tokens make N rows of width C,
+in H heads of size D. `dx` is the loss's gradient with respect to x. Outputs come first and are the
+caller's. A weight's gradient is overwritten, or added to where `add` is true.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+CHUNK = 128  # AdamW decays this many neighbouring weights, or none of them
+LAYERNORM_EPSILON = 1e-5
+
+# Numbers in a back end's memory. CuPy's arrays have the same shapes and views, and go by this type.
+Array = np.ndarray[Any, Any]
+
+
+class Attention(Protocol):
+    """The part of a model's config that the attention operations read."""
+
+    @property
+    def attention(self) -> str: ...
+    @property
+    def score_scale(self) -> float: ...
+    @property
+    def alpha(self) -> float: ...
+
+
+class Backend(Protocol):
+    is_gpu: bool
+    dtype: np.dtype[Any]  # of activations, and of the weights that the operations read
+    wide: np.dtype[Any]  # of sums, statistics, the weights' gradients and the optimizer
+    description: str  # for the banner
+    notice: str  # why this back end was chosen, if the user should know
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        """A new buffer."""
+
+    def write(self, out: Array, values: NDArray[Any]) -> None:
+        """Copy from the host."""
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """A copy on the host, once the work so far is done."""
+
+    def cast(self, out: Array, values: Array) -> None:
+        """Round the flat weights from `wide` to `dtype`."""
+
+    def graph(self, work: Callable[[], None]) -> Callable[[], None]:
+        """`work`, made cheap to repeat. It must always make the same calls on the same arrays."""
+
+    def profile(self, work: Callable[[], None]) -> str:
+        """A table of where `work` spends its time."""
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
+        """What the operations take for themselves at their peak."""
+
+    def encoder_forward(
+        self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
+    ) -> None:
+        """out = each token's row of wte + its position's row of wpe, counting from start[0]."""
+
+    def encoder_backward(
+        self, dwte: Array, dwpe: Array | None, dout: Array, tokens: Array, add: bool
+    ) -> None:
+        """dwte is always added to: the head shares wte, and has left its gradient there."""
+
+    def residual_layernorm_forward(
+        self,
+        out: Array,
+        stats: Array,
+        x: Array,
+        skip: Array | None,
+        x_bias: Array | None,
+        gain: Array,
+        bias: Array,
+    ) -> None:
+        """x += x_bias + skip, where given; then out = LayerNorm(x) * gain + bias.
+
+        `stats` (N, 2) gets each row's mean and 1 / deviation, for the backward.
+        """
+
+    def residual_layernorm_backward(
+        self,
+        dx: Array,
+        dx_bias: Array | None,
+        dgain: Array,
+        dbias: Array,
+        dout: Array,
+        dskip: Array | None,
+        x: Array,
+        stats: Array,
+        gain: Array,
+        add: bool,
+    ) -> None:
+        """dx = the gradient through LayerNorm + dskip, which reached x by the next skip."""
+
+    def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
+        """out = x @ weight.T"""
+
+    def matmul_backward(
+        self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool
+    ) -> None:
+        """dx = dout @ weight, and dweight = dout.T @ x"""
+
+    def matmul_gelu_forward(
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+    ) -> None:
+        """out = GELU(x @ weight.T + bias), and slope = GELU's derivative there."""
+
+    def matmul_gelu_backward(
+        self,
+        slope: Array,
+        dbias: Array,
+        dweight: Array,
+        dout: Array,
+        gelu: Array,
+        weight: Array,
+        add: bool,
+    ) -> None:
+        """Back through the product that follows GELU, then through GELU.
+
+        `slope` becomes the gradient of GELU's input, and dbias that of the bias before it.
+        """
+
+    def qkv_forward(
+        self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
+    ) -> None:
+        """qkv (B, T, 3, H, D) = x @ weight.T + bias, with q and k turned by the rotary table."""
+
+    def attention_forward(self, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
+        """out = causal attention. `lse` (B, H, T) is for the back end's own backward."""
+
+    def attention_backward(
+        self,
+        dqkv: Array,
+        dbias: Array,
+        dout: Array,
+        out: Array,
+        lse: Array,
+        qkv: Array,
+        table: Array | None,
+        kind: Attention,
+        add: bool,
+    ) -> None:
+        """Back through attention, the rotation and qkv's bias."""
+
+    def attention_cached(
+        self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
+    ) -> None:
+        """Put one sequence's k and v in cache (positions, 2, H, D) from start[0], and attend."""
+
+    def cross_entropy(
+        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
+    ) -> None:
+        """Each row's loss. The logits become the gradient of scale * sum(losses).
+
+        Columns from `vocab` on, and rows whose target is -1, take no part.
+        """
+
+    def total(self, out: Array, values: Array, add: bool) -> None:
+        """out[0] = sum(values)"""
+
+    def adamw(
+        self,
+        params: Array,
+        master: Array,
+        m: Array,
+        v: Array,
+        norm: Array,
+        grads: Array,
+        decayed: Array,
+        settings: Array,
+    ) -> None:
+        """Clip the gradient, update m, v and master, and round master into params.
+
+        norm[0] gets the gradient's norm before clipping. If that is not finite, nothing else
+        changes. `decayed` has a flag for each CHUNK of m. `settings` is an AdamWSettings of
+        model/optimizer.py.
+        """

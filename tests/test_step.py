@@ -1,0 +1,137 @@
+"""The step as a whole: its memory, its end, its settings, and the types that hold its wiring."""
+
+import gc
+import math
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from errors import Mistake
+from kernels import interface
+from kernels.collective import NcclSum
+from kernels.cuda import CudaBackend
+from kernels.device import BF16
+from kernels.reference import NumpyBackend
+from model import optimizer, parameters
+from model.activations import Activations, activation_bytes
+from model.config import Config
+from model.gpt2 import GPT2
+from model.optimizer import Recipe
+from model.step import Trainer, training_bytes
+
+from .conftest import open_device
+from .test_backends import ONE_RANK
+from .test_model import VARIANTS, exact_model, random_batch, step
+
+ROOT = Path(__file__).parent.parent
+
+
+def noting_sizes(ops):
+    """The list to which each buffer that `ops` makes from now on adds its bytes."""
+    sizes = []
+
+    def zeros(shape, dtype):
+        sizes.append(np.zeros(shape, dtype).nbytes)
+        return np.zeros(shape, dtype)
+
+    ops.zeros = zeros
+    return sizes
+
+
+@pytest.mark.parametrize("rope", [False, True])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_memory_is_what_is_allocated(bf16, rope):
+    config = Config(3, 2, 36, vocab=500, rope=rope)
+    ops = CudaBackend(open_device("sim"), BF16) if bf16 else NumpyBackend()
+    sizes = noting_sizes(ops)
+    Activations(config, ops, 8, 64, training=True)
+    assert activation_bytes(config, ops, 8, 64) == sum(sizes)
+    sizes.clear()
+    Trainer(GPT2(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0)
+    assert training_bytes(config, ops, 8, 64) == sum(sizes) + ops.working_bytes(8, 64, 2, 36)
+
+
+def test_a_model_that_no_machine_holds_is_counted_without_being_built():
+    assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7) > 10**20
+
+
+def test_closing_frees_the_graphs_before_the_communicator(monkeypatch):
+    events = []
+
+    class Graph:
+        def __init__(self, work):
+            self.work = work
+
+        def __call__(self):
+            self.work()
+
+        def __del__(self):
+            if getattr(self.work, "args", None):  # a micro-step's
+                events.append("graph")
+
+    def nothing(*args):
+        pass
+
+    stream = SimpleNamespace(synchronize=lambda: events.append("wait"))
+    communicator = SimpleNamespace(destroy=lambda: events.append("communicator"))
+    nccl = SimpleNamespace(available=True, NCCL_FLOAT32=0, NCCL_SUM=0, get_unique_id=nothing)
+    nccl.NcclCommunicator = lambda *args: communicator
+    cuda = SimpleNamespace(nccl=nccl, Stream=lambda **_: stream, get_current_stream=lambda: stream)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    monkeypatch.setitem(sys.modules, "cupy.cuda", cuda)
+    model = exact_model(VARIANTS[0])
+    model.ops.graph = Graph
+    across_ranks = NcclSum(model.ops, ONE_RANK)
+    across_ranks.start = across_ranks.finish = nothing
+    trainer = Trainer(model, 2, 7, 0.0, across_ranks)
+    step(trainer, *random_batch(VARIANTS[0], 2, 7))
+    gc.disable()  # the order must not depend on a collection
+    try:
+        trainer.close()
+    finally:
+        gc.enable()
+    assert events == ["graph"] * 4 + ["wait", "communicator"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("beta1", 1), ("beta2", -0.1), ("beta2", math.nan), ("clip", -1), ("clip", math.nan)],
+)
+def test_a_bad_setting_names_its_flag(name, value):
+    with pytest.raises(Mistake, match=f"--{name} must be"):
+        Recipe(**{name: value})
+
+
+def test_the_model_and_the_back_ends_agree_on_chunks_and_settings():
+    assert parameters.CHUNK == interface.CHUNK
+    source = (ROOT / "kernels/src/adamw.cu").read_text()
+    assert f"float {', '.join(optimizer.AdamWSettings._fields)};" in source
+
+
+def test_mypy_refuses_misspelt_names_and_wrong_arguments(tmp_path):
+    """Every weight and activation that model/gpt2.py names gets a misspelling of its own."""
+    api = pytest.importorskip("mypy.api")
+    source = (ROOT / "model/gpt2.py").read_text()
+    source, count = re.subn(r"(?<![\w.])((?:[pga]|params|grads|acts)\.\w+)", r"\1_typo", source)
+    typos = set(re.findall(r"\.(\w+_typo)", re.sub(r'""".*?"""|#[^\n]*', "", source, flags=re.S)))
+    # The lists keep their names, or nothing would be known of their items.
+    source = source.replace(".layers_typo", ".layers")
+    source += """
+def wrong(model: GPT2, acts: Activations) -> None:
+    a = acts.layers[0]
+    model.ops.matmul_gelu_forward(a.gelu, "oops", None, a.ln2, 3.5)
+"""
+    (tmp_path / "gpt2.py").write_text(source)
+    original = str(ROOT / "model/gpt2.py")
+    options = ["--config-file", str(ROOT / "pyproject.toml"), "--follow-imports", "silent"]
+    options += ["--cache-dir", str(ROOT / "build/mypy-typos")]
+    report, _, _ = api.run(
+        [*options, "--shadow-file", original, str(tmp_path / "gpt2.py"), original]
+    )
+    assert count > 80
+    assert set(re.findall(r'has no attribute "(\w+)"', report)) == typos - {"layers_typo"}, report
+    assert re.findall(r'Argument (\d) to "matmul_gelu_forward"', report) == ["2", "3", "5"]
