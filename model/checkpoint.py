@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import Mistake
 from .config import Config
-from .files import Description, StoredModel, TensorFile, safetensors_parts, write_whole
+from .files import Description, StoredModel, TensorFile, safetensors_header, whole_files
 from .parameters import shapes
 
 if TYPE_CHECKING:
     from kernels import Array, Backend
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no checksums and no learned scalars
+FACTS = ("step", "config", "tokenizer", "state")  # the metadata that has a checksum
 
 
 class Group(Protocol):
@@ -41,6 +47,14 @@ def checkpoints(folder: Path) -> dict[int, Path]:
 
 def latest_checkpoint(folder: Path) -> Path | None:
     return next(reversed(checkpoints(folder).values()), None)
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def facts_checksum(metadata: dict[str, str]) -> str:
+    return checksum("\n".join(metadata.get(key, "") for key in FACTS).encode())
 
 
 def save_checkpoint(
@@ -67,34 +81,97 @@ def save_checkpoint(
         for name, array in group.unpadded.items():
             table[f"{prefix}.{name}"] = array.shape
 
-    # The tensors come to the host one at a time, as they are written.
-    tensors = (
-        group.ops.read(array) for group in groups.values() for array in group.unpadded.values()
-    )
+    # The header comes first, but holds the checksums. So it is written twice, at one length.
+    checksums = dict.fromkeys(table, "00000000") | {"metadata": facts_checksum(metadata)}
     path = folder / f"step_{step:06d}.safetensors"
-    write_whole(path, safetensors_parts(table, tensors, metadata))
+    with whole_files(path) as [file]:
+        file.write(safetensors_header(table, metadata | {"checksums": json.dumps(checksums)}))
+        for prefix, group in groups.items():
+            for name, array in group.unpadded.items():  # one at a time comes to the host
+                data = np.ascontiguousarray(group.ops.read(array), "<f4").data
+                checksums[f"{prefix}.{name}"] = checksum(data)
+                file.write(data)
+        file.seek(0)
+        file.write(safetensors_header(table, metadata | {"checksums": json.dumps(checksums)}))
     return path
 
 
-def prune_checkpoints(folder: Path, keep: int, keep_every: int = 0) -> None:
-    """Leave the last `keep` (0: all), and those at multiples of `keep_every`."""
-    for step, path in list(checkpoints(folder).items())[:-keep]:
-        if not keep_every or step % keep_every:
+def prune_checkpoints(
+    folder: Path, keep: int, keep_every: int = 0, fresh: Path | None = None
+) -> None:
+    """Leave the last `keep` (0: all), and those at multiples of `keep_every`. For each of the last
+    that is damaged, an older good one stays. `fresh` was just written, and needs no check."""
+    found = list(checkpoints(folder).items())
+    older = found[:-keep]
+    if not older:
+        return
+    damaged = sum(path != fresh and not is_whole(path) for _, path in found[-keep:])
+    for step, path in reversed(older):
+        if damaged and is_whole(path):
+            damaged -= 1
+        elif not keep_every or step % keep_every:
             path.unlink()
+
+
+class CheckedFile(TensorFile):
+    """Refuses whatever fails its checksum, if the file has checksums."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            self.checksums = dict(json.loads(self.metadata.get("checksums", "{}")))
+        except (TypeError, ValueError):
+            raise Mistake(f"{path} has damaged checksums; get a good copy") from None
+        self.check("metadata", facts_checksum(self.metadata))
+
+    def check(self, name: str, found: str) -> None:
+        if self.checksums and self.checksums.get(name) != found:
+            raise Mistake(f"{self.path} is damaged ({name} fails its checksum); get a good copy")
+
+    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        tensor = super().read(name, shape)
+        self.check(name, checksum(tensor.data))
+        return tensor
+
+
+def is_whole(path: Path) -> bool:
+    """Reads all of the file."""
+    try:
+        file = CheckedFile(path)
+        for name in file.names:
+            file.read(name, file.shape(name))
+    except (Mistake, OSError):
+        return False
+    return True
+
+
+@contextmanager
+def naming_a_good_one(path: Path) -> Iterator[None]:
+    """Add to the complaint about a damaged checkpoint which one could take its place."""
+    try:
+        yield
+    except Mistake as error:
+        others = reversed(checkpoints(path.parent).values())
+        good = None if is_whole(path) else next(filter(is_whole, others), None)
+        if good is None:
+            raise
+        cure = "give that to -e, or move the later ones away and resume"
+        raise Mistake(f"{error}. The newest good checkpoint there is {good}: {cure}") from None
 
 
 class Checkpoint:
     """Opening one reads no tensor."""
 
     def __init__(self, path: Path) -> None:
-        self.file = TensorFile(path)
+        with naming_a_good_one(path):
+            self.file = CheckedFile(path)
         metadata = self.file.metadata
         version = metadata.get("llmcupy_format")
         if version is None:
             cure = "for a Hugging Face model, give -e its folder"
             raise Mistake(f"{path} is not an llmcupy checkpoint; {cure}")
-        if version != str(FORMAT):
-            problem = f"has checkpoint format {version}, and this llmcupy reads {FORMAT}"
+        if version not in ("1", "2"):
+            problem = f"has checkpoint format {version}, and this llmcupy reads up to {FORMAT}"
             raise Mistake(f"{path} {problem}; upgrade llmcupy")
         try:
             self.step = int(metadata["step"])
@@ -104,16 +181,20 @@ class Checkpoint:
         except (KeyError, TypeError, ValueError) as error:
             cure = "use an earlier checkpoint"
             raise Mistake(f"{path} has damaged settings ({error}); {cure}") from None
+        if self.config.layers > len(self.file.names):  # before a table of that many is made
+            raise Mistake(f"{path} lacks most of its {self.config.layers} layers; get a good copy")
 
     def model(self) -> StoredModel:
         """The weights alone."""
         weights = {}
-        for name, shape in shapes(self.config).items():
-            weights[name] = self.file.read(f"weights.{name}", shape)
+        with naming_a_good_one(self.file.path):
+            for name, shape in shapes(self.config).items():
+                weights[name] = self.file.read(f"weights.{name}", shape)
         return StoredModel(self.config, weights, self.tokenizer)
 
     def restore(self, **groups: Group) -> None:
         """Fill each group's tensors, one at a time, from the group saved under that name."""
-        for prefix, group in groups.items():
-            for name, array in group.unpadded.items():
-                group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))
+        with naming_a_good_one(self.file.path):
+            for prefix, group in groups.items():
+                for name, array in group.unpadded.items():
+                    group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))

@@ -95,6 +95,21 @@ def safetensors_parts(
         yield np.ascontiguousarray(tensor, "<f4").reshape(shape).data
 
 
+def pickle_mistake(path: Path) -> Mistake:
+    problem = f"{path} is a zip or a PyTorch pickle, which is not read, as it could run code"
+    if path.name.startswith("pytorch_model"):
+        convert = "AutoModelForCausalLM.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        return Mistake(f"{problem}; convert it with transformers: {convert}")
+    return Mistake(f"{problem}; docs/formats.md shows how to convert nanoGPT's checkpoint")
+
+
+def refuse_pickles(folder: Path) -> None:
+    """For a folder that has no weights that we read: say why, if it has some that we do not."""
+    pickles = [*folder.glob("pytorch_model*.bin"), *folder.glob("*.pt")]
+    if pickles:
+        raise pickle_mistake(min(pickles))
+
+
 def first_bytes(path: Path) -> bytes:
     """The start of a model file, refusing those that are something else."""
     with path.open("rb") as file:
@@ -105,9 +120,8 @@ def first_bytes(path: Path) -> bytes:
         raise Mistake(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise Mistake(f"{path} is an HTML page, not a model; download it again")
-    if head.startswith(b"PK\x03\x04"):
-        cure = "save the model with transformers' save_pretrained"
-        raise Mistake(f"{path} is a zip or PyTorch file; {cure}")
+    if head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):  # torch.save's two formats
+        raise pickle_mistake(path)
     return head
 
 
@@ -119,15 +133,18 @@ class TensorFile:
         try:
             self.file = cast(Any, safe_open(path, "numpy"))  # its methods are untyped
         except SafetensorError as error:
-            raise Mistake(f"{path} is cut short or damaged ({error}); fetch it again") from None
+            raise Mistake(f"{path} is cut short or damaged ({error}); get a good copy") from None
         self.path = path
         self.names: list[str] = self.file.keys()
         self.metadata: dict[str, str] = self.file.metadata() or {}
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.file.get_slice(name).get_shape())
+
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        if name not in self.names or tuple(self.file.get_slice(name).get_shape()) != shape:
+        if name not in self.names or self.shape(name) != shape:
             problem = f"has no {name} of shape {shape}, as its settings promise"
-            raise Mistake(f"{self.path} {problem}; fetch it again")
+            raise Mistake(f"{self.path} {problem}; get a good copy")
         return np.asarray(self.file.get_tensor(name), np.float32)
 
 

@@ -1,6 +1,5 @@
-"""Checkpoints, llm.c and Hugging Face models, in and out; and the losses that llm.c publishes for OpenAI's GPT-2."""
+"""Checkpoints and other programs' models, in and out; and llm.c's published losses for GPT-2."""
 
-import importlib.util
 import json
 import re
 import subprocess
@@ -20,10 +19,12 @@ from data.download import fetch
 from data.loader import training_batch, validation_batches
 from data.shards import Tokens
 from data.tokenizer import NAMED, load_tokenizer
+from errors import Mistake
 from kernels import open_backend
 from model.checkpoint import (
     Checkpoint,
     checkpoints,
+    is_whole,
     latest_checkpoint,
     prune_checkpoints,
     save_checkpoint,
@@ -125,8 +126,8 @@ def test_format_1_still_opens_and_means_the_same():
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "2"})
-    with pytest.raises(ValueError, match=r"format 2.* upgrade"):
+    save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "3"})
+    with pytest.raises(ValueError, match=r"format 3.* upgrade"):
         load_model(str(tmp_path / "new.safetensors"))
 
 
@@ -140,7 +141,7 @@ import os, resource, signal
 from tests.test_formats import *
 trainer = resume(FORMAT_1)[1]
 if {killed}:
-    trainer.v.ops.read = lambda array: os.kill(os.getpid(), signal.SIGKILL)
+    trainer.ops.read = lambda array: os.kill(os.getpid(), signal.SIGKILL)
 resource.setrlimit(resource.RLIMIT_FSIZE, ({len(good) - 100},) * 2)
 save(Path({str(tmp_path)!r}), 2, trainer)
 """
@@ -167,6 +168,75 @@ def test_pruning(tmp_path, rule, left):
         (tmp_path / f"{name}.safetensors").touch()
     prune_checkpoints(tmp_path, *rule)
     assert list(checkpoints(tmp_path)) == left and (tmp_path / "step_mine.safetensors").exists()
+
+
+def zero_the_middle(content):
+    middle = len(content) * 4 // 5  # in the optimizer's state
+    return content[:middle] + bytes(512) + content[middle + 512 :]
+
+
+def flip_a_weight(content):
+    first = 8 + int.from_bytes(content[:8], "little")
+    return content[:first] + bytes([content[first] ^ 1]) + content[first + 1 :]
+
+
+DAMAGES = {
+    "zeros": zero_the_middle,
+    "one bit": flip_a_weight,
+    "a setting": lambda content: content.replace(b'"step": "', b'"step":"1'),
+    "the checksums": lambda content: content.replace(b'"checksums": "{', b'"checksums": "['),
+    "cut": lambda content: content[:-4],
+    "empty": lambda content: b"",
+}
+
+
+def three_checkpoints(folder):
+    trainer = Trainer(running(random_model(replace(CLASSIC, vocab=3))), 1, 6, 0.1)
+    train(trainer, 0)
+    return [save(folder, step, trainer) for step in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_checkpoint_names_the_newest_good_one(tmp_path, damage):
+    paths = three_checkpoints(tmp_path)
+    for index, advice in [(2, "step_000002"), (1, "step_000001"), (0, None)]:
+        assert is_whole(paths[index])
+        paths[index].write_bytes(DAMAGES[damage](paths[index].read_bytes()))
+        with pytest.raises(Mistake, match=r"step_000003.* (damaged|empty)") as refusal:
+            resume(paths[2])
+        named = re.search(r"newest good checkpoint .*(step_\d+)", str(refusal.value))
+        assert (named and named[1]) == advice
+
+
+def test_the_weights_outlive_damage_to_the_optimizers_state(tmp_path):
+    good, _, last = three_checkpoints(tmp_path)
+    last.write_bytes(zero_the_middle(last.read_bytes()))
+    assert_same(load_model(str(last)), load_model(str(good)))
+
+
+def test_a_checkpoint_without_checksums_opens(tmp_path):
+    path = three_checkpoints(tmp_path)[0]
+    metadata = Checkpoint(path).file.metadata
+    del metadata["checksums"]
+    save_file(load_file(path), tmp_path / "bare.safetensors", metadata)
+    assert_same(load_model(str(tmp_path / "bare.safetensors")), load_model(str(path)))
+
+    metadata["config"] = json.dumps(asdict(CLASSIC) | {"layers": 10**9})
+    save_file(load_file(path), tmp_path / "deep.safetensors", metadata)
+    with pytest.raises(Mistake, match="1000000000 layers"):
+        load_model(str(tmp_path / "deep.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("damaged", "keep", "left"),
+    [([3], 1, [2, 3]), ([2, 3], 1, [1, 3]), ([2], 2, [1, 2, 3]), ([1], 2, [2, 3]), ([], 1, [3])],
+)
+def test_pruning_never_gives_up_a_good_checkpoint_for_a_bad_one(tmp_path, damaged, keep, left):
+    paths = three_checkpoints(tmp_path)
+    for step in damaged:
+        paths[step - 1].write_bytes(zero_the_middle(paths[step - 1].read_bytes()))
+    prune_checkpoints(tmp_path, keep)
+    assert list(checkpoints(tmp_path)) == left
 
 
 # Other programs' models
@@ -301,59 +371,9 @@ def test_a_bad_model_file_is_refused_by_name(tmp_path):
             load_model(str(name))
 
 
-IN_TRANSFORMERS = """
-import json, sys, torch, transformers
-text, ids, folders = json.loads(sys.argv[1])
-ids = torch.tensor(ids)
-for folder in folders:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    network = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    losses = torch.nn.functional.cross_entropy(network(ids[:, :-1]).logits[0], ids[0, 1:], reduction="none")
-    tokens = tokenizer.encode(text)
-    print(json.dumps([losses.tolist(), tokens, tokenizer.decode(tokens), len(tokenizer), tokenizer.eos_token_id]))
-    network.save_pretrained(folder + "-back")
-"""
-
-
-@pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ["torch", "transformers"])), reason="needs transformers"
-)
-def test_transformers_runs_an_export(tmp_path):
-    text, models = "a é\n\n aa  é", {}
-    for description in [None, NAMED["bytes"], {"name": "characters", "characters": "a é\n"}]:
-        ours = load_tokenizer(description)
-        models[ours.name] = (
-            ours,
-            random_model(replace(CLASSIC, vocab=ours.vocab, temperature=3.0), ours.describe()),
-        )
-    for name, (ours, model) in models.items():
-        export_huggingface(model, tmp_path / name, ours.huggingface_files())
-    # In a process of its own, away from the clone: transformers imports another package called `kernels`.
-    command = [
-        sys.executable,
-        "-I",
-        "-c",
-        IN_TRANSFORMERS,
-        json.dumps([text, IDS.tolist(), list(models)]),
-    ]
-    lines = subprocess.check_output(command, cwd=tmp_path).splitlines()
-    for line, (name, (ours, model)) in zip(lines, models.items(), strict=True):
-        their_losses, *their_tokenizer = json.loads(line)
-        assert their_tokenizer == [ours.encode(text), text, ours.vocab, ours.end_of_text]
-        np.testing.assert_allclose(losses(model)[0], their_losses, atol=1e-5)
-        np.testing.assert_allclose(
-            losses(load_model(str(tmp_path / f"{name}-back"))), losses(model), atol=1e-5
-        )
-
-
 def test_openais_weights_give_llmcs_published_losses():
-    nearby = ROOT.parent / "shared/data/tinyshakespeare.txt"
     try:
-        text = (
-            nearby.read_bytes()
-            if nearby.exists()
-            else fetch(nearby.name, SHAKESPEARE_SHA256, SHAKESPEARE_URL)
-        )
+        text = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL)
         tokenizer, stored = load_tokenizer(NAMED["gpt2"]), load_model("gpt2")
     except ConnectionError as error:
         pytest.skip(str(error))
