@@ -1,5 +1,17 @@
-"""From text to tokens, shards and batches."""
+"""From text to tokens, shards and batches.
 
+files.py      which files a name stands for, and which of them are for validation
+records.py    the documents in a file, whatever its format
+tokenizer.py  text to ids and back; download.py fetches GPT-2's vocabulary
+text.py       documents to tokens, on all cores; prepare.py saves those as shards
+shards.py     token files, as one long stream
+dataset.py    all of the above, for -i and -j
+loader.py     batches for training and validation; hellaswag.py scores that benchmark
+"""
+
+import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "data":  # in a clone
@@ -8,3 +20,14 @@ else:  # installed, as llmcupy.data
     from ..errors import Mistake
 
 __all__ = ["Mistake"]
+
+
+def notice(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def import_extra(module: str, extra: str, needed_by: object) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Mistake(f"{needed_by} needs {module}, an extra: pip install '.[{extra}]'") from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,13 +36,16 @@ def from_hub(name: str) -> bytes:
 def fetch(name: str, sha256: str, url: str, hub: bool = False) -> bytes:
     """From the cache, else from `url`, else (with `hub`) from GPT-2's Hugging Face repository."""
     path = cache_folder() / name
-    sources = [path.read_bytes, lambda: from_url(url)]
+    sources: list[Callable[[], bytes]] = [path.read_bytes, lambda: from_url(url)]
     if hub:
         sources.append(lambda: from_hub(name))
+    cure = "connect once"
     for source in sources:
         try:
             content = source()
-        except Exception:  # each HTTP client has its own family of errors
+        except Exception as error:  # each HTTP client has its own family of errors
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                cure = "its certificate is not trusted: point SSL_CERT_FILE at your authorities"
             continue
         if hashlib.sha256(content).hexdigest() == sha256:
             if source is not sources[0]:
@@ -49,4 +53,4 @@ def fetch(name: str, sha256: str, url: str, hub: bool = False) -> bytes:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(content)  # a torn copy fails the checksum next time
             return content
-    raise ConnectionError(f"cannot download {url}; connect once, or save it as {path}")
+    raise ConnectionError(f"cannot download {url}; {cure}, or save it as {path}")

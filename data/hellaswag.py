@@ -1,19 +1,24 @@
-"""HellaSwag's examples. The prediction is the ending with the lowest mean loss over its own tokens."""
+"""HellaSwag: a context, four endings, and which is right. The model's answer is the ending with
+the lowest mean loss over its own tokens."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import Mistake
 from .loader import IGNORED, Batch
+from .records import first_bytes, json_records, open_text
 from .shards import HEADER_BYTES
-from .text import first_bytes, json_records, open_text
-from .tokenizer import NAMED, Description, Tokenizer, load_tokenizer
+from .tokenizer import NAMED, Description, Tokenizer, extends_gpt2, load_tokenizer
 
 LLMC_START = struct.pack("<2i", 20240522, 1)
+CURE = "give hellaswag_val.bin or hellaswag_val.jsonl"
+Losses = Callable[[NDArray[np.int32], NDArray[np.int32]], NDArray[Any]]  # one for each target
 
 
 class Example(NamedTuple):
@@ -22,35 +27,63 @@ class Example(NamedTuple):
     label: int
 
     def rows(self, seq: int) -> Batch:
-        """One row per ending, with targets on the ending alone. A row longer than `seq` loses its start."""
+        """One row per ending, with targets on the ending alone. A long row loses its start."""
         inputs = np.zeros((len(self.endings), seq), np.int32)
         targets = np.full_like(inputs, IGNORED)
         for row, ending in enumerate(self.endings):
             ids = (self.context + ending)[-seq - 1 :]
-            end, scored = len(ids) - 1, ending[-seq:]
-            inputs[row, :end], targets[row, end - len(scored) : end] = ids[:-1], scored
+            scored = ending[-seq:]
+            end = len(ids) - 1
+            inputs[row, :end] = ids[:-1]
+            targets[row, end - len(scored) : end] = scored
         return inputs, targets
+
+
+def count_correct(
+    examples: list[Example], losses: Losses, tokens: int, seq: int, rank: int = 0, ranks: int = 1
+) -> int:
+    """How many of this rank's examples the model gets right, in batches of up to `tokens` tokens.
+
+    Examples of like length go together, padded to a power of two and cut to `seq`. So `losses`
+    sees a few shapes, one after the other."""
+
+    def padded_length(example: Example) -> int:
+        longest = len(example.context) + max(map(len, example.endings)) - 1
+        return min(seq, max(32, 1 << (longest - 1).bit_length()))
+
+    correct = 0
+    for length, alike in groupby(sorted(examples[rank::ranks], key=padded_length), padded_length):
+        group = list(alike)
+        inputs, targets = np.concatenate([example.rows(length) for example in group], axis=1)
+
+        # The last batch steps back over some rows, to keep the shape of the others.
+        rows = min(max(tokens // length, 1), len(inputs))
+        sums = np.empty(len(inputs))
+        for start in range(0, len(inputs), rows):
+            first = min(start, len(inputs) - rows)
+            batch = slice(first, first + rows)
+            sums[batch] = losses(inputs[batch], targets[batch]).sum(axis=1)
+
+        means = sums / (targets != IGNORED).sum(axis=1)
+        ends = np.cumsum([len(example.endings) for example in group])
+        for example, own in zip(group, np.split(means, ends[:-1]), strict=True):
+            correct += int(own.argmin() == example.label)
+    return correct
 
 
 def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     """From llm.c's .bin or the original JSON Lines, for a model with this tokenizer."""
     path = Path(name).expanduser()
     if not path.is_file():
-        raise FileNotFoundError(
-            f"--hellaswag {name} is not a file; give hellaswag_val.bin or hellaswag_val.jsonl"
-        )
+        raise FileNotFoundError(f"--hellaswag {name} is not a file; {CURE}")
     if not tokenizer:
         raise Mistake(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
     if first_bytes(path).startswith(LLMC_START):
-        if tokenizer != NAMED["gpt2"]:
-            raise Mistake(
-                f"{path} holds GPT-2 tokens, not the model's ({tokenizer['name']}); give the JSON Lines"
-            )
+        if tokenizer != NAMED["gpt2"] and not extends_gpt2(tokenizer):
+            raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")
         examples = list(from_llmc(path))
     elif path.suffix.lower() == ".bin":
-        raise Mistake(
-            f"{path} is not llm.c's HellaSwag file; give hellaswag_val.bin or hellaswag_val.jsonl"
-        )
+        raise Mistake(f"{path} is not llm.c's HellaSwag file; {CURE}")
     else:
         examples = list(from_json_lines(path, load_tokenizer(tokenizer)))
     if not examples:
@@ -59,10 +92,9 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
 
 
 def from_llmc(path: Path) -> Iterator[Example]:
+    """Each example is five numbers, then the context and the endings, each after its length."""
     content = path.read_bytes()
-    words = (
-        word for (word,) in struct.iter_unpack("<H", content[HEADER_BYTES : len(content) // 2 * 2])
-    )
+    words = iter(np.frombuffer(content, "<u2", len(content) // 2)[HEADER_BYTES // 2 :].tolist())
 
     def take(count: int) -> list[int]:
         return [next(words) for _ in range(count)]
@@ -73,11 +105,8 @@ def from_llmc(path: Path) -> Iterator[Example]:
             lists = [take(next(words)) for _ in range(1 + endings)]
         except StopIteration:
             raise Mistake(f"{path} is cut short at example {index}; download it again") from None
-        if (
-            marker != 65535
-            or label >= endings
-            or not all(ids and max(ids) < NAMED["gpt2"]["vocab"] for ids in lists)
-        ):
+        in_vocabulary = all(ids and max(ids) < NAMED["gpt2"]["vocab"] for ids in lists)
+        if marker != 65535 or label >= endings or not in_vocabulary:
             raise Mistake(f"{path} is damaged at example {index}; download it again")
         yield Example(lists[0], lists[1:], label)
 
@@ -85,22 +114,12 @@ def from_llmc(path: Path) -> Iterator[Example]:
 def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
     with open_text(path) as file:
         for where, record in json_records(path, file):
-            context, endings, label = (
-                record.get("ctx"),
-                record.get("endings"),
-                str(record.get("label")).removesuffix(".0"),
-            )
-            if not isinstance(endings, list) or not all(
-                isinstance(text, str) for text in [context, *endings]
-            ):
-                raise Mistake(
-                    f'{where} needs a text under "ctx" and a list of texts under "endings"'
-                )
+            endings = record.get("endings")
+            texts = [record.get("ctx"), *endings] if isinstance(endings, list) else [None]
+            if not all(isinstance(text, str) for text in texts):
+                raise Mistake(f'{where} needs a text under "ctx" and a list under "endings"')
+            label = str(record.get("label")).removesuffix(".0")
             if label not in map(str, range(len(endings))):
-                raise Mistake(
-                    f'{where} has no "label" that counts an ending from 0; use the validation split'
-                )
-            context_ids = tokenizer.encode(record["ctx"]) or [tokenizer.start]
-            yield Example(
-                context_ids, [tokenizer.encode(" " + ending) for ending in endings], int(label)
-            )
+                raise Mistake(f'{where} has no "label" counted from 0; use the validation split')
+            context = tokenizer.encode(record["ctx"]) or [tokenizer.start]
+            yield Example(context, [tokenizer.encode(" " + text) for text in endings], int(label))

@@ -1,18 +1,22 @@
-"""Text files, folders and JSON Lines to llm.c shards, in memory that does not grow with the input."""
+"""Any corpus to llm.c shards, in memory that does not grow with the input."""
 
+import io
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, redirect_stderr
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from . import Mistake
-from .shards import SHARDS, TOKENIZER_FILE, shard_header
-from .text import find_files, open_text, tokenize
-from .tokenizer import Description, Ids, load_tokenizer
+from . import Mistake, files
+from .records import USUAL, Reading
+from .shards import TOKENIZER_FILE, shard_header
+from .text import file_pieces, tokenize
+from .tokenizer import NAMED, Description, Ids, load_tokenizer
 
 SHARD_TOKENS = 100_000_000  # as llm.c cuts FineWeb
 VAL_TOKENS = 1 << 20
@@ -25,66 +29,104 @@ def held_out(total: int, name: str) -> int:
     return min(max(total // 10, 2), VAL_TOKENS)
 
 
+def hold_out(stream: Iterator[Ids], name: str) -> tuple[Iterable[Ids], Iterable[Ids]]:
+    """Training and validation tokens from one stream, reading just enough to know where to cut."""
+    head = []
+    count = 0
+    for part in stream:
+        head.append(part)
+        count += len(part)
+        if count >= 10 * VAL_TOKENS:
+            break
+    cut = held_out(count, name)
+    ids = np.concatenate(head)
+    return chain([ids[cut:]], stream), [ids[:cut]]
+
+
 def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
+    """Append each part to the split's last shard, starting another when that one is full."""
     total = 0
     for part in parts:
         while len(part):
             index, filled = divmod(total, SHARD_TOKENS)
-            ids, part = part[: SHARD_TOKENS - filled], part[SHARD_TOKENS - filled :]
+            ids = part[: SHARD_TOKENS - filled]
             try:
                 with (folder / f"{split}_{index:06d}.bin").open("r+b" if filled else "wb") as file:
-                    file.write(shard_header(filled + len(ids)))
+                    file.write(shard_header(filled + len(ids), wide=ids.itemsize == 4))
                     file.seek(0, os.SEEK_END)
                     file.write(ids.tobytes())
             except OSError as error:
+                cure = "make room, or change -o"
                 raise OSError(
-                    f"cannot write to {folder.parent} ({error.strerror}); make room, or change -o"
+                    f"cannot write to {folder.parent} ({error.strerror}); {cure}"
                 ) from None
+            part = part[len(ids) :]
             total += len(ids)
     return total
 
 
-def prepare(paths: list[str], output: str, tokenizer: Description | None = None) -> tuple[int, int]:
+def claim(folder: Path, stack: ExitStack) -> Path:
+    """Lock the folder until `stack` closes, and give a hidden one in it for unfinished shards."""
+    from filelock import FileLock, Timeout
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(folder / ".preparing", timeout=0))
+        if os.name == "posix":  # on Windows, the lock removes its own file
+            stack.callback((folder / ".preparing").unlink, missing_ok=True)
+        for remains in folder.glob(".partial-*"):  # of a `prepare` that was killed
+            shutil.rmtree(remains)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".partial-", dir=folder))
+    except Timeout:
+        raise Mistake(f"another `prepare` is writing to {folder}; choose another -o") from None
+    except OSError as error:
+        raise OSError(f"cannot write to {folder} ({error.strerror}); choose another -o") from None
+    if any(folder.glob("*.bin")):
+        raise FileExistsError(f"-o {folder} already holds shards; name a new folder")
+    return Path(scratch)
+
+
+def prepare(
+    paths: list[str], output: str, tokenizer: Description | None = None, reading: Reading = USUAL
+) -> tuple[int, int]:
     """Write train_*.bin and val_*.bin into `output`, and return how many tokens each split has."""
     from tqdm import tqdm
 
-    files, folder = (
-        list(dict.fromkeys(file for pattern in paths for file in find_files(pattern))),
-        Path(output),
-    )
-    if folder.is_file() or any(folder.glob("*.bin")):
-        raise FileExistsError(f"-o {output} is a file or already holds shards; name a new folder")
-    for path in files:  # most bad files show at their start: find them before the long work
-        if path.suffix.lower() in SHARDS:
-            raise Mistake(
-                f"{path} is named like a token shard, which needs no preparing; give it to -i"
-            )
-        with open_text(path) as file:
-            file.read(1)
+    roles = files.survey(paths, reading, shards=False)
+    train_paths = files.choose(roles, validation=False)
+    val_paths = [
+        path for path in files.with_role(roles, files.VALIDATION) if path not in train_paths
+    ]
+    files.report(roles, train_paths + val_paths)
+
+    # Most bad files show at their start: find them before the long work. A pipe cannot go back.
     encoder = load_tokenizer(tokenizer)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
-    except OSError as error:
-        raise OSError(f"cannot write to {output} ({error.strerror}); choose another -o") from None
-    with (  # shards appear under their names only once all are whole
-        partial as scratch,
-        tqdm(
-            total=sum(path.stat().st_size for path in files),
-            unit="B",
-            unit_scale=True,
-            disable=None,
-        ) as bar,
-    ):
-        stream, head = tokenize(files, encoder, bar.update), bytearray()
-        for part in stream:  # just enough to know the size of the validation split
-            head += part.tobytes()
-            if len(head) >= 2 * 10 * VAL_TOKENS:
-                break
-        ids = np.frombuffer(head, "<u2")
-        val = write_shards(Path(scratch), "val", [ids[: held_out(len(ids), ", ".join(paths))]])
-        train = write_shards(Path(scratch), "train", chain([ids[val:]], stream))
-        (folder / TOKENIZER_FILE).write_text(json.dumps({"tokenizer": encoder.name}) + "\n")
-        for shard in sorted(Path(scratch).iterdir()):
+    regular = [path for path in train_paths + val_paths if path.is_file()]
+    for path in regular:
+        if path.suffix.lower() in files.SHARDS:
+            raise Mistake(f"{path} is named like a token shard, which is ready; give it to -i")
+        with redirect_stderr(io.StringIO()):  # its notices come when it is read
+            next(file_pieces(path, int, reading, encoder.word_end), None)
+
+    folder = Path(output).expanduser()
+    size = sum(path.stat().st_size for path in regular)
+    with ExitStack() as stack:
+        scratch = claim(folder, stack)
+        bar = stack.enter_context(tqdm(total=size or None, unit="B", unit_scale=True, disable=None))
+        stream = tokenize(train_paths, encoder, bar.update, reading)
+        if val_paths:
+            train: Iterable[Ids] = stream
+            val: Iterable[Ids] = tokenize(val_paths, encoder, bar.update, reading)
+        else:
+            train, val = hold_out(stream, ", ".join(paths))
+        val_count = write_shards(scratch, "val", val)
+        train_count = write_shards(scratch, "train", train)
+        if not train_count:
+            raise Mistake(f"{train_paths[0]} is empty; give more text")
+
+        # The shards appear under their names only now that all are whole.
+        recorded = encoder.name if encoder.name in NAMED else encoder.describe()
+        (folder / TOKENIZER_FILE).write_text(json.dumps({"tokenizer": recorded}) + "\n")
+        for shard in sorted(scratch.iterdir()):
             shard.rename(folder / shard.name)
-    return train, val
+    return train_count, val_count

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import mmap
 import pickle
 import re
 import struct
@@ -17,34 +16,45 @@ from typing import NoReturn
 import numpy as np
 
 from . import Mistake
-from .text import first_bytes
-from .tokenizer import NAMED, Description, Ids
+from .files import SHARDS as SHARDS
+from .records import USUAL, Reading, first_bytes
+from .tokenizer import NAMED, Description, Ids, describe_tokenizer
 
-SHARDS = (".bin", ".npy")
 HEADER_BYTES = 1024
-GPT2_SHARD, LLAMA3_SHARD = (20240520, 1), (20240801, 7)  # llm.c's magic number and version
+GPT2_SHARD = (20240520, 1)  # llm.c's magic number and version, for ids of two bytes
+LLAMA3_SHARD = (20240801, 7)  # and for ids of four
 TOKENIZER_FILE = "shards.json"  # where `prepare` records its tokenizer
+AGAIN = "download or prepare it again"
+parse_json = lru_cache(maxsize=1)(json.loads)  # a folder's shards share one shards.json
 
 
 @dataclass
 class Shard:
     name: str
     count: int
-    load: Callable[[], Ids]
-    tokenizer: Description | None = (
-        None  # if the data tells; its "name" is None if it only tells the size
-    )
+    load: Callable[[], Ids]  # all of its ids
+    tokenizer: Description | None = None  # if the data tells
+    layout: tuple[np.dtype[np.integer], int] | None = None  # a file's type of id, and first byte
+
+    def read(self, start: int, count: int) -> Ids:
+        if not self.layout:
+            return self.load()[start : start + count]
+
+        # Read, not mapped: a mapped file that is cut or lost would kill the process.
+        dtype, offset = self.layout
+        ids = np.fromfile(self.name, dtype, count, offset=offset + start * dtype.itemsize)
+        if len(ids) < count:
+            raise Mistake(f"{self.name} was cut short while in use; put it back as it was")
+        return ids
 
 
-def shard_header(count: int) -> bytes:
-    return struct.pack("<3i", *GPT2_SHARD, count).ljust(HEADER_BYTES, b"\0")
+def shard_header(count: int, wide: bool = False) -> bytes:
+    magic, version = LLAMA3_SHARD if wide else GPT2_SHARD
+    return struct.pack("<3i", magic, version, count).ljust(HEADER_BYTES, b"\0")
 
 
 def map_file(path: Path, dtype: np.dtype[np.integer], offset: int) -> Ids:
-    with path.open("rb") as file:
-        return np.frombuffer(
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype, offset=offset
-        )
+    return np.memmap(path, np.uint8, "r")[offset:].view(dtype, np.ndarray)
 
 
 def looks_like_text(head: bytes) -> bool:
@@ -53,64 +63,84 @@ def looks_like_text(head: bytes) -> bool:
     return len(head) > 8 and readable and not re.search(rb"[\0-\x08\x0e-\x1f]", head)
 
 
-def open_shard(path: Path) -> Shard:
-    head, size = first_bytes(path), path.stat().st_size
+def bare_dtype(head: bytes, size: int) -> str:
+    """With no header, ids have two bytes, as nanoGPT's do. They are wider if, read so, they fit a
+    vocabulary and their upper halves are smaller than their lower ones."""
+    for width in (8, 4):
+        if size >= 32 and size % width == 0:
+            largest = np.frombuffer(head, f"<u{width}").max()
+            if largest < 1 << 18 and largest >> 16 < np.frombuffer(head, "<u2").max():
+                return f"<u{width}"
+    return "<u2"
+
+
+def open_npy(path: Path) -> np.memmap:
+    try:
+        array: np.memmap = np.load(path, mmap_mode="r")
+    except ValueError as error:
+        raise Mistake(f"{path} is cut short or holds no plain array ({error}); {AGAIN}") from None
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+        raise Mistake(f"{path} holds {array.dtype} {array.shape}; save one row of integer ids")
+    return array
+
+
+def open_shard(path: Path, reading: Reading = USUAL) -> Shard:
+    """Tell the format by the first bytes, and check the size against it."""
+    head = first_bytes(path)
+    size = path.stat().st_size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
-    dtype: np.dtype[np.integer]
-    tokenizer: Description | None = None
+    fits_header = count and size == HEADER_BYTES + 2 * count and not any(head[12:])
+    offset = HEADER_BYTES
+    tokenizer = None
     if not head:
-        raise Mistake(f"{path} is empty; download or prepare it again")
-    elif head.startswith(b"\x93NUMPY"):
-        try:
-            array = np.load(path, mmap_mode="r")
-        except ValueError as error:
-            raise Mistake(
-                f"{path} is cut short or holds no plain array ({error}); write it again"
-            ) from None
-        if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-            raise Mistake(
-                f"{path} holds {array.dtype} of shape {array.shape}; save the ids as one row of integers"
-            )
-        dtype, offset, count = array.dtype, array.offset, array.size
+        raise Mistake(f"{path} is empty; {AGAIN}")
+    if head.startswith(b"\x93NUMPY"):
+        array = open_npy(path)
+        dtype = array.dtype
+        offset = array.offset
+        count = array.size
     elif (magic, version) == GPT2_SHARD:
-        dtype, offset, tokenizer = (
-            np.dtype("<u2"),
-            HEADER_BYTES,
-            recorded_tokenizer(path.parent / TOKENIZER_FILE),
-        )
+        dtype = np.dtype("<u2")
+        tokenizer = recorded_tokenizer(path.parent / TOKENIZER_FILE)
     elif (magic, version) == LLAMA3_SHARD:
-        dtype, offset, tokenizer = np.dtype("<u4"), HEADER_BYTES, {"name": None, "vocab": 128256}
-    elif 20240000 < magic < 20250000 or (
-        size == HEADER_BYTES + 2 * count and count and not any(head[12:])
-    ):
+        dtype = np.dtype("<u4")
+        tokenizer = recorded_tokenizer(path.parent / TOKENIZER_FILE)
+        if not tokenizer or "json" not in tokenizer:
+            tokenizer = {"name": None, "vocab": 128256}
+    elif 20240000 < magic < 20250000 or fits_header:
         # llm.c's magic numbers are dates, and no pair of GPT-2 ids looks like one.
-        cure = (
-            "give it to eval --hellaswag" if magic == 20240522 else "download or prepare it again"
-        )
-        raise Mistake(
-            f"{path} has an llm.c header, but no token shard's (magic {magic}, version {version}); {cure}"
-        )
+        cure = "give it to --hellaswag" if magic == 20240522 else AGAIN
+        raise Mistake(f"{path} is no llm.c token shard (magic {magic}, version {version}); {cure}")
     elif looks_like_text(head):
         raise Mistake(
             f"{path} holds text, not tokens: it starts {head[:30]!r}. "
             "Download it again if that is an HTML error page; to train on it as text, name it .txt"
         )
-    else:  # nanoGPT's has no header
-        dtype, offset, count = np.dtype("<u2"), 0, (size + 1) // 2
+    else:
+        dtype = np.dtype("<u2" if reading.old_run else bare_dtype(head, size))
+        offset = 0
+        count = (size + 1) // dtype.itemsize
         tokenizer = nanogpt_tokenizer(path.parent / "meta.pkl")
-    if size != (expected := offset + count * dtype.itemsize):
-        raise Mistake(
-            f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; download or prepare it again"
-        )
-    return Shard(str(path), count, partial(map_file, path, dtype, offset), tokenizer)
+
+    expected = offset + count * dtype.itemsize
+    if size != expected:
+        raise Mistake(f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; {AGAIN}")
+    load = partial(map_file, path, dtype, offset)
+    return Shard(str(path), count, load, tokenizer, (dtype, offset))
 
 
 def recorded_tokenizer(path: Path) -> Description | None:
+    """shards.json holds a description, a name, or the path from there to a tokenizer.json."""
+    if not path.exists():
+        return None
     try:
-        return NAMED[json.loads(path.read_bytes())["tokenizer"]] if path.exists() else None
-    except (ValueError, LookupError, TypeError):
+        recorded = parse_json(path.read_bytes())["tokenizer"]
+        if isinstance(recorded, dict):
+            return {key: recorded[key] for key in ("name", "vocab", "json", "end_of_text")}
+        return NAMED.get(recorded) or describe_tokenizer(str(path.parent / recorded))
+    except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
         raise Mistake(
-            f'{path} is damaged; it should read {{"tokenizer": "gpt2"}}, or "bytes"'
+            f'{path} is damaged ({error}); it reads like {{"tokenizer": "gpt2"}}'
         ) from None
 
 
@@ -122,42 +152,39 @@ class PlainUnpickler(pickle.Unpickler):
 
 
 def nanogpt_tokenizer(path: Path) -> Description | None:
+    """From meta.pkl: a table of characters, or only a size. None is GPT-2's, bare or padded."""
     if not path.exists():
         return None
     try:
         with path.open("rb") as file:
             meta = PlainUnpickler(file).load()
-        if not 0 < (vocab := int(meta["vocab_size"])) <= 1 << 16:
+        vocab = int(meta["vocab_size"])
+        if not 0 < vocab <= 1 << 18:
             raise Mistake(f"vocab_size is {vocab}")
         symbols = [meta["itos"][token] for token in range(vocab)] if "itos" in meta else []
-        if len(set(symbols)) == vocab and all(
-            isinstance(symbol, str) and len(symbol) == 1 for symbol in symbols
-        ):
-            return {"name": "characters", "vocab": vocab, "characters": "".join(symbols)}
-        return (
-            None if vocab in (50257, 50304) else {"name": None, "vocab": vocab}
-        )  # GPT-2's, bare or padded
+        characters = {symbol for symbol in symbols if isinstance(symbol, str) and len(symbol) == 1}
     except Exception as error:  # a damaged pickle can raise anything
-        raise Mistake(
-            f"{path} is not nanoGPT's plain dict of vocab_size and itos ({error}); write it again"
-        ) from None
+        raise Mistake(f"{path} is not a dict of vocab_size and itos ({error}); {AGAIN}") from None
+    if len(characters) == vocab:
+        return {"name": "characters", "vocab": vocab, "characters": "".join(symbols)}
+    return None if vocab in (50257, 50304) else {"name": None, "vocab": vocab}
 
 
 class Tokens:
-    """Shards end to end. Every id that leaves here is below `vocab`, so no kernel reads outside the embedding."""
+    """Shards end to end. Every id is checked, so that no kernel reads outside the embedding."""
 
     def __init__(self, name: str, shards: list[Shard], vocab: int) -> None:
-        self.name, self.shards, self.vocab = name, shards, vocab
+        self.name = name
+        self.shards = shards
+        self.vocab = vocab
         self.starts = [0, *accumulate(shard.count for shard in shards)]
-        self.load = lru_cache(maxsize=100)(
-            lambda index: shards[index].load()
-        )  # each map holds a file descriptor
-        # 64 evenly spaced windows cover a set of four million tokens whole, and take no longer for a trillion.
-        digest, stride = hashlib.sha256(str(len(self)).encode()), len(self) // 64 + 1
+
+        # 64 evenly spaced windows cover four million tokens whole, and a trillion as quickly.
+        digest = hashlib.sha256(str(len(self)).encode())
+        stride = len(self) // 64 + 1
         for start in range(0, len(self), stride):
-            digest.update(
-                self.read(start, min(stride, 1 << 16, len(self) - start)).astype("<u4").tobytes()
-            )
+            window = self.read(start, min(stride, 1 << 16, len(self) - start))
+            digest.update(window.astype("<u4").tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
     def __len__(self) -> int:
@@ -167,14 +194,16 @@ class Tokens:
         parts = []
         while count:
             index = bisect_right(self.starts, start) - 1
+            shard = self.shards[index]
             offset = start - self.starts[index]
-            part = self.load(index)[offset : offset + count]
-            if part.max() >= self.vocab or (part.dtype.kind == "i" and part.min() < 0):
+            part = shard.read(offset, min(count, shard.count - offset))
+            if part.max() >= self.vocab or part.min() < 0:
                 bad = int(np.argmax((part < 0) | (part >= self.vocab)))
                 raise Mistake(
-                    f"{self.shards[index].name}: token {offset + bad:,} has id {part[bad]}, outside the vocabulary "
-                    f"of {self.vocab:,}; use data from the model's own tokenizer"
+                    f"{shard.name}: token {offset + bad:,} has id {part[bad]}, outside the "
+                    f"vocabulary of {self.vocab:,}; the model and the data need one --tokenizer"
                 )
             parts.append(part)
-            start, count = start + len(part), count - len(part)
+            start += len(part)
+            count -= len(part)
         return np.concatenate(parts, dtype=np.int32)

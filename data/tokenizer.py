@@ -1,15 +1,20 @@
-"""Text to token ids and back. Text is always text: a literal <|endoftext|> never becomes the end-of-text token."""
+"""Text to token ids and back. A literal <|endoftext|> is text, never the end-of-text token."""
 
 import json
-import sys
+import re
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import Mistake, import_extra, notice
 from .download import fetch
 
-Description = dict[str, Any]  # "name", "vocab" and, for nanoGPT's tokenizer, "characters"
+# What a checkpoint keeps of a tokenizer: "name" and "vocab"; for nanoGPT's also "characters", and
+# for a tokenizer.json also "json" and "end_of_text". A name of None tells only the size.
+Description = dict[str, Any]
 Ids = NDArray[np.integer[Any]]
 NAMED: dict[str, Description] = {
     "gpt2": {"name": "gpt2", "vocab": 50257},
@@ -17,29 +22,31 @@ NAMED: dict[str, Description] = {
 }
 
 OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
+VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
+MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
 GPT2_FILES = {
-    "vocab.json": (
-        "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
-        OPENAI + "encoder.json",
-    ),
-    "merges.txt": (
-        "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
-        OPENAI + "vocab.bpe",
-    ),
+    "vocab.json": (VOCAB_SHA256, OPENAI + "encoder.json"),
+    "merges.txt": (MERGES_SHA256, OPENAI + "vocab.bpe"),
 }
 GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 END_OF_TEXT = "<|endoftext|>"
 # vocab.json spells a visible byte as itself, and the other bytes as the characters from 256 on.
 INVISIBLE = [*range(33), *range(127, 161), 173]
 SPELLING = {byte: 256 + index for index, byte in enumerate(INVISIBLE)}
+UNSPELLING = {character: byte for byte, character in SPELLING.items()}
+
+
+class UnknownCharacters(Mistake, UnicodeError):
+    """A text has characters that the tokenizer has no token for."""
 
 
 class Tokenizer:
-    """One token per UTF-8 byte, and end-of-text. The other tokenizers replace the table and the encoding."""
+    """One token per UTF-8 byte, and end-of-text. The others replace `pieces` and the encoding."""
 
     name = "bytes"
     end_of_text: int | None = 256
     start = 256  # what stands before a document, and in for an empty prompt
+    word_end = r"\S"  # no token spans such a character and a space or line end after it
 
     def __init__(self) -> None:
         self.pieces = [bytes([byte]) for byte in range(256)] + [END_OF_TEXT.encode()]
@@ -48,21 +55,30 @@ class Tokenizer:
     def vocab(self) -> int:
         return len(self.pieces)
 
+    @property
+    def dtype(self) -> str:
+        return "<u2" if self.vocab <= 1 << 16 else "<u4"
+
     def describe(self) -> Description:
         return {"name": self.name, "vocab": self.vocab}
 
     def encode_array(self, text: str) -> Ids:
         return np.frombuffer(text.encode(errors="replace"), np.uint8)
 
+    def encode_rest(self, text: str) -> Ids:
+        """The tokens of a text that goes on from an earlier piece of its document."""
+        return self.encode_array(text)
+
     def encode(self, text: str) -> list[int]:
         return list(self.encode_array(text).tolist())
 
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
+
     def huggingface_files(self) -> dict[str, bytes]:
         """What `AutoTokenizer` needs beside an exported model."""
-        vocab = {
-            piece.decode("latin-1").translate(SPELLING): token
-            for token, piece in enumerate(self.pieces)
-        }
+        words = [piece.decode("latin-1").translate(SPELLING) for piece in self.pieces]
+        vocab = {word: token for token, word in enumerate(words)}
         return {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
 
 
@@ -74,13 +90,11 @@ class GPT2Tokenizer(Tokenizer):
         import tiktoken
 
         vocab = json.loads(fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True))
-        unspell = {character: byte for byte, character in SPELLING.items()}
-        self.pieces = [
-            word.translate(unspell).encode("latin-1") for word in sorted(vocab, key=vocab.get)
-        ]
-        ranks = {
-            piece: token for token, piece in enumerate(self.pieces[:-1])
-        }  # GPT-2's ids are its merge order
+        words = sorted(vocab, key=vocab.get)
+        self.pieces = [word.translate(UNSPELLING).encode("latin-1") for word in words]
+
+        # GPT-2's ids are also the order of its merges. The last, end-of-text, is no merge.
+        ranks = {piece: token for token, piece in enumerate(self.pieces[:-1])}
         self.encoding = tiktoken.Encoding(
             "gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}
         )
@@ -108,35 +122,139 @@ class CharacterTokenizer(Tokenizer):
 
     def encode_array(self, text: str) -> Ids:
         if unknown := set(text) - self.ids.keys():
-            raise UnicodeError(
-                f"the model's characters lack {''.join(sorted(unknown))[:40]!r}; leave those out"
-            )
+            shown = "".join(sorted(unknown))[:40]
+            raise UnknownCharacters(f"the model's characters lack {shown!r}; leave those out")
         return np.array([self.ids[character] for character in text], np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:
         model = {"type": "BPE", "vocab": self.ids, "merges": []}
-        files = {
-            "tokenizer.json": {
-                "version": "1.0",
-                "added_tokens": [],
-                "model": model,
-                "decoder": {"type": "Fuse"},
-            },
-            "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
-        }
-        return {name: json.dumps(content).encode() for name, content in files.items()}
+        spec = {"version": "1.0", "added_tokens": [], "model": model, "decoder": {"type": "Fuse"}}
+        return json_files(json.dumps(spec), eos_token=None)
+
+
+class JsonTokenizer(Tokenizer):
+    """A Hugging Face tokenizer.json, run by the `tokenizers` library."""
+
+    name = "tokenizer.json"
+    word_end = r"[^\W_]"  # some join punctuation with the line end after it
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.end_of_text = description["end_of_text"]
+        self.start = self.end_of_text or 0
+        self.library = parse_tokenizer(description["json"], self.end_of_text)
+
+        # A token may read differently at the start of a text, so take it as it reads after itself.
+        self.pieces = []
+        for token in range(description["vocab"]):
+            text = self.decode([token, token])[len(self.decode([token])) :]
+            word = self.library.id_to_token(token)
+            if "\ufffd" not in text or "\ufffd" in word:
+                self.pieces.append(text.encode())
+            elif re.fullmatch("<0x..>", word):  # part of a character, as SentencePiece spells it
+                self.pieces.append(bytes.fromhex(word[3:5]))
+            else:  # or as GPT-2 does
+                self.pieces.append(word.translate(UNSPELLING).encode("latin-1", "replace"))
+
+    def describe(self) -> Description:
+        return self.description
+
+    def encode_array(self, text: str) -> Ids:
+        text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+        (encoded,) = self.library.encode_batch([text], add_special_tokens=False)  # frees the GIL
+        return np.array(encoded.ids, self.dtype)
+
+    def encode_rest(self, text: str) -> Ids:
+        # Some put a space before every text. Let a word take that place, and drop its tokens.
+        word = "a" if text[0] in " \n" else ""
+        return self.encode_array(word + text)[len(self.encode_array(word)) :]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.library.decode(ids, skip_special_tokens=False))
+
+    def huggingface_files(self) -> dict[str, bytes]:
+        eos_token = None if self.end_of_text is None else self.library.id_to_token(self.end_of_text)
+        return json_files(self.description["json"], eos_token)
+
+
+def json_files(text: str, eos_token: str | None) -> dict[str, bytes]:
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos_token}
+    return {"tokenizer.json": text.encode(), "tokenizer_config.json": json.dumps(config).encode()}
+
+
+def parse_tokenizer(text: str, end_of_text: int | None) -> Any:
+    """The library's tokenizer. It finds added tokens in a text, all but end-of-text."""
+    tokenizers = import_extra("tokenizers", "tokenizers", "a tokenizer.json")
+    try:
+        spec = json.loads(text) | {"truncation": None, "padding": None}
+        for added in spec.get("added_tokens", []):
+            added["special"] = added["id"] == end_of_text
+        library = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    except Exception as error:  # the library raises a bare Exception
+        raise Mistake(f"not a tokenizer.json ({error}); give --tokenizer a whole one") from None
+    library.encode_special_tokens = True  # as ordinary text
+    return library
+
+
+@lru_cache(maxsize=1)  # every shard of a folder asks for the same one
+def describe_json(text: str, config: str) -> Description:
+    vocab = parse_tokenizer(text, None).get_vocab()
+    eos = re.search(r'"eos_token":\s*(\{[^}]*"content":\s*)?("(\\.|[^"])*")', config)
+    names = [eos and json.loads(eos[2]), END_OF_TEXT, "<|end_of_text|>", "</s>"]
+    end_of_text = next((vocab[name] for name in names if name in vocab), None)
+    size = max(vocab.values(), default=0) + 1
+    return {"name": JsonTokenizer.name, "vocab": size, "json": text, "end_of_text": end_of_text}
+
+
+def describe_tokenizer(name: str) -> Description:
+    """What --tokenizer names: gpt2, bytes, a tokenizer.json or a folder with one."""
+    if name in NAMED:
+        return NAMED[name]
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path = path / "tokenizer.json"
+    if not path.is_file():
+        raise FileNotFoundError(f"no tokenizer at {path}; give gpt2, bytes or a tokenizer.json")
+    config = path.with_name("tokenizer_config.json")
+    settings = config.read_text("utf-8-sig", "replace") if config.exists() else ""
+    return describe_json(path.read_text("utf-8-sig", "replace"), settings)
+
+
+def same_ids(ours: Description, theirs: Description) -> bool:
+    """Whether two descriptions agree. One that tells only a size is taken at that."""
+    if ours == theirs:
+        return True
+    if "json" in ours and "json" in theirs:
+        return ours["vocab"] == theirs["vocab"] and words_of(ours) == words_of(theirs)
+    sized_only = not (ours["name"] and theirs["name"]) and "json" in ours | theirs
+    return bool(sized_only and ours["vocab"] == theirs["vocab"])
+
+
+def words_of(description: Description) -> Any:
+    return json.loads(description["json"])["model"]["vocab"]
+
+
+def extends_gpt2(description: Description) -> bool:
+    """Whether this is a tokenizer.json in which GPT-2's ids mean what they do in GPT-2."""
+    words = words_of(description) if "json" in description else None
+    return isinstance(words, dict) and {"Ġthe": 262, "Ġgazed": 50255}.items() <= words.items()
 
 
 def load_tokenizer(description: Description | None) -> Tokenizer:
     """The described tokenizer. None is for new data: GPT-2's if it can be had, else bytes."""
-    if description and description["name"] == "characters":
+    name = description["name"] if description else "gpt2"
+    if description and name == "characters":
         return CharacterTokenizer(description["characters"])
-    if description and description["name"] == "bytes":
+    if description and name == JsonTokenizer.name:
+        return JsonTokenizer(description)
+    if name == "bytes":
         return Tokenizer()
+    if name != "gpt2":
+        raise Mistake("this model's tokenizer is not known; give its tokenizer.json to --tokenizer")
     try:
         return GPT2Tokenizer()
     except ConnectionError as error:
         if description:
             raise ConnectionError(f"GPT-2's tokenizer is needed: {error}") from None
-        print(f"Using the byte tokenizer in place of GPT-2's: {error}", file=sys.stderr)
+        notice(f"Using the byte tokenizer in place of GPT-2's: {error}")
         return Tokenizer()

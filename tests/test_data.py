@@ -1,4 +1,4 @@
-"""Text, shards, the loader, prepare and HellaSwag. Nothing here needs the network, except for the `gpt2` fixture."""
+"""Text, shards, the loader, prepare and HellaSwag. Only the `gpt2` fixture needs the network."""
 
 import gzip
 import hashlib
@@ -16,9 +16,10 @@ import pytest
 
 from data import dataset, download, prepare, text
 from data.dataset import open_data, open_validation
-from data.hellaswag import Example, read_hellaswag
+from data.hellaswag import Example, count_correct, read_hellaswag
 from data.loader import shuffled, training_batch, validation_batches
 from data.tokenizer import NAMED, load_tokenizer
+from errors import Mistake
 
 BYTES, GPT2 = NAMED["bytes"], NAMED["gpt2"]
 PROSE = "It's a naïve café,  isn't it?\n\n\t日本語 🙂 12345 <|endoftext|>   \nThe end.\n" * 20
@@ -163,7 +164,7 @@ def test_a_folder_gives_its_texts_in_order_and_names_the_rest(capsys):
 
 def test_too_much_text_is_sent_to_prepare(monkeypatch):
     monkeypatch.setattr(dataset, "TEXT_LIMIT", 10)
-    with pytest.raises(ValueError, match="run `prepare`"):
+    with pytest.raises(Mistake, match="run `prepare`"):
         open_data(write("a.txt", PROSE), None, BYTES)
 
 
@@ -191,10 +192,10 @@ BAD_FILES = [
     ("a.txt", "\ufeff", "empty"),
     ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not UTF-8 text at byte 200,003"),
     ("a.txt", b"\x7fELF\2\1\1" + bytes(20), "not text"),
-    ("a.txt.gz", gzip.compress(b"text"), "unpack"),
+    ("a.bin", gzip.compress(b"text"), "unpack"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not a JSON object"),
     ("a.jsonl", '{"content": "a"}', r"line 1 .*\['content'\]"),
-    ("a.json", '[{"text": "a"}]', "line 1 is not a JSON object"),
+    ("a.jsonl", '{"text": "a"}\n["b"]', "line 2 is not a JSON object"),
 ]
 
 
@@ -202,7 +203,7 @@ BAD_FILES = [
     ("name", "content", "message"), BAD_FILES, ids=[case[2] for case in BAD_FILES]
 )
 def test_a_bad_file_is_refused_by_name(name, content, message):
-    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+    with pytest.raises(Mistake, match=f"{name}.*{message}"):
         open_data(write(name, content), None, BYTES)
 
 
@@ -233,7 +234,7 @@ def test_every_format_gives_the_same_tokens_and_fingerprint():
 )
 def test_a_numpy_file_of_something_else(array, message):
     np.save("a.npy", np.array(array))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(Mistake, match=message):
         open_data("a.npy", None)
 
 
@@ -243,7 +244,7 @@ def test_patterns_that_cannot_be_meant(capsys):
     write("a.txt", "text")
     open_data("*.bin", write("a.bin", shard(range(9))))
     assert "a.bin is both training and validation" in capsys.readouterr().err
-    with pytest.raises(ValueError, match=r"both token shards and a\.txt"):
+    with pytest.raises(Mistake, match=r"both token shards and a\.txt"):
         open_data("a.*", None)
 
 
@@ -257,7 +258,8 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 from data.dataset import open_data
 from data.loader import training_batch
 tokens = open_data("*.bin", None).train
-assert len(tokens) == 10**10 and training_batch(tokens, 10**12, 200, 1024, seed=0)[0].shape == (200, 1024)
+assert len(tokens) == 10**10
+assert training_batch(tokens, 10**12, 200, 1024, seed=0)[0].shape == (200, 1024)
 assert not {"tiktoken", "huggingface_hub", "urllib.request"} & sys.modules.keys()
 """
     subprocess.run(
@@ -269,7 +271,7 @@ def test_a_bad_id_that_opening_missed_stops_its_batch():
     ids = np.zeros(6_400_000, np.uint16)
     ids[70_000] = 50257
     tokens = open_data(write("a.bin", shard(ids)), None).train
-    with pytest.raises(ValueError, match=r"a\.bin: token 70,000 has id 50257"):
+    with pytest.raises(Mistake, match=r"a\.bin: token 70,000 has id 50257"):
         training_batch(tokens, 699, 1, 100, seed=0, shuffle=False)
 
 
@@ -289,15 +291,15 @@ def test_nanogpt_characters():
         "é\n".encode(),
         1,
     )
-    with pytest.raises(ValueError, match=r"b\.txt: .* lack 'b'"):
+    with pytest.raises(Mistake, match=r"b\.txt: .* lack 'b'"):
         open_data("char", write("b.txt", "ab"))
-    with pytest.raises(ValueError, match=r"train\.bin has another tokenizer \(characters"):
+    with pytest.raises(Mistake, match=r"train\.bin has another tokenizer \(characters"):
         open_data("char", None, GPT2, 50257)
 
 
 def test_meta_pkl_runs_no_code():
     write("meta.pkl", b"cos\nmkdir\n(Vran\ntR.")
-    with pytest.raises(ValueError, match=r"meta\.pkl .* os\.mkdir"):
+    with pytest.raises(Mistake, match=r"meta\.pkl .* os\.mkdir"):
         open_data(write("train.bin", bytes(8)), None)
     assert not Path("ran").exists()
 
@@ -305,9 +307,9 @@ def test_meta_pkl_runs_no_code():
 def test_a_model_without_a_tokenizer_takes_shards_only():
     data = open_data(write("a.bin", shard(range(9))), None, None, 64)
     assert (data.tokenizer, data.vocab) == (None, 64)
-    with pytest.raises(ValueError, match="text needs a tokenizer"):
+    with pytest.raises(Mistake, match="text needs a tokenizer"):
         open_data(write("a.txt", PROSE), None, None, 64)
-    with pytest.raises(ValueError, match="257 tokens and the model only 64"):
+    with pytest.raises(Mistake, match="257 tokens and the model only 64"):
         open_data("a.txt", None, BYTES, 64)
 
 
@@ -381,14 +383,14 @@ def test_prepare_writes_llmc_shards_of_the_tokens_that_the_text_gives(monkeypatc
         prepare.prepare(files, "out", BYTES)
     with pytest.raises(OSError, match="choose another -o"):
         prepare.prepare(files, "a.txt/out", BYTES)
-    with pytest.raises(ValueError, match="give it to -i"):
+    with pytest.raises(Mistake, match="give it to -i"):
         prepare.prepare(["out/*.bin"], "again", BYTES)
 
 
 def test_prepare_leaves_nothing_when_a_late_line_is_bad(monkeypatch):
     monkeypatch.setattr(prepare, "VAL_TOKENS", 2)
     monkeypatch.setattr(text, "PIECE", 8)
-    with pytest.raises(ValueError, match="line 2001"):
+    with pytest.raises(Mistake, match="line 2001"):
         prepare.prepare([write("a.jsonl", '{"text": "fine"}\n' * 2000 + "oops")], "out", BYTES)
     assert not list(Path("out").iterdir())
 
@@ -405,7 +407,7 @@ def test_hellaswag_from_json_lines():
         ({"label": 2}, "label"),
         ({"ctx": 1}, "ctx"),
     ]:
-        with pytest.raises(ValueError, match=f"h.jsonl, line 1 .*{message}"):
+        with pytest.raises(Mistake, match=f"h.jsonl, line 1 .*{message}"):
             read_hellaswag(write("h.jsonl", json.dumps(record | change)), BYTES)
 
 
@@ -417,14 +419,14 @@ def test_hellaswag_from_llmc():
     assert (
         read_hellaswag(write("h.bin", content), GPT2) == [Example([7, 8], [[9], [10, 11]], 1)] * 2
     )
-    with pytest.raises(ValueError, match="GPT-2 tokens"):
+    with pytest.raises(Mistake, match="GPT-2 tokens"):
         read_hellaswag("h.bin", BYTES)
     for bad, message in [
         (content[:-1], "cut short"),
         (content[:-2] + b"\xff\xff", "damaged"),
         (shard([1]), "not llm"),
     ]:
-        with pytest.raises(ValueError, match=f"h.bin is {message}"):
+        with pytest.raises(Mistake, match=f"h.bin is {message}"):
             read_hellaswag(write("h.bin", bad), GPT2)
 
 
@@ -435,3 +437,37 @@ def test_hellaswag_rows_score_the_ending_alone():
         [[-1, 9, -1], [-1, 10, 11]],
     ]
     assert np.array(example.rows(1)).tolist() == [[[8], [10]], [[9], [11]]]
+
+
+@pytest.mark.parametrize(("tokens", "seq", "ranks"), [(512, 1024, 1), (200, 48, 3), (1, 16, 50)])
+def test_hellaswag_in_batches_answers_as_one_example_at_a_time_does(tokens, seq, ranks):
+    random = np.random.default_rng(0)
+    table = random.random((50, 50))  # the loss of each token after each other
+
+    def ids(longest):
+        return random.integers(0, 50, random.integers(1, longest)).tolist()
+
+    def answer(context, endings):
+        pairs = [np.array([context[-1], *ending])[-seq - 1 :] for ending in endings]
+        return int(np.argmin([table[pair[:-1], pair[1:]].mean() for pair in pairs]))
+
+    def losses(inputs, targets):
+        shapes.append(inputs.shape)
+        assert inputs.dtype == np.int32 and inputs.flags.c_contiguous
+        return np.where(targets >= 0, table[inputs, targets], 0)
+
+    examples = []
+    for index in range(40):
+        context = ids(100)
+        endings = [ids(30) for _ in range(2 + index % 3)]
+        wrong = index % 4 == 0
+        examples.append(
+            Example(context, endings, (answer(context, endings) + wrong) % len(endings))
+        )
+    correct = 0
+    for rank in range(ranks):
+        shapes = []
+        correct += count_correct(examples, losses, tokens, seq, rank, ranks)
+        assert len(set(shapes)) <= 3 and shapes == sorted(shapes, key=lambda shape: shape[1])
+        assert all(rows * length <= max(tokens, length) for rows, length in shapes)
+    assert correct == 30

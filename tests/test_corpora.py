@@ -1,0 +1,489 @@
+"""Corpora as people get them: which files are read, in which formats, and with which tokenizer."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import struct
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+from data import dataset, download, records, text
+from data.dataset import open_data, open_validation
+from data.loader import training_batch
+from data.prepare import prepare
+from data.records import Reading
+from data.tokenizer import describe_tokenizer, load_tokenizer
+from errors import Mistake
+
+from .test_data import BYTES, GPT2, PROSE, everything, header, shard, write
+
+DOCUMENTS = ['One, "quoted"; and\ta tab', "two\nlines, naïve 日本語 🙂", " [3] {x} ", "NA"]
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def spelled(*documents):
+    return [token for document in documents for token in [256, *document.encode()]]
+
+
+def read(name, **choices):
+    return everything(open_validation(name, BYTES, 257, Reading(**choices)))
+
+
+def splits(train, val=None, **choices):
+    data = open_data(train, val, BYTES, reading=Reading(**choices))
+    return everything(data.train), data.val and everything(data.val)
+
+
+def json_lines(field="text"):
+    return "".join(json.dumps({"id": 1, field: document}) + "\n" for document in DOCUMENTS).encode()
+
+
+def table(delimiter, field="text"):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([("id", field), *enumerate(DOCUMENTS)])
+    return file.getvalue()
+
+
+def parquet(cells=DOCUMENTS, field="text"):
+    arrow = pytest.importorskip("pyarrow")
+    file = io.BytesIO()
+    columns = arrow.table({"id": range(len(cells)), field: cells})
+    pytest.importorskip("pyarrow.parquet").write_table(columns, file, row_group_size=3)
+    return file.getvalue()
+
+
+def zstd(content):
+    return pytest.importorskip("pyarrow").compress(content, "zstd", asbytes=True)
+
+
+# Formats
+
+FORMATS = {
+    "a.jsonl": json_lines,
+    "a.JSONL.gz": lambda field: gzip.compress(json_lines(field)),
+    "a.json.xz": lambda field: lzma.compress(json_lines(field)),
+    "a.jsonl.bz2": lambda field: bz2.compress(json_lines(field)),
+    "a.jsonl.zst": lambda field: zstd(json_lines(field)[:9]) + zstd(json_lines(field)[9:]),
+    "objects.json": lambda field: json.dumps([{field: one} for one in DOCUMENTS], indent=1),
+    "strings.json": lambda field: "\ufeff " + json.dumps(DOCUMENTS, ensure_ascii=False) + "\n",
+    "a.csv": lambda field: table(",", field),
+    "a.csv.gz": lambda field: gzip.compress(table(",", field).encode()),
+    "excel.csv": lambda field: "\ufeffsep=;\r\nMy texts;\r\n;\r\n" + table(";", field) + ";\r\n",
+    "excel.tsv": lambda field: table("\t", field.upper()).encode("utf-16"),
+    "a.parquet": lambda field: parquet(field=field),
+    "binary.parquet": lambda field: parquet([one.encode() for one in DOCUMENTS], field),
+}
+
+
+@pytest.mark.parametrize("field", [None, "body"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_tokens(name, field, capsys):
+    write(name, FORMATS[name](field or "text"))
+    ids = spelled(*DOCUMENTS)
+    assert read(name, field=field) == ids
+    prepare(["."], "out", BYTES, Reading(field))
+    assert splits("out") == (ids[len(ids) // 10 :], ids[: len(ids) // 10])
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "objects.json"])
+def test_a_missing_field_names_the_others_and_the_flag(name):
+    with pytest.raises(Mistake, match=rf"{name}.*body.*--text-field"):
+        read(write(name, FORMATS[name]("body")))
+
+
+@pytest.mark.parametrize("chunk", [3, 7, 16])
+def test_an_array_is_read_through_a_small_window(chunk, monkeypatch):
+    monkeypatch.setattr(records, "CHUNK", chunk)
+    assert read(write("a.json", FORMATS["objects.json"]("text"))) == spelled(*DOCUMENTS)
+
+
+def test_a_lone_column_keeps_its_commas():
+    assert read(write("a.csv", 'text\nyes, no; so\n"a ""b"""\n')) == spelled("yes, no; so", 'a "b"')
+
+
+def test_a_null_is_left_out_and_counted(capsys):
+    write("a.jsonl", '{"text": null}\n{"text": "a"}')
+    write("a.parquet", parquet([None, "a"]))
+    for name in ("a.jsonl", "a.parquet"):
+        assert read(name) == spelled("a")
+        assert f'1 record(s) of {name}: their "text" is null' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "choices"),
+    [
+        (json_lines(), {}),
+        (gzip.compress(json_lines()), {}),
+        (json.dumps(DOCUMENTS).encode(), {}),
+        (table(",").encode(), {"field": "text"}),
+        ("==".join(DOCUMENTS).encode(), {"separator": "=="}),
+    ],
+    ids=["lines", "gzip", "array", "csv", "text"],
+)
+def test_standard_input(content, choices, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    prepare(["-"], "out", BYTES, Reading(**choices))
+    train, val = splits("out")
+    assert val + train == spelled(*DOCUMENTS)
+    sys.stdin.seek(0)
+    assert splits("-", **choices) == (train, val)
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs /dev/fd")
+def test_a_pipe_by_its_name():
+    out, into = os.pipe()
+    os.write(into, json_lines())
+    os.close(into)
+    assert read(f"/dev/fd/{out}") == spelled(*DOCUMENTS)
+    os.close(out)
+
+
+@pytest.mark.parametrize("piece", [14, 15, 17, 23, 1000])
+def test_a_separator_cuts_wherever_it_falls(piece, monkeypatch):
+    monkeypatch.setattr(text, "PIECE", piece)
+    write("a.txt", "<|endoftext|>".join(["", *DOCUMENTS, "\n"]))
+    assert read("a.txt", separator="<|endoftext|>") == spelled(*DOCUMENTS)
+    write("b.txt", "\n\n".join(DOCUMENTS).replace("\n", "\r\n"))
+    assert read("b.txt", separator=r"\n\n") == spelled(*DOCUMENTS)
+    assert read(write("c.txt", r"a\newpage b"), separator=r"\newpage ") == spelled("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("content", "choices", "message"),
+    [
+        ("a<|endoftext|>b", {}, "--separator '<|endoftext|>'"),
+        ('{"text": "a"}\n', {}, "--text-field text"),
+        (r"{\rtf1\ansi a}", {}, "RTF"),
+        ("a b", {"separator": "=="}, "does not cut it"),
+    ],
+)
+def test_a_text_that_may_be_meant_otherwise_gets_a_notice(content, choices, message, capsys):
+    assert read(write("a.txt", content), **choices) == spelled(content)
+    assert message in capsys.readouterr().err
+
+
+def test_text_field_reads_json_lines_named_txt():
+    assert read(write("a.txt", json_lines()), field="text") == spelled(*DOCUMENTS)
+
+
+@pytest.mark.parametrize("order", ["le", "be"])
+@pytest.mark.parametrize(
+    "words", ["Привет, мир\n", "Приветмир", "你好\uff0c世界。\n", "一个人\uff0c两个人\n"]
+)
+def test_utf16_without_a_mark_is_read_or_refused_by_name(words, order):
+    write("a.txt", (words * 9).encode(f"utf-16-{order}"))
+    try:
+        assert read("a.txt") == spelled(words * 9)
+    except Mistake as error:
+        assert "UTF-16 with no byte-order mark" in str(error)
+
+
+def tar():
+    return gzip.compress(tarfile.TarInfo("a.txt").tobuf())
+
+
+def arrow_stream():
+    arrow = pytest.importorskip("pyarrow")
+    file = io.BytesIO()
+    arrow.ipc.new_stream(file, arrow.schema({"text": arrow.string()})).close()
+    return file.getvalue()
+
+
+BAD_FILES = [
+    ("a.jsonl.gz", lambda: gzip.compress(json_lines())[:-9], "cut short or damaged"),
+    ("a.jsonl.xz", lambda: lzma.compress(json_lines())[:-30], "cut short or damaged"),
+    ("a.jsonl.zst", lambda: zstd(json_lines())[:-9], "cut short or damaged"),
+    ("a.parquet", lambda: parquet()[:-9], "cut short"),
+    ("a.parquet", lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ("a.parquet", lambda: parquet([[1], [2]]), "not a string"),
+    ("a.txt", parquet, r"named \.parquet"),
+    ("a.arrow", arrow_stream, "Arrow table; save it as Parquet"),
+    ("a.tar.gz", tar, "tar archive"),
+    ("a.json", lambda: '["a", "b', "item 2 is cut short"),
+    ("a.json", lambda: '["a"]\n["b"]', "goes on after"),
+    ("a.json", lambda: "[" * 100_000, "item 1"),
+    ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3 .*3 cells"),
+    ("a.csv", lambda: 'id,text\n1,"a\n', "line 2 .*quotes"),
+    ("a.csv", lambda: "text,text\na,b\n", "not exactly one column"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES)
+def test_a_bad_file_is_refused_by_name(name, content, message):
+    with pytest.raises(Mistake, match=f"{name}.*{message}"):
+        read(write(name, content()))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.zst"])
+def test_a_missing_extra_is_named(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(Mistake, match=r"needs pyarrow.*\[parquet\]"):
+        read(write(name, b"\x28\xb5\x2f\xfd"))
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(Mistake, match=r"needs tokenizers.*\[tokenizers\]"):
+        describe_tokenizer(write("tokenizer.json", "{}"))
+
+
+def test_compressed_text_counts_at_its_full_size(monkeypatch):
+    monkeypatch.setattr(dataset, "TEXT_LIMIT", 1000)
+    with pytest.raises(Mistake, match="run `prepare`"):
+        read(write("a.txt.gz", gzip.compress(b"a " * 1000)))
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<u4", "<i8"])
+@pytest.mark.parametrize("vocab", [4, 65, 50257])
+def test_the_width_of_ids_with_no_header(dtype, vocab):
+    ids = np.random.default_rng(0).integers(0, vocab, 516)
+    assert everything(open_data(write("a.bin", ids.astype(dtype).tobytes()), None).train) == [*ids]
+
+
+# Which files
+
+
+def write_texts(folder, *names):
+    for name in names:
+        write(f"{folder}/{name}", f"This is {name}")
+    return [spelled(f"This is {name}") for name in names]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.txt", "valid.txt", "test.txt"),
+        ("latest.txt", "wiki.dev.md", "wiki-TEST-1.txt"),
+        ("train/a_test.txt", "validation/a.txt", "test/a.txt"),
+    ],
+)
+def test_validation_and_test_texts_are_not_trained_on(names, capsys):
+    train, val, _ = write_texts("dev/set", *names)
+    assert splits("dev/set") == (train, val)
+    assert f"{Path('dev/set', names[2])}: named as test data" in capsys.readouterr().err
+    assert splits("dev/set", f"dev/set/{names[1]}") == (train, val)
+    assert splits("dev/set", "dev/set") == splits("dev/set/**") == (train, val)
+    assert prepare(["dev/set"], "a", BYTES) == (len(train), len(val))
+    prepare([f"dev/set/{name}" for name in names], "b", BYTES)
+    assert splits("a") == splits("b") == (train, val)
+
+
+def test_shards_follow_the_same_rule(capsys):
+    for number, name in enumerate(["cars", "planes", "trains", "dev", "test"]):
+        write(f"set/{name}.bin", shard([number] * 2))
+    assert splits("set") == splits("set/*.bin") == ([0, 0, 1, 1, 2, 2], [3, 3])
+    assert "test.bin: named as test data" in capsys.readouterr().err
+    assert splits("set/test.bin") == ([4, 4], None)
+
+
+def test_the_file_of_j_is_not_trained_on_unless_it_is_all_there_is(capsys):
+    first, second = write_texts("set", "a.txt", "b.txt")
+    assert splits("set", "./set/b.txt") == (first, second)
+    assert not capsys.readouterr().err
+    assert splits("set/a.txt", "set/a.txt") == (first, first)
+    assert "both training and validation" in capsys.readouterr().err
+
+
+def test_every_file_is_read_or_named(capsys):
+    write("set/data/a.parquet", parquet())
+    left_out = {
+        "README.md": "About",
+        "info.json": '{\n"rows": 4\n}',
+        "ids.csv": "id\n1",
+        "e.txt": "",
+    }
+    for name, content in left_out.items():
+        write(f"set/{name}", content)
+    assert read("set") == spelled(*DOCUMENTS)
+    notices = capsys.readouterr().err
+    assert all(f"Leaving out {Path('set', name)}" in notices for name in left_out)
+
+    write("both/a.txt", "text")
+    np.save("both/labels.npy", [1, 2])
+    assert read("both") == [1, 2]
+    assert "a.txt: the folder has token shards" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+def test_a_file_is_read_once(capsys):
+    (ids,) = write_texts("set/v1", "a.txt")
+    Path("set/latest").symlink_to("v1")
+    Path("set/gone.txt").symlink_to("nowhere")
+    assert read("set") == ids
+    notices = capsys.readouterr().err
+    assert "another name" in notices and "gone.txt: a broken link" in notices
+    names = ["set/v1/a.txt", "set/v1/a.txt", os.path.abspath("set/v1/a.txt"), "set"]
+    assert sum(prepare(names, "out", BYTES)) == len(ids)
+
+
+def test_a_run_is_never_data():
+    (ids,) = write_texts("books", "a.txt")
+    write("books/run/settings.json", '{\n"flags": {}\n}')
+    write("books/run/metrics.jsonl", '{"step": 0}\n')
+    assert read("books") == read(".") == ids
+
+
+def test_an_old_run_goes_on_with_the_tokens_that_it_had():
+    test, train, val = write_texts("set", "test.txt", "train.txt", "valid.txt")
+    write("set/run/metrics.jsonl", '{"step": 0}\n')
+    write("set/more.json", '["new"]')
+    old = {"old_run": "set/run"}
+    assert splits("set", "set/valid.txt", **old) == (test + train + val, val)
+    assert read(write("a.csv", "text\na"), **old) == spelled("text\na")
+    assert read(write("a.bin", struct.pack("<8I", *[7] * 8)), **old) == [7, 0] * 8
+    for number, name in enumerate(["cars", "trains", "val"]):
+        write(f"shards/{name}.bin", shard([number] * 2))
+    assert splits("shards", **old) == ([1, 1], [2, 2])
+    assert splits("shards/*.bin", **old) == ([0, 0, 1, 1, 2, 2], None)
+
+
+# Mishaps
+
+
+def test_a_shard_that_is_cut_or_moved_in_use_is_an_error_and_no_crash():
+    tokens = open_data(write("a.bin", shard(range(9000))), None).train
+    os.truncate("a.bin", 1024)
+    with pytest.raises(Mistake, match=r"a\.bin was cut short"):
+        training_batch(tokens, 0, 2, 8, seed=0)
+    os.rename("a.bin", "b.bin")
+    with pytest.raises(FileNotFoundError, match=r"a\.bin"):
+        training_batch(tokens, 0, 2, 8, seed=0)
+
+
+def test_prepare_refuses_a_folder_in_use_and_clears_what_a_killed_one_left():
+    write("out/.partial-x/train_000000.bin", shard([1]))
+    with FileLock("out/.preparing"), pytest.raises(Mistake, match="another `prepare`"):
+        prepare([write("a.txt", PROSE)], "out", BYTES)
+    assert Path("out/.partial-x").exists()
+    prepare(["a.txt"], "out", BYTES)
+    assert sorted(os.listdir("out")) == ["shards.json", "train_000000.bin", "val_000000.bin"]
+
+
+def test_a_download_that_fails_on_certificates_says_so(monkeypatch):
+    def refuse(url):
+        raise OSError("<urlopen error [SSL: CERTIFICATE_VERIFY_FAILED] certificate verify failed>")
+
+    monkeypatch.setenv("LLMCUPY_CACHE", "cache")
+    monkeypatch.setattr(download, "from_url", refuse)
+    with pytest.raises(ConnectionError, match="SSL_CERT_FILE"):
+        download.fetch("file", "0", "url")
+
+
+# tokenizer.json
+
+
+def trained(kind):
+    """A small tokenizer in the style of Llama 3, Llama 2 or BERT, saved as tokenizer.json."""
+    tokenizers = pytest.importorskip("tokenizers")
+    from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+    library = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
+    trainer = trainers.BpeTrainer(vocab_size=300, show_progress=False)
+    if kind == "bytes":
+        words = tokenizers.Regex(r" ?\w+| ?[^\s\w]+\n*|\s+")
+        steps = [
+            pre_tokenizers.Split(words, "isolated"),
+            pre_tokenizers.ByteLevel(False, use_regex=False),
+        ]
+        library.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        library.decoder = decoders.ByteLevel()
+        trainer.initial_alphabet = pre_tokenizers.ByteLevel.alphabet()
+    elif kind == "spaces":
+        library.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+        library.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("▁|\n"), "merged_with_next")
+        library.decoder = decoders.Metaspace()
+    else:
+        library = tokenizers.Tokenizer(models.WordPiece())
+        library.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        library.decoder = decoders.WordPiece()
+        trainer = trainers.WordPieceTrainer(special_tokens=["[UNK]"], show_progress=False)
+    library.train_from_iterator([PROSE], trainer)
+    library.add_special_tokens(["<|user|>", "<|end|>"])
+    library.save("tokenizer.json")
+    write("tokenizer_config.json", '{"eos_token": {"content": "<|end|>"}}')
+    return library
+
+
+@pytest.mark.parametrize("kind", ["bytes", "spaces", "wordpiece"])
+def test_a_tokenizer_json_gives_the_ids_of_the_whole_text(kind, monkeypatch):
+    library = trained(kind)
+    description = describe_tokenizer(".")
+    monkeypatch.setattr(text, "PIECE", 64)
+    tokens = open_validation(write("a.txt", PROSE), description, description["vocab"])
+    assert everything(tokens) == [library.token_to_id("<|end|>"), *library.encode(PROSE).ids]
+
+
+def test_added_tokens_are_found_but_end_of_text_stays_text():
+    library = trained("bytes")
+    library.enable_truncation(2)
+    library.save("tokenizer.json")
+    tokenizer = load_tokenizer(json.loads(json.dumps(describe_tokenizer("tokenizer.json"))))
+    words = "<|user|>Ωμέγα, then <|end|>"
+    ids = tokenizer.encode(words)
+    assert ids[0] == library.token_to_id("<|user|>") and tokenizer.end_of_text not in ids
+    assert b"".join(tokenizer.pieces[token] for token in ids).decode() == words
+    assert tokenizer.decode(ids) == words
+    files = tokenizer.huggingface_files()
+    assert files["tokenizer.json"] == Path("tokenizer.json").read_bytes()
+    assert json.loads(files["tokenizer_config.json"])["eos_token"] == "<|end|>"
+
+
+def word_level(words):
+    pytest.importorskip("tokenizers")
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "</s>"}
+    spec = {"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    return describe_tokenizer(write("words.json", json.dumps(spec)))
+
+
+def test_a_vocabulary_past_65535_goes_through_shards():
+    description = word_level({"</s>": 0, "low": 1, "high": 70_000})
+    prepare([write("a.txt", "high low " * 10)], "out", description)
+    assert Path("out/val_000000.bin").read_bytes() == header(20240801, 7, 2) + struct.pack(
+        "<2I", 0, 70_000
+    )
+    for data in open_data("out", None), open_data("a.txt", None, description):
+        assert (data.tokenizer, data.vocab) == (description, 70_001)
+        assert everything(data.train) == [1, *[70_000, 1] * 9]
+    with pytest.raises(Mistake, match="another tokenizer"):
+        open_data("out", None, word_level({"</s>": 0, "other": 1, "high": 70_000}))
+
+
+def test_gpt2s_ids_never_stand_in_for_another_tokenizers():
+    write("a.bin", shard(range(9)))
+    unknown = {"name": None, "vocab": 50257}
+    own = word_level({"</s>": 0, "wort": 50256})
+    for description in (unknown, own):
+        with pytest.raises(Mistake, match=r"another tokenizer \(gpt2"):
+            open_data("a.bin", None, description, 50257)
+    with pytest.raises(Mistake, match="--tokenizer"):
+        open_data(write("a.txt", PROSE), None, unknown, 50257)
+    with pytest.raises(Mistake, match="--tokenizer"):
+        load_tokenizer(unknown)
+
+    # A shard may say that its ids are the other's, and GPT-2's with added tokens is still GPT-2's.
+    write("shards.json", '{"tokenizer": "words.json"}')
+    assert open_data("a.bin", None, own, 50257).tokenizer == own
+    write("shards.json", json.dumps({"tokenizer": GPT2["name"]}))
+    extended = word_level({"Ġthe": 262, "Ġgazed": 50255, "</s>": 50257})
+    assert open_data("a.bin", None, extended, 50258).tokenizer == extended
+
+
+def test_a_file_that_is_no_tokenizer():
+    pytest.importorskip("tokenizers")
+    with pytest.raises(FileNotFoundError, match="give gpt2, bytes or"):
+        describe_tokenizer("gtp2")
+    with pytest.raises(Mistake, match=r"not a tokenizer\.json"):
+        describe_tokenizer(write("vocab.json", '{"a": 0}'))
