@@ -9,7 +9,7 @@ import math
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from cuda.pathfinder import load_nvidia_dynamic_lib
+from .compiler import nvidia_library
 
 CupyArray = Any
 Plan = tuple[c_void_p, list[c_void_p], Any]  # the operation, the four layouts, the algorithm
@@ -33,7 +33,7 @@ REDUCE_IN_COMPUTE_TYPE = 2  # a value of REDUCTION_SCHEMES
 
 class Cublas:
     def __init__(self) -> None:
-        self.library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+        self.library = nvidia_library("cublasLt")
         self.handle = self.create("")
         self.plans: dict[object, Plan] = {}
 

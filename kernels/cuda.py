@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import attention, embedding, residual, rotary
+from . import attention, embedding, matmul, residual, rotary
 from .device import BF16, Device, Module, ceil_div, pack_size
+from .gelu import backward as gelu_backward
+from .gelu import forward as gelu_forward
 from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention
 from .sums import column_sums
 
@@ -131,23 +133,7 @@ class CudaBackend:
         self, name: str, x: Array, weight: Array, *arguments: Any, traffic: int | None = None
     ) -> None:
         """One of matmul.cu's kernels."""
-        module = self.device.module("matmul", C=x.shape[1])
-        blocks, shared = self.device.multiprocessors // 2 * 2, 28 * attention.TILE_BYTES + 256
-        module.launch(
-            name,
-            blocks,
-            384,
-            *arguments,
-            shared=shared,
-            flops=2 * len(x) * weight.size,
-            traffic=traffic,
-        )
-
-    def gelu(self, name: str, first: Array, second: Array) -> None:
-        """One of gelu.cu's kernels, for cards on which GELU is not part of the product."""
-        module = self.device.module("gelu", floatX=self.dtype)
-        blocks = ceil_div(first.size, 1024)
-        module.launch(name, blocks, 256, first, second, first.size, traffic=3 * first.nbytes)
+        matmul.launch(self.device, name, x, weight, *arguments, traffic=traffic)
 
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
@@ -156,7 +142,7 @@ class CudaBackend:
             self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x))
         else:
             self.device.matmul(out, x, weight.T, bias)
-            self.gelu("gelu_forward", out, slope)
+            gelu_forward(self.device, out, slope)
 
     def matmul_gelu_backward(
         self,
@@ -180,7 +166,7 @@ class CudaBackend:
         else:
             dgelu = device.scratch("dgelu", slope.shape, self.dtype)
             self.matmul_backward(dgelu, dweight, dout, gelu, weight, add)
-            self.gelu("gelu_backward", slope, dgelu)
+            gelu_backward(device, slope, dgelu)
             column_sums(device, [dbias], slope, add)
 
     def qkv_forward(

@@ -1,7 +1,10 @@
 """What the launchers need of a device, and the one checked way to launch a kernel on it.
 
-A bare CuPy launch checks nothing, so `Module.launch` reads each kernel's signature from its source, as in
-`KERNEL(256) scale(floatX* out /* rows, WIDTH */, int rows)`, and holds the arguments to its types and shape comments.
+A bare CuPy launch checks nothing. So `Module.launch` reads each kernel's signature from its source,
+
+    KERNEL(THREADS) scale(floatX* out /* rows, WIDTH */, int rows)
+
+and holds the arguments to its types and to the shapes in its comments.
 """
 
 import math
@@ -11,27 +14,38 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from operator import mul
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from .compiler import SOURCES
-from .reference import Array
+from .interface import Array
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(dtype)
-    for name, dtype in dict(
-        bf16=BF16, half="f2", float="f4", double="f8", int="i4", u32="u4", i64="i8", u8="u1"
-    ).items()
-} | {"bool": np.dtype(bool)}
+    "bf16": BF16,
+    "half": np.dtype(np.float16),
+    "float": np.dtype(np.float32),
+    "double": np.dtype(np.float64),
+    "int": np.dtype(np.int32),
+    "u32": np.dtype(np.uint32),
+    "i64": np.dtype(np.int64),
+    "u8": np.dtype(np.uint8),
+    "bool": np.dtype(bool),
+}
 C_NAMES = {dtype: name for name, dtype in C_TYPES.items()}
+
+TILE = 64  # the rows and the columns of a tile, which the tensor-core instructions fix
+TILE_BYTES = TILE * TILE * BF16.itemsize
+
+# One parameter of a signature: its type, a star, its name, and the shape in a comment.
 PARAMETER = re.compile(r"(?:const )?(\w+)(\*)?(?: __restrict__)?\s+(\w+)(?:\s+/\* (.*?) \*/)?")
+
 Grid = tuple[int, int, int]
-Function = Callable[
-    [Grid, int, int, Sequence[Any]], None
-]  # grid, threads, bytes of shared memory, arguments
+# A compiled kernel. It takes the grid, a block's threads and shared bytes, and the arguments.
+Function = Callable[[Grid, int, int, Sequence[Any]], None]
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -39,51 +53,84 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def pack_size(device: "Device", width: int, *arrays: Array | None) -> int:
-    """How many values of the first array fill 16 bytes, if the width and every address allow such loads; else 1."""
+    """How many neighbouring values a thread can load at once, which the kernels call VEC.
+
+    That is 16 bytes of the first array, if the width and every address allow it, and otherwise 1.
+    """
     given = [array for array in arrays if array is not None]
-    vec: int = 16 // given[0].itemsize
-    return (
-        vec if width % vec == 0 and all(device.address(array) % 16 == 0 for array in given) else 1
-    )
+    values: int = 16 // given[0].itemsize
+    aligned = all(device.address(array) % 16 == 0 for array in given)
+    return values if aligned and width % values == 0 else 1
 
 
 def regroups(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    """Whether one shape is the other with neighbouring axes joined."""
-    cuts, wanted_cuts = ({1, *accumulate(sizes, mul)} for sizes in (shape, wanted))
-    return math.prod(shape) == math.prod(wanted) and (
-        cuts <= wanted_cuts or wanted_cuts <= cuts or 0 in cuts
-    )
+    """Whether one shape is the other with neighbouring axes joined, as (6, 4) is (2, 3, 4)."""
+    if math.prod(shape) != math.prod(wanted):
+        return False
+    # The running products mark where the axes end. Joining axes only takes marks away.
+    marks = {1, *accumulate(shape, mul)}
+    wanted_marks = {1, *accumulate(wanted, mul)}
+    return marks <= wanted_marks or wanted_marks <= marks or 0 in marks
+
+
+class Parameter(NamedTuple):
+    """A kernel's parameter, as its source declares it."""
+
+    name: str
+    c_type: str
+    is_pointer: bool
+    shape: CodeType | None  # an expression in the defines and the other parameters
 
 
 class Module:
-    """A .cu file with its compile-time constants."""
+    """A .cu file, compiled with its constants."""
 
     def __init__(self, device: "Device", name: str, defines: dict[str, Any]) -> None:
-        self.device, self.source = device, (SOURCES / f"{name}.cu").read_text()
+        self.device = device
+        self.source = (SOURCES / f"{name}.cu").read_text()
         self.defines = {
-            key: int(x) if isinstance(x, bool) else C_NAMES.get(x, x) for key, x in defines.items()
+            key: int(value) if isinstance(value, bool) else C_NAMES.get(value, value)
+            for key, value in defines.items()
         }
         self.get_function = device.load(name, self.defines)
-        self.kernels: dict[str, tuple[Function, list[tuple[str, str, str, Any]]]] = {}
+        self.kernels: dict[str, tuple[Function, list[Parameter]]] = {}
 
-    def kernel(self, name: str) -> tuple[Function, list[tuple[str, str, str, Any]]]:
+    def kernel(self, name: str) -> tuple[Function, list[Parameter]]:
+        """The compiled kernel, and the parameters that its source declares."""
         if name not in self.kernels:
-            (signature,) = re.findall(
-                rf"^KERNEL\([^{{]*?\s{name}\(([^{{]*)\) {{", self.source, re.MULTILINE
-            )
-            self.kernels[name] = (
-                self.get_function(name),
-                [
-                    (
-                        self.defines.get(kind, kind),
-                        star,
-                        label,
-                        shape and compile(f"{shape},".replace("/", "//"), name, "eval"),
-                    )
-                    for kind, star, label, shape in PARAMETER.findall(signature)
-                ],
-            )
+            declaration = rf"^\w*KERNEL\([^{{]*?\s{name}\(([^{{]*)\) {{"
+            (signature,) = re.findall(declaration, self.source, re.MULTILINE)
+            parameters = []
+            for c_type, star, label, comment in PARAMETER.findall(signature):
+                c_type = self.defines.get(c_type, c_type)  # floatX is a define
+                shape = compile(f"{comment},".replace("/", "//"), name, "eval") if comment else None
+                parameters.append(Parameter(label, c_type, bool(star), shape))
+            self.kernels[name] = self.get_function(name), parameters
         return self.kernels[name]
+
+    def checked(self, kernel: str, parameter: Parameter, arg: Any, sizes: dict[str, Any]) -> Any:
+        """One argument as the kernel takes it: a C number, an address, or a TILES descriptor."""
+        if not parameter.is_pointer and parameter.c_type != "TILES":
+            return C_TYPES[parameter.c_type].type(arg)
+
+        dtype = C_TYPES[parameter.c_type] if parameter.is_pointer else BF16
+        shape = eval(parameter.shape, {}, sizes) if parameter.shape else ()
+        address = 0
+        if arg is not None:
+            must = f"{kernel}: {parameter.name} must"
+            if not isinstance(arg, self.device.array_type):
+                raise TypeError(f"{must} be an array on the device, not a {type(arg)}")
+            if arg.dtype != dtype or not arg.flags.c_contiguous:
+                found = f"{arg.dtype} in strides {arg.strides}"
+                raise TypeError(f"{must} be contiguous {dtype}, not {found}")
+            if shape and not regroups(arg.shape, shape):
+                raise ValueError(f"{must} have the shape {shape}, not {arg.shape}")
+            address = self.device.address(arg)
+
+        if parameter.is_pointer:
+            return np.uint64(address)
+        batch = shape[0] if len(shape) == 3 else 1
+        return self.device.tiles(address, batch, *shape[-2:])
 
     def launch(
         self,
@@ -95,41 +142,28 @@ class Module:
         flops: float = 0,
         traffic: int | None = None,
     ) -> None:
-        """None is a null pointer. `flops` and `traffic` (by default each array's bytes once) are for the profile."""
+        """Runs a grid of blocks, each with `threads` threads and `shared` bytes of shared memory.
+
+        An argument of None is a null pointer. `flops` and `traffic` are only for the profile;
+        `traffic` is the bytes read and written, by default those of each array once.
+        """
         function, parameters = self.kernel(name)
-        sizes = self.defines | {
-            label: arg for (_, _, label, _), arg in zip(parameters, args, strict=True)
-        }
-        values = []
-        for (kind, star, label, shape), arg in zip(parameters, args, strict=True):
-            if not star and kind != "TILES":
-                values.append(C_TYPES[kind].type(arg))
-                continue
-            wanted, dtype = shape and eval(shape, {}, sizes), C_TYPES[kind] if star else BF16
-            if arg is not None and not isinstance(arg, self.device.array_type):
-                raise TypeError(
-                    f"{name}: {label} must be an array on the device, not a {type(arg)}"
-                )
-            if arg is not None and (arg.dtype != dtype or not arg.flags.c_contiguous):
-                raise TypeError(
-                    f"{name}: {label} must be contiguous {dtype}, not {arg.dtype} in strides {arg.strides}"
-                )
-            if arg is not None and wanted and not regroups(arg.shape, wanted):
-                raise ValueError(f"{name}: {label} must have the shape {wanted}, not {arg.shape}")
-            address = 0 if arg is None else self.device.address(arg)
-            values.append(
-                np.uint64(address) if star else self.device.tiles(address, *(1, *wanted)[-3:])
-            )
-        x, y, z = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
-        if x * y * z:
-            with self.device.timed(
-                name, flops, traffic or sum(getattr(arg, "nbytes", 0) for arg in args)
-            ):
-                function((x, y, z), threads, shared, values)
+        pairs = list(zip(parameters, args, strict=True))
+        sizes = self.defines | {parameter.name: arg for parameter, arg in pairs}
+        values = [self.checked(name, parameter, arg, sizes) for parameter, arg in pairs]
+
+        if isinstance(grid, int):
+            grid = (grid,)
+        x, y, z = (*grid, 1, 1)[:3]
+        if x * y * z == 0:  # CUDA refuses an empty grid
+            return
+        traffic = traffic or sum(getattr(arg, "nbytes", 0) for arg in args)
+        with self.device.timed(name, flops, traffic):
+            function((x, y, z), threads, shared, values)
 
 
 class Device(ABC):
-    """A GPU, or the tests' simulation of one."""
+    """A GPU (gpu.py), or the tests' simulation of one (tests/sim/)."""
 
     name: str
     arch: int  # 90 is compute capability 9.0
@@ -143,51 +177,79 @@ class Device(ABC):
         self.buffers: dict[str, list[Array]] = {}
 
     def module(self, name: str, **defines: Any) -> Module:
-        """kernels/src/NAME.cu. A define that is a dtype becomes its C type."""
-        if (key := (name, *defines.items())) not in self.modules:
+        """kernels/src/NAME.cu, compiled once for each set of defines.
+
+        A dtype becomes its C type, and a bool 0 or 1. A string is one line of C++, taken as it is.
+        """
+        key = (name, *defines.items())
+        if key not in self.modules:
             self.modules[key] = Module(self, name, defines)
         return self.modules[key]
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """Memory of unknown content, valid until the same name is asked for again."""
-        size, buffers = (
-            math.prod(shape) * np.dtype(dtype).itemsize,
-            self.buffers.setdefault(name, []),
-        )
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        buffers = self.buffers.setdefault(name, [])
         if not buffers or buffers[-1].size < size:
-            buffers.append(
-                self.empty((size,), np.uint8)
-            )  # a graph may still point into the outgrown one
+            # An outgrown buffer stays in the list, since a graph may still point into it.
+            buffers.append(self.empty((size,), np.uint8))
         return buffers[-1][:size].view(dtype).reshape(shape)
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
-        """The argument for a TILES parameter: see ptx.cuh."""
-        return np.array([([address, batch, rows, width] + [0] * 12,)], [("words", "u8", 16)])
+        """The argument for a TILES parameter: the 128 bytes of `struct Tiles` in ptx.cuh."""
+        words = [address, batch, rows, width] + [0] * 12
+        return np.array([(words,)], [("words", "u8", 16)])
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work`, made cheap to repeat. It must launch the same kernels on the same memory each time."""
+        """`work`, made cheap to repeat. It must launch the same kernels on the same memory."""
         return work
 
     @contextmanager
     def timed(self, name: str, flops: float, traffic: int) -> Iterator[None]:
+        """Surrounds each launch, so that a profile can time it."""
         yield
 
     @abstractmethod
-    def load(self, name: str, defines: dict[str, Any]) -> Callable[[str], Function]: ...
+    def load(self, name: str, defines: dict[str, Any]) -> Callable[[str], Function]:
+        """Compiles NAME.cu, and returns a function that finds a kernel in it by name."""
+
     @abstractmethod
-    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Array: ...
+    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+        """A new array of unknown content."""
+
     @abstractmethod
-    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array: ...
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+        """A new array of zeros."""
+
     @abstractmethod
-    def address(self, array: Array) -> int: ...
+    def address(self, array: Array) -> int:
+        """Where the array starts in the device's memory."""
+
     @abstractmethod
-    def write(self, out: Array, values: Array) -> None: ...
+    def write(self, out: Array, values: Array) -> None:
+        """Copies values from the host to the device."""
+
     @abstractmethod
-    def read(self, array: Array) -> np.ndarray[Any, Any]: ...
+    def read(self, array: Array) -> np.ndarray[Any, Any]:
+        """A copy on the host, once the work before it has finished."""
+
     @abstractmethod
-    def memory(self) -> tuple[int, int]: ...
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
     @abstractmethod
     def matmul(
-        self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        bias: Array | None = None,
+        add: bool = False,
+        scale: float = 1.0,
+        plus: tuple[float, Array] | None = None,
     ) -> None:
-        """out = a @ b + bias, or out += a @ b, on views of two or three axes with a unit stride in the last two."""
+        """out = scale * (a @ b), and at most one more term.
+
+        That is `bias`; or out's old value, if `add`; or factor * array, if `plus` is such a pair.
+        The arrays may be views. They have two or three axes, with a unit stride in the last two.
+        """

@@ -4,68 +4,59 @@ import math
 
 import numpy as np
 
-from .device import Device, ceil_div, pack_size
-from .reference import Array
+from .device import Device, Module, ceil_div, pack_size
+from .interface import Array
 
-SORTERS, THREADS, PIECE, JOINERS = 1024, 128, 32, 8  # as in embedding.cu
+SORTERS = 1024  # threads in a block of the sort
+DIGIT_BITS = 8  # of an index, sorted in one pass
+THREADS = 128  # in a block of the sum
+PIECE = 32  # sorted indices that one thread sums
+JOINERS = 8  # warps that share the pieces of a long run
 
 
-def backward(device: Device, dtable: Array, dout: Array, indices: Array, axis: int = 0) -> None:
-    """Adds to dtable the gradient of take(table, indices, axis), for axis >= 0. It skips an index out of range."""
-    outer, vocab, width = (
-        math.prod(dtable.shape[:axis]),
-        dtable.shape[axis],
-        math.prod(dtable.shape[axis + 1 :]),
-    )
-    count, pieces = indices.size, ceil_div(indices.size, PIECE)
-    if not count * dtable.size:
-        return
-    vec = pack_size(device, width, dout, dtable)
-    module = device.module(
-        "embedding", floatX=dout.dtype, floatT=dtable.dtype, intX=indices.dtype, VEC=vec
-    )
-
-    keys, order = indices, None
-    span = SORTERS * ceil_div(count, SORTERS * device.multiprocessors)
-    for turn, shift in enumerate(range(0, vocab.bit_length(), 8)):
+def sort(device: Device, module: Module, indices: Array, vocab: int) -> tuple[Array, Array | None]:
+    """The indices in order, and where each one stood before."""
+    count = indices.size
+    span = SORTERS * ceil_div(count, SORTERS * device.multiprocessors)  # of one block
+    keys = indices
+    order = None
+    # Each pass reads what the last one wrote, so two sets of buffers take turns.
+    for turn, shift in enumerate(range(0, vocab.bit_length(), DIGIT_BITS)):
         unsorted = keys, order
         keys = device.scratch(f"embedding keys {turn % 2}", (count,), indices.dtype)
         order = device.scratch(f"embedding order {turn % 2}", (count,), np.int32)
-        module.launch(
-            "embedding_sort",
-            ceil_div(count, span),
-            SORTERS,
-            keys,
-            order,
-            *unsorted,
-            count,
-            vocab,
-            span,
-            shift,
-        )
+        arguments = keys, order, *unsorted, count, vocab, span, shift
+        module.launch("embedding_sort", ceil_div(count, span), SORTERS, *arguments)
+    return keys, order
 
+
+def backward(device: Device, dtable: Array, dout: Array, indices: Array, axis: int = 0) -> None:
+    """Adds to dtable the gradient of take(table, indices, axis), for axis >= 0.
+
+    It skips an index out of range.
+    """
+    if indices.size == 0 or dtable.size == 0:
+        return
+    outer = math.prod(dtable.shape[:axis])
+    vocab = dtable.shape[axis]
+    width = math.prod(dtable.shape[axis + 1 :])
+    pieces = ceil_div(indices.size, PIECE)
+    sizes = outer, vocab, width, indices.size, pieces
+
+    vec = pack_size(device, width, dout, dtable)
+    types = dict(floatX=dout.dtype, floatT=dtable.dtype, intX=indices.dtype)
+    sorting = dict(SORTERS=SORTERS, DIGITS=2**DIGIT_BITS)
+    summing = dict(VEC=vec, THREADS=THREADS, PIECE=PIECE, JOINERS=JOINERS)
+    module = device.module("embedding", **types, **sorting, **summing)
+    keys, order = sort(device, module, indices, vocab)
+
+    # Sum each piece. The traffic leaves out the table, as it is not known how many rows change.
     partial = device.scratch("embedding sums", (outer, pieces, 2, width), np.float32)
-    sizes = outer, vocab, width, count, pieces
-    module.launch(  # how many of the table's rows are touched is not known here, so the traffic leaves them out
-        "embedding_sum",
-        ceil_div(outer * pieces * width, THREADS * vec),
-        THREADS,
-        dtable,
-        partial,
-        dout,
-        keys,
-        order,
-        *sizes,
-        traffic=dout.nbytes,
-    )
+    blocks = ceil_div(outer * pieces * width, THREADS * vec)
+    arrays = dtable, partial, dout, keys, order
+    module.launch("embedding_sum", blocks, THREADS, *arrays, *sizes, traffic=dout.nbytes)
+
+    # Join the runs that cross from one piece into the next.
     blocks = outer * (pieces - 1) * ceil_div(width, 32 * vec)
-    module.launch(
-        "embedding_join",
-        blocks,
-        32 * JOINERS,
-        dtable,
-        partial,
-        keys,
-        *sizes,
-        traffic=partial.nbytes // 2,
-    )
+    arguments = dtable, partial, keys, *sizes
+    module.launch("embedding_join", blocks, 32 * JOINERS, *arguments, traffic=partial.nbytes // 2)

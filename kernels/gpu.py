@@ -1,9 +1,12 @@
-"""A real GPU, through CuPy: memory, modules, streams and graphs. Work goes to CuPy's current stream."""
+"""A real GPU, through CuPy: memory, modules and graphs. Work goes to CuPy's current stream.
+
+device.py says what each method does.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -12,7 +15,24 @@ from .compiler import cubin_path
 from .cublas import WORKSPACE_BYTES, Cublas
 from .device import Device, Function, Grid
 from .driver import tensor_map
-from .reference import Array
+from .interface import Array
+
+MAX_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+class Timing(NamedTuple):
+    """One launch of a profile, between two CUDA events."""
+
+    name: str
+    flops: float
+    traffic: int
+    start: Any
+    end: Any
+
+
+def mark_time() -> Any:
+    """A CUDA event, which takes the time when the GPU gets to this point of the stream."""
+    return cupy.cuda.get_current_stream().record(cupy.cuda.Event())
 
 
 class Gpu(Device):
@@ -22,29 +42,30 @@ class Gpu(Device):
         """CuPy's current device."""
         super().__init__()
         card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
-        self.name, self.arch = card["name"].decode(), 10 * card["major"] + card["minor"]
-        self.multiprocessors, self.shared_bytes = (
-            card["multiProcessorCount"],
-            card["sharedMemPerBlockOptin"],
-        )
+        self.name = card["name"].decode()
+        self.arch = 10 * card["major"] + card["minor"]
+        self.multiprocessors = card["multiProcessorCount"]
+        self.shared_bytes = card["sharedMemPerBlockOptin"]
         self.hopper = self.arch == 90 and not portable
-        self.timings: list[tuple[str, float, int, Any, Any]] | None = (
-            None  # a list while a profile is taken
-        )
+        self.timings: list[Timing] | None = None  # a list while a profile is taken
 
     @cached_property
     def cublas(self) -> Cublas:
         return Cublas()
 
     def load(self, name: str, defines: dict[str, Any]) -> Callable[[str], Function]:
-        module = cupy.RawModule(path=str(cubin_path(name, defines, self.arch)))
+        # The driver gets the bytes and not the path, which on Windows it could not read if it had
+        # an accent in it.
+        module = cupy.cuda.Module()
+        module.load(cubin_path(name, defines, self.arch).read_bytes())
 
         def get_function(kernel_name: str) -> Function:
             kernel = module.get_function(kernel_name)
 
             def run(grid: Grid, threads: int, shared: int, args: Sequence[Any]) -> None:
-                if shared > kernel.max_dynamic_shared_size_bytes:
-                    kernel.max_dynamic_shared_size_bytes = shared
+                # A kernel must ask for more than 48 KiB of shared memory before it is launched.
+                if shared > cupy.cuda.driver.funcGetAttribute(MAX_SHARED, kernel.ptr):
+                    cupy.cuda.driver.funcSetAttribute(kernel.ptr, MAX_SHARED, shared)
                 kernel(grid, (threads,), tuple(args), shared_mem=shared)
 
             return run
@@ -71,21 +92,26 @@ class Gpu(Device):
         return free + cupy.get_default_memory_pool().free_bytes(), total
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
-        plain = super().tiles(address, batch, rows, width)
-        return (
-            np.frombuffer(tensor_map(address, batch, rows, width), plain.dtype)
-            if self.hopper
-            else plain
-        )
+        argument = super().tiles(address, batch, rows, width)
+        if self.hopper:  # the same 128 bytes hold a descriptor for the copy engine
+            return np.frombuffer(tensor_map(address, batch, rows, width), argument.dtype)
+        return argument
 
     def matmul(
-        self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        bias: Array | None = None,
+        add: bool = False,
+        scale: float = 1.0,
+        plus: tuple[float, Array] | None = None,
     ) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         work = self.scratch("cublas", (WORKSPACE_BYTES,), np.uint8)
         name = f"cuBLASLt {a.shape[-2]} x {a.shape[-1]} x {b.shape[-1]}"
         with self.timed(name, 2 * out.size * a.shape[-1], out.nbytes + a.nbytes + b.nbytes):
-            self.cublas.matmul(out, a, b, bias, add, work, stream)
+            self.cublas.matmul(out, a, b, bias, add, work, stream, scale, plus)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = None
@@ -95,7 +121,9 @@ class Gpu(Device):
             if graph:
                 graph.launch()
                 return
-            work()  # compiles and allocates, which a capture must not
+            # The first call does the work, which also compiles and allocates, as a capture must
+            # not. Then it records the launches, without running them, for all later calls.
+            work()
             with cupy.cuda.Stream(non_blocking=True) as stream:
                 stream.begin_capture()
                 try:
@@ -110,8 +138,6 @@ class Gpu(Device):
         if self.timings is None:
             yield
             return
-        start = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
+        start = mark_time()
         yield
-        self.timings.append(
-            (name, flops, traffic, start, cupy.cuda.get_current_stream().record(cupy.cuda.Event()))
-        )
+        self.timings.append(Timing(name, flops, traffic, start, mark_time()))

@@ -1,11 +1,14 @@
-"""The launchers of relu.cu. Arrays are (..., T, T), an output may be an input, and `scale` is positive."""
+"""The launchers of relu.cu.
+
+Arrays are (..., T, T), an output may be an input, and `scale` is positive.
+"""
 
 import math
 
 from .device import Device, ceil_div, pack_size
-from .reference import Array
+from .interface import Array
 
-WARPS = 4  # as in relu.cu
+WARPS = 4  # in a block; each takes a row
 
 
 def forward(device: Device, weights: Array, scores: Array, scale: float, alpha: float) -> None:
@@ -21,17 +24,11 @@ def backward(
 
 def launch(device: Device, kernel: str, arrays: list[Array], scale: float, alpha: float) -> None:
     out = arrays[0]
-    rows, seq = math.prod(out.shape[:-1]), out.shape[-1]
-    triangles = (len(arrays) - 1) * rows * (seq + 1) // 2 * out.itemsize
-    module = device.module("relu", floatX=out.dtype, VEC=pack_size(device, seq, *arrays))
-    module.launch(
-        kernel,
-        ceil_div(rows, WARPS),
-        32 * WARPS,
-        *arrays,
-        rows,
-        seq,
-        scale,
-        alpha,
-        traffic=out.nbytes + triangles,
-    )
+    rows = math.prod(out.shape[:-1])
+    seq = out.shape[-1]
+    vec = pack_size(device, seq, *arrays)
+    module = device.module("relu", floatX=out.dtype, VEC=vec, WARPS=WARPS)
+    # The whole output is written, but only the lower triangle of each input is read.
+    traffic = out.nbytes + (len(arrays) - 1) * rows * (seq + 1) // 2 * out.itemsize
+    arguments = *arrays, rows, seq, scale, alpha
+    module.launch(kernel, ceil_div(rows, WARPS), 32 * WARPS, *arguments, traffic=traffic)

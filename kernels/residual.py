@@ -1,4 +1,7 @@
-"""The launchers of residual.cu. Activations are (..., C) and biases (C); the keywords are those of `shares`."""
+"""The launchers of residual.cu.
+
+Activations are (..., C) and biases (C). The keywords in `mode` are those of `shares`.
+"""
 
 import math
 from typing import Any
@@ -6,19 +9,26 @@ from typing import Any
 import numpy as np
 
 from .device import Device, ceil_div, pack_size
-from .reference import Array
+from .interface import Array
 from .sums import column_sums
 
-THREADS, SLAB = 256, 128  # as in residual.cu
+THREADS = 256
+SLAB = 128  # rows for each block of the backward
 
 
 def shares(
     mp_size: int = 1, mlp_after_attn: bool = True, preln: bool = True, add_bias: bool = True
 ) -> tuple[float, float, bool]:
-    """A mode's factor for the residual and the biases, that for attention, and whether attention's bias counts."""
+    """What a mode of docs/operations.md means for the kernel's one formula.
+
+    That is the factor on the residual and the biases, the factor on attention, and whether
+    attention's bias takes part.
+    """
     if not mlp_after_attn:
         return 1 / mp_size, 1, add_bias
-    return (1 / mp_size, 1 / mp_size, True) if preln else (1, 0, False)
+    if preln:
+        return 1 / mp_size, 1 / mp_size, True
+    return 1, 0, False
 
 
 def forward(
@@ -32,26 +42,20 @@ def forward(
 ) -> None:
     """In place on `hidden`. By default it adds all that is given."""
     share, attention_share, biased = shares(**mode)
-    arrays = (
-        hidden,
-        residual,
-        attention if attention_share else None,
-        attention_bias if biased else None,
-        final_bias,
-    )
-    rows, width = math.prod(hidden.shape[:-1]), hidden.shape[-1]
+    if not attention_share:
+        attention = None
+    if not biased:
+        attention_bias = None
+    arrays = hidden, residual, attention, attention_bias, final_bias
+
+    rows = math.prod(hidden.shape[:-1])
+    width = hidden.shape[-1]
     vec = pack_size(device, width, *arrays)
-    device.module("residual", floatX=hidden.dtype, VEC=vec).launch(
-        "residual_forward",
-        ceil_div(rows * width, THREADS * vec),
-        THREADS,
-        *arrays,
-        rows,
-        width,
-        share,
-        attention_share,
-        traffic=hidden.nbytes + sum(array.nbytes for array in arrays if array is not None),
-    )
+    module = device.module("residual", floatX=hidden.dtype, VEC=vec, THREADS=THREADS, SLAB=SLAB)
+    blocks = ceil_div(rows * width, THREADS * vec)
+    traffic = hidden.nbytes + sum(array.nbytes for array in arrays if array is not None)
+    arguments = *arrays, rows, width, share, attention_share
+    module.launch("residual_forward", blocks, THREADS, *arguments, traffic=traffic)
 
 
 def backward(
@@ -66,29 +70,23 @@ def backward(
     add: bool = False,
     **mode: Any,
 ) -> None:
-    """The gradients that are asked for. Those of the biases are fp32, and are added to where `add` is true."""
+    """The gradients that are asked for. Those of the biases are fp32, and `add` adds to them."""
     share, attention_share, biased = shares(**mode)
-    rows, width = math.prod(dout.shape[:-1]), dout.shape[-1]
-    vec, slabs = (
-        pack_size(device, width, dout, dhidden, dresidual, dattention),
-        ceil_div(rows, SLAB),
-    )
+    rows = math.prod(dout.shape[:-1])
+    width = dout.shape[-1]
+    vec = pack_size(device, width, dout, dhidden, dresidual, dattention)
+    module = device.module("residual", floatX=dout.dtype, VEC=vec, THREADS=THREADS, SLAB=SLAB)
+
+    # One pass writes the activations' gradients, and each slab's part of a bias's.
+    slabs = ceil_div(rows, SLAB)
     partial = device.scratch("residual sums", (slabs, width), np.float32)
-    device.module("residual", floatX=dout.dtype, VEC=vec).launch(
-        "residual_backward",
-        slabs * ceil_div(width, 32 * vec),
-        THREADS,
-        dhidden,
-        dresidual,
-        dattention,
-        partial,
-        dout,
-        rows,
-        width,
-        slabs,
-        share,
-        attention_share,
-    )
-    for dbias, summed in (dfinal_bias, slabs), (dattention_bias, slabs if biased else 0):
-        if dbias is not None:
-            column_sums(device, [dbias], partial[:summed], add)
+    arrays = dhidden, dresidual, dattention, partial, dout
+    scalars = rows, width, slabs, share, attention_share
+    blocks = slabs * ceil_div(width, 32 * vec)
+    module.launch("residual_backward", blocks, THREADS, *arrays, *scalars)
+
+    if dfinal_bias is not None:
+        column_sums(device, [dfinal_bias], partial, add)
+    if dattention_bias is not None:
+        # A bias that takes no part gets the sum of no rows, which is zero.
+        column_sums(device, [dattention_bias], partial if biased else partial[:0], add)

@@ -3,29 +3,22 @@
 from collections.abc import Sequence
 
 from .device import Device, ceil_div, pack_size
-from .reference import Array
+from .interface import Array
 
-THREADS = 128  # as in rotary.cu
+THREADS = 128
 
 
 def rotate_qkv(device: Device, qkv: Array, table: Array, sign: int) -> None:
-    """In place on the q and k of qkv (B, T, 3, H, D), by the table (T, D/2, 2) of cosines and sines."""
+    """Turns the q and k of qkv (B, T, 3, H, D) in place; a `sign` of -1 turns them back.
+
+    The table (T, D/2, 2) holds the cosines and sines.
+    """
     batch, seq, _, heads, size = qkv.shape
-    module = device.module("rotary", floatX=qkv.dtype, VEC=pack_size(device, size // 2, qkv, table))
-    traffic = qkv.nbytes * 4 // 3 + table.nbytes
-    module.launch(
-        "rotary_qkv",
-        batch * seq,
-        THREADS,
-        qkv,
-        table,
-        batch,
-        seq,
-        heads,
-        size,
-        sign,
-        traffic=traffic,
-    )
+    vec = pack_size(device, size // 2, qkv, table)
+    module = device.module("rotary", floatX=qkv.dtype, VEC=vec, THREADS=THREADS)
+    traffic = qkv.nbytes * 4 // 3 + table.nbytes  # two parts in three are read and written
+    arguments = qkv, table, batch, seq, heads, size, sign
+    module.launch("rotary_qkv", batch * seq, THREADS, *arguments, traffic=traffic)
 
 
 def forward(device: Device, outs: Sequence[Array], angles: Array, inputs: Sequence[Array]) -> None:
@@ -42,14 +35,8 @@ def backward(
 
 def launch(device: Device, kernel: str, *arrays: Array) -> None:
     batch, heads, seq, size = arrays[0].shape
-    vec = pack_size(device, seq * size, *arrays)
-    module = device.module("rotary", floatX=arrays[0].dtype, VEC=vec)
-    module.launch(
-        kernel,
-        ceil_div(batch * seq * size, THREADS * vec),
-        THREADS,
-        *arrays,
-        batch,
-        heads,
-        seq * size,
-    )
+    plane = seq * size  # the values of one head
+    vec = pack_size(device, plane, *arrays)
+    module = device.module("rotary", floatX=arrays[0].dtype, VEC=vec, THREADS=THREADS)
+    blocks = ceil_div(batch * plane, THREADS * vec)
+    module.launch(kernel, blocks, THREADS, *arrays, batch, heads, plane)

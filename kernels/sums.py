@@ -5,43 +5,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from .device import Device, ceil_div, pack_size
-from .reference import Array
+from .interface import Array
+
+ACROSS = 8  # a block's threads along a row
+DOWN = 64  # and along a column
+THREADS = ACROSS * DOWN
 
 
 def column_sums(device: Device, outs: Sequence[Array | None], x: Array, add: bool) -> None:
-    """x is one to three matrices (rows, width). The fp32 sum of each one's rows goes to its output, if not None."""
+    """x is one to three matrices (rows, width). Each one's rows are summed into its fp32 output.
+
+    An output of None is skipped. With `add`, the sums are added to what the outputs hold.
+    """
     rows, width = x.shape[-2:]
     vec = pack_size(device, width, x)
-    module, blocks = device.module("sums", floatX=x.dtype, VEC=vec), ceil_div(width, 8 * vec)
+    module = device.module("sums", floatX=x.dtype, VEC=vec, ACROSS=ACROSS, DOWN=DOWN)
+    blocks = ceil_div(width, ACROSS * vec)
+
+    # With too few columns to fill the GPU, first sum slabs of the rows side by side.
     slabs = min(rows // 1024, ceil_div(4 * device.multiprocessors, max(blocks, 1)))
-    if (
-        slabs > 1 and len(outs) == 1
-    ):  # too few columns to fill the GPU, so the rows are shared out first
+    if slabs > 1 and len(outs) == 1:
         partial = device.scratch("slab sums", (slabs, width), np.float32)
-        module.launch(
-            "column_sums",
-            (blocks, slabs),
-            512,
-            partial,
-            None,
-            None,
-            x,
-            1,
-            rows,
-            width,
-            slabs,
-            False,
-        )
+        first_pass = partial, None, None, x, 1, rows, width, slabs, False
+        module.launch("column_sums", (blocks, slabs), THREADS, *first_pass)
         return column_sums(device, outs, partial, add)
-    module.launch(
-        "column_sums",
-        (blocks, 1, len(outs)),
-        512,
-        *(*outs, None, None)[:3],
-        x,
-        len(outs),
-        rows,
-        width,
-        1,
-        add,
-    )
+
+    three_outs = [*outs, None, None][:3]
+    arguments = *three_outs, x, len(outs), rows, width, 1, add
+    module.launch("column_sums", (blocks, 1, len(outs)), THREADS, *arguments)

@@ -103,7 +103,8 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
 def test_an_edited_header_takes_effect(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "src"))
-    module, header = ("gelu", {"floatX": "float"}, 80), compiler.SOURCES / "gelu.cuh"
+    module = "gelu", {"floatX": "float", "THREADS": 256, "VEC": 4}, 80
+    header = compiler.SOURCES / "gelu.cuh"
     before = compiler.cubin_path(*module).read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "run_nvrtc", None)  # the second time it comes from the cache

@@ -1,24 +1,31 @@
-// GELU as a pass of its own, where matmul.cu does not run. The MLP's width is a multiple of 4.
-// Defines: floatX.
+// GELU as a pass of its own, where matmul.cu does not run. The forward stores the slope in place of
+// the input, so the backward is one multiplication. Each thread takes one pack.
+//
+// Defines: floatX; THREADS; VEC, a number of neighbouring values that divides the size.
 #include "gelu.cuh"
 
-KERNEL(256) gelu_forward(floatX* x /* size */, floatX* slope /* size */, i64 size) {
-    const i64 first = (blockIdx.x * 256ll + threadIdx.x) * 4;
+// x = gelu(x), and slope = gelu'(x).
+KERNEL(THREADS) gelu_forward(floatX* x /* size */, floatX* slope /* size */, i64 size) {
+    const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC;
     if (first >= size) return;
-    const auto u = load<4>(x + first);
-    Pack<float, 4> values, slopes;
-    UNROLL for (int i = 0; i < 4; i++) {
-        const Gelu y = gelu<false>(u[i]);
-        values[i] = y.value, slopes[i] = y.slope;
+    const auto inputs = load<VEC>(x + first);
+    Pack<float, VEC> values, slopes;
+    UNROLL for (int i = 0; i < VEC; i++) {
+        const Gelu y = gelu<false>(inputs[i]);
+        values[i] = y.value;
+        slopes[i] = y.slope;
     }
-    store(x + first, values), store(slope + first, slopes);
+    store(x + first, values);
+    store(slope + first, slopes);
 }
 
-KERNEL(256) gelu_backward(floatX* slope /* size */, const floatX* dout /* size */, i64 size) {
-    const i64 first = (blockIdx.x * 256ll + threadIdx.x) * 4;
+// slope *= dout.
+KERNEL(THREADS) gelu_backward(floatX* slope /* size */, const floatX* dout /* size */, i64 size) {
+    const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC;
     if (first >= size) return;
-    const auto slopes = load<4>(slope + first), gradients = load<4>(dout + first);
-    Pack<float, 4> products;
-    UNROLL for (int i = 0; i < 4; i++) products[i] = slopes[i] * gradients[i];
+    const auto slopes = load<VEC>(slope + first);
+    const auto gradients = load<VEC>(dout + first);
+    Pack<float, VEC> products;
+    UNROLL for (int i = 0; i < VEC; i++) products[i] = slopes[i] * gradients[i];
     store(slope + first, products);
 }

@@ -1,5 +1,5 @@
-// GELU in its tanh form, with its derivative, which costs four more instructions here and saves the
-// backward all work.
+// GELU in its tanh form, u (1 + tanh(sqrt(2 / pi) (u + 0.044715 u^3))) / 2, with its slope.
+// The slope costs four more instructions here, and leaves the backward only a multiplication.
 #pragma once
 #include "common.cuh"
 
@@ -7,15 +7,15 @@ struct Gelu {
     float value, slope;
 };
 
+// FAST takes the hardware's tanh, which is exact enough for bf16.
 template <bool FAST>
 INLINE Gelu gelu(float u) {
-    constexpr float LINEAR = 0.7978845608028654f, CUBIC = LINEAR * 0.044715f;  // sqrt(2 / pi)
-    const float square = u * u, inner = u * (LINEAR + CUBIC * square);
-    float gate;
-    if constexpr (FAST)
-        gate = 0.5f + 0.5f * fast_tanh(inner);
-    else
-        gate = 0.5f + 0.5f * tanhf(inner);
+    constexpr float LINEAR = 0.7978845608028654f;  // sqrt(2 / pi)
+    constexpr float CUBIC = LINEAR * 0.044715f;
+    const float square = u * u;
+    const float inner = u * (LINEAR + CUBIC * square);
+    const float gate = 0.5f + 0.5f * (FAST ? fast_tanh(inner) : tanhf(inner));
     const float value = u * gate;
-    return {value, gate + (value - value * gate) * (2 * LINEAR + 6 * CUBIC * square)};
+    const float slope = gate + (value - value * gate) * (2 * LINEAR + 6 * CUBIC * square);
+    return {value, slope};
 }

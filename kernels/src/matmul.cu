@@ -1,29 +1,41 @@
 // Hopper's own matrix product, for the three places where an elementwise pass would otherwise
-// follow cuBLASLt's.
+// follow cuBLASLt's: the rotation of q and k, GELU, and GELU's backward.
 //
-// These products are only C deep, so what follows each tile takes almost as long as the tile. Two
-// warpgroups therefore take turns: while one has the tensor cores, the other finishes its last
-// tile. One more thread keeps the copy engine ahead of both, and the two blocks of a cluster work
-// on neighbouring rows, so each fetches half the weights for both. Defines: C.
+// The result is cut into patches of 128 x 128, four Blocks each. These products are only C deep, so
+// finishing a patch (bias, GELU, storing) takes almost as long as multiplying it. Two warpgroups
+// therefore take turns: while one has the tensor cores, the other finishes its last patch. One
+// thread of a third warpgroup keeps the copy engine ahead of both. The two blocks of a cluster work
+// on neighbouring rows of the same columns, so each fetches half the weights for both.
+//
+// Defines: C; THREADS; CLUSTER; STAGES; SHARED_BYTES.
 #define HOPPER 1
-#define STAGES 5
 #include "gelu.cuh"
 #include "tiles.cuh"
 
-static_assert(C % 64 == 0);
-constexpr int DOWN = 2, ACROSS = 2, BLOCKS = DOWN * ACROSS;  // in a warpgroup's tile
-constexpr int DEPTH = C / 64, STAGE_BYTES = (DOWN + ACROSS) * TILE_BYTES;
-// Shared memory: the stages, a tile for each Block of each warpgroup, the ring's barriers, then
-// each warpgroup's.
-constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = OUTPUTS_AT + 8 * TILE_BYTES;
+constexpr int DOWN = 2;    // Blocks down a patch
+constexpr int ACROSS = 2;  // and across it
+constexpr int BLOCKS = DOWN * ACROSS;
+constexpr int STEPS = C / 64;  // a patch takes one stage for each 64 of its depth
 
+// Shared memory holds the stages, an output tile for each Block of each of the two warpgroups, the
+// ring's barriers, and 64 bytes of barriers for each of the two warpgroups.
+constexpr int STAGE_BYTES = (DOWN + ACROSS) * TILE_BYTES;
+constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
+constexpr int BARRIERS_AT = OUTPUTS_AT + 2 * BLOCKS * TILE_BYTES;
+static_assert(BARRIERS_AT + Ring::BYTES + 2 * 64 <= SHARED_BYTES);
+static_assert(C % 64 == 0 && THREADS == 3 * 128 && CLUSTER == 2);
+
+// The thread that speaks to the copy engine for its warpgroup.
 INLINE bool leader() { return threadIdx.x % 128 == 0; }
+
 INLINE u32 output_tile(int i) {
-    return dynamic_shared() + OUTPUTS_AT + (threadIdx.x / 128 * 4 + i % 4) * TILE_BYTES;
+    return dynamic_shared() + OUTPUTS_AT + (threadIdx.x / 128 * BLOCKS + i % BLOCKS) * TILE_BYTES;
 }
+// Tells a warpgroup that the tensor cores are its own.
 INLINE u32 turn_barrier(int group) {
     return dynamic_shared() + BARRIERS_AT + Ring::BYTES + 64 * group;
 }
+// Tells this warpgroup that an input has arrived in one of its output tiles.
 INLINE u32 input_barrier(int block) { return turn_barrier(threadIdx.x / 128) + 8 + 8 * block; }
 
 // After this the leader may send off the tiles just written, and all others are free again.
@@ -33,53 +45,76 @@ INLINE void publish() {
     sync_warpgroup();
 }
 
-// x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. Calls begin(row,
-// column) ahead of each tile and finish(x, block, row, column, lap) on each of its Blocks.
+// Fills one stage after the other with what a patch needs: this block's rows of x, and the half of
+// the weights that it fetches for the whole cluster, which starts at `column`.
+template <bool DEEP_ROWS>
+INLINE void fetch_patch(Ring& ring, const Tiles& x, const Tiles& weight, int row, int column,
+                        int rank) {
+    for (int k = 0; k < C; k += 64) {
+        const u32 stage = dynamic_shared() + ring.stage * STAGE_BYTES;
+        ring.wait_until_empty();
+        barrier_expect(ring.full(), STAGE_BYTES);
+        UNROLL for (int m = 0; m < DOWN; m++) {
+            tma_load(stage + m * TILE_BYTES, x, 0, row + 64 * m, k, ring.full());
+        }
+        const u32 to = stage + (DOWN + rank) * TILE_BYTES;
+        tma_load_for_both(to, weight, DEEP_ROWS ? k : column, DEEP_ROWS ? column : k, ring.full());
+        ring.advance();
+    }
+}
+
+// x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. It calls
+// begin(row, column) ahead of each patch, and finish(sums, block, row, column, lap) on each of the
+// patch's Blocks. `lap` is 0 and 1 by turns, from one patch of a warpgroup to its next.
 template <int N, bool DEEP_ROWS, class Begin, class Finish>
 INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish) {
-    constexpr int COLUMN_TILES = ceil_div(N, 64 * ACROSS);
-    const int group = warpgroup(), rank = blockIdx.x % 2, clusters = gridDim.x / 2;
-    const int tiles = ceil_div(rows, 2 * 64 * DOWN) * COLUMN_TILES;
-    auto first_row = [&](int tile) { return (tile / COLUMN_TILES * 2 + rank) * 64 * DOWN; };
-    auto first_column = [&](int tile) { return tile % COLUMN_TILES * 64 * ACROSS; };
+    // A job is a patch for each block of a cluster. The clusters take the jobs in turn.
+    constexpr int JOBS_ACROSS = ceil_div(N, 64 * ACROSS);
+    const int group = warpgroup();
+    const int rank = blockIdx.x % CLUSTER;
+    const int clusters = gridDim.x / CLUSTER;
+    const int jobs = ceil_div(rows, CLUSTER * 64 * DOWN) * JOBS_ACROSS;
+    auto first_row = [&](int job) { return (job / JOBS_ACROSS * CLUSTER + rank) * 64 * DOWN; };
+    auto first_column = [&](int job) { return job % JOBS_ACROSS * 64 * ACROSS; };
+
+    // Each stage is read by four warps in each block.
     Ring ring = {dynamic_shared() + BARRIERS_AT};
-    if (threadIdx.x == 0) ring.init(2 * 4);
+    if (threadIdx.x == 0) ring.init(CLUSTER * 4);
     if (leader() && group < 2) {
         barrier_init(turn_barrier(group), 4);
         for (int block = 0; block < BLOCKS; block++) barrier_init(input_barrier(block), 1);
     }
     sync_cluster();
+
     if (group == 2) {
+        // The third warpgroup only fetches, and leaves its registers to the others.
         release_registers<40>();
-        for (int tile = blockIdx.x / 2; leader() && tile < tiles; tile += clusters) {
-            const int row = first_row(tile), column = first_column(tile) + 64 * rank;
-            for (int k = 0; k < C; k += 64, ring.advance()) {
-                const u32 stage = dynamic_shared() + ring.stage * STAGE_BYTES;
-                ring.wait_until_empty();
-                barrier_expect(ring.full(), STAGE_BYTES);
-                UNROLL for (int m = 0; m < DOWN; m++) {
-                    tma_load(stage + m * TILE_BYTES, x, 0, row + 64 * m, k, ring.full());
-                }
-                const u32 half = stage + (DOWN + rank) * TILE_BYTES;
-                tma_load_for_both(half, weight, DEEP_ROWS ? k : column, DEEP_ROWS ? column : k,
-                                  ring.full());
-            }
+        for (int job = blockIdx.x / CLUSTER; leader() && job < jobs; job += clusters) {
+            const int row = first_row(job);
+            fetch_patch<DEEP_ROWS>(ring, x, weight, row, first_column(job) + 64 * rank, rank);
         }
     } else {
+        // The other two take every second job, and step over each other's stages.
         claim_registers<232>();
-        if (group == 1) ring.advance(DEPTH);
-        for (int tile = blockIdx.x / 2 + group * clusters, lap = 0; tile < tiles;
-             tile += 2 * clusters, lap ^= 1) {
-            const int row = first_row(tile), column = first_column(tile);
+        if (group == 1) ring.advance(STEPS);
+        int lap = 0;
+        for (int job = blockIdx.x / CLUSTER + group * clusters; job < jobs; job += 2 * clusters) {
+            const int row = first_row(job);
+            const int column = first_column(job);
             begin(row, column);
-            float sums[DOWN][32 * ACROSS];
+
+            // Both blocks write into a stage, so each warp tells both when it has read one.
             u32 last_read = 0;
             auto give_back = [&] {
-                if (lane() < 2) barrier_arrive_in_block(last_read, lane());
+                if (lane() < CLUSTER) barrier_arrive_in_block(last_read, lane());
             };
+
+            // Wait for the tensor cores, which warpgroup 0 has first, and multiply stage by stage.
+            // The last step hands them on.
+            float sums[DOWN][32 * ACROSS];
             barrier_wait(turn_barrier(group), lap ^ group ^ 1);
 #pragma unroll 1
-            for (int step = 0; step < DEPTH; step++, ring.advance()) {
+            for (int step = 0; step < STEPS; step++) {
                 const u64 a = wgmma_operand(dynamic_shared() + ring.stage * STAGE_BYTES);
                 const u64 b = a + DOWN * TILE_BYTES / 16;
                 ring.wait_until_full();
@@ -91,85 +126,99 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
                     }
                 }
                 wgmma_commit();
-                if (step == DEPTH - 1 && lane() == 0) barrier_arrive(turn_barrier(1 - group));
+                if (step == STEPS - 1 && lane() == 0) barrier_arrive(turn_barrier(1 - group));
+
+                // While this step's products run, the stage of the step before becomes free.
                 wgmma_wait<1>();
                 if (step > 0) give_back();
                 last_read = ring.empty();
+                ring.advance();
             }
             await<0>(sums);
             give_back();
-            ring.advance(DEPTH);  // the other warpgroup's
+            ring.advance(STEPS);
+
             UNROLL for (int block = 0; block < BLOCKS; block++) {
-                const int m = block / ACROSS, n = block % ACROSS;
+                const int m = block / ACROSS;
+                const int n = block % ACROSS;
                 finish(sums[m] + 32 * n, block, row + 64 * m, column + 64 * n, lap);
             }
+            lap ^= 1;
         }
         if (leader()) tma_store_wait<0>();
     }
     sync_cluster();  // the other block may still be arriving at our barriers
 }
 
+// Adds the bias to a Block. One that lies past the last column, and is never stored, takes any.
 template <int N>
-INLINE void add_bias(float* x, const bf16* bias, int column) {
+INLINE void add_bias(float* sums, const bf16* bias, int column) {
     UNROLL for (int i = 0; i < 32; i += 4) {
         const auto pair = load<2>(bias + min(column, N - 64) + column_of(i));
-        UNROLL for (int j = 0; j < 4; j++) x[i + j] += pair[j % 2];
+        UNROLL for (int j = 0; j < 4; j++) sums[i + j] += pair[j % 2];
     }
 }
 
-// For heads of 64, so that a Block is one head. `rotary` may be null.
-KERNEL(384, 1)
-CLUSTER_OF(2)
+// qkv = x weight' + bias, with q and k rotated unless `rotary` is null. It is for heads of 64, so
+// that a Block is one head.
+CLUSTER_KERNEL(CLUSTER, THREADS, 1)
 matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C */, TILES weight /* 3*C, C */,
            const bf16* __restrict__ bias /* 3*C */, const float* __restrict__ rotary /* T, 32, 2 */,
            int rows, int T) {
     Rotation<64> rotation;  // of the next 64 rows, fetched ahead of its use
-    auto turns = [&](int column) { return rotary && column < 2 * C; };
-    auto fetch = [&](int row, int column) {
-        if (turns(column))
-            rotation.fetch(rotary, [&](int offset) { return u32(row + offset) % T; });
+    auto is_rotated = [&](int column) { return rotary && column < 2 * C; };
+    auto fetch_angles = [&](int row, int column) {
+        auto position = [&](int offset) { return u32(row + offset) % T; };
+        if (is_rotated(column)) rotation.fetch(rotary, position);
     };
-    product<3 * C, false>(x, weight, rows, fetch,
-                          [&](float* sums, int block, int row, int column, int) {
-                              add_bias<3 * C>(sums, bias, column);
-                              if (turns(column)) rotation.turn(sums, 1);
-                              if (block == ACROSS - 1) fetch(row + 64, column - 64 * block);
-                              Operand rounded;
-                              round_to(rounded, sums);
-                              store_operand(output_tile(block), rounded);
-                              publish();
-                              if (leader()) tma_store(qkv, row, column, output_tile(block));
-                          });
+    auto finish = [&](float* sums, int block, int row, int column, int) {
+        add_bias<3 * C>(sums, bias, column);
+        if (is_rotated(column)) rotation.turn(sums, 1);
+        if (block == ACROSS - 1) fetch_angles(row + 64, column - 64 * block);  // for the lower half
+
+        Operand rounded;
+        round_to(rounded, sums);
+        store_operand(output_tile(block), rounded);
+        publish();
+        if (leader()) tma_store(qkv, row, column, output_tile(block));
+    };
+    product<3 * C, false>(x, weight, rows, fetch_angles, finish);
 }
 
-KERNEL(384, 1)
-CLUSTER_OF(2)
+// out = gelu(x weight' + bias), and GELU's slope there, for the backward.
+CLUSTER_KERNEL(CLUSTER, THREADS, 1)
 matmul_gelu(TILES out /* rows, 4*C */, TILES slope /* rows, 4*C */, TILES x /* rows, C */,
             TILES weight /* 4*C, C */, const bf16* __restrict__ bias /* 4*C */, int rows) {
-    product<4 * C, false>(
-        x, weight, rows, [](int, int) {},
-        [&](float* sums, int block, int row, int column, int) {
-            add_bias<4 * C>(sums, bias, column);
-            Operand values, slopes;
-            UNROLL for (int p = 0; p < 16; p++) {
-                const Gelu low = gelu<true>(sums[2 * p]), high = gelu<true>(sums[2 * p + 1]);
-                values[p] = pack_bf16(low.value, high.value),
-                slopes[p] = pack_bf16(low.slope, high.slope);
-            }
-            const u32 tile = output_tile(2 * block);
-            store_operand(tile, values), store_operand(tile + TILE_BYTES, slopes);
-            publish();
-            if (leader())
-                tma_store(out, row, column, tile), tma_store(slope, row, column, tile + TILE_BYTES);
-        });
+    auto finish = [&](float* sums, int block, int row, int column, int) {
+        add_bias<4 * C>(sums, bias, column);
+        Operand values, slopes;
+        UNROLL for (int p = 0; p < 16; p++) {
+            const Gelu low = gelu<true>(sums[2 * p]);
+            const Gelu high = gelu<true>(sums[2 * p + 1]);
+            values[p] = pack_bf16(low.value, high.value);
+            slopes[p] = pack_bf16(low.slope, high.slope);
+        }
+
+        // Each Block takes two of the four output tiles.
+        const u32 tile = output_tile(2 * block);
+        store_operand(tile, values);
+        store_operand(tile + TILE_BYTES, slopes);
+        publish();
+        if (leader()) {
+            tma_store(out, row, column, tile);
+            tma_store(slope, row, column, tile + TILE_BYTES);
+        }
+    };
+    product<4 * C, false>(x, weight, rows, [](int, int) {}, finish);
 }
 
-// slope *= dout weight. The slopes arrive in the output tiles while the product is still under way.
-KERNEL(384, 1)
-CLUSTER_OF(2)
+// slope *= dout weight, which makes it the gradient of GELU's input. Its column sums over each 64
+// rows go to `bias_sums`.
+CLUSTER_KERNEL(CLUSTER, THREADS, 1)
 matmul_gelu_backward(TILES slope /* rows, 4*C */, float* bias_sums /* (rows+63)/64, 4*C */,
                      TILES dout /* rows, C */, TILES weight /* C, 4*C */, int rows) {
-    auto begin = [&](int row, int column) {
+    // The slopes arrive in the output tiles while the product is still under way.
+    auto fetch_slopes = [&](int row, int column) {
         publish();
         for (int block = 0; leader() && block < BLOCKS; block++) {
             const u32 barrier = input_barrier(block);
@@ -178,18 +227,18 @@ matmul_gelu_backward(TILES slope /* rows, 4*C */, float* bias_sums /* (rows+63)/
                      column + block % ACROSS * 64, barrier);
         }
     };
-    product<4 * C, true>(
-        dout, weight, rows, begin, [&](float* sums, int block, int row, int column, int lap) {
-            const u32 tile = output_tile(block);
-            Operand x;
-            barrier_wait(input_barrier(block), lap);
-            load_operand(x, tile);
-            UNROLL for (int p = 0; p < 16; p++) {
-                x[p] = pack_bf16(low_of(x[p]) * sums[2 * p], high_of(x[p]) * sums[2 * p + 1]);
-            }
-            store_operand(tile, x);
-            publish();
-            if (leader()) tma_store(slope, row, column, tile);
-            if (row < rows) sum_columns(bias_sums + row / 64 * i64(4 * C) + column, tile);
-        });
+    auto finish = [&](float* sums, int block, int row, int column, int lap) {
+        const u32 tile = output_tile(block);
+        Operand x;
+        barrier_wait(input_barrier(block), lap);
+        load_operand(x, tile);
+        UNROLL for (int p = 0; p < 16; p++) {
+            x[p] = pack_bf16(low_of(x[p]) * sums[2 * p], high_of(x[p]) * sums[2 * p + 1]);
+        }
+        store_operand(tile, x);
+        publish();
+        if (leader()) tma_store(slope, row, column, tile);
+        if (row < rows) sum_columns(bias_sums + row / 64 * i64(4 * C) + column, tile);
+    };
+    product<4 * C, true>(dout, weight, rows, fetch_slopes, finish);
 }

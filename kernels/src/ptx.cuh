@@ -1,13 +1,18 @@
-// Every PTX instruction that the kernels use, behind a name. The tests' host shim replaces this one
-// file. Shared memory is addressed by 32-bit offsets, as the instructions want it.
+// Every PTX instruction that the kernels use, behind a name. PTX is NVIDIA's assembly language; the
+// comments here are all that a reader of the kernels needs of it. The tests' host shim replaces
+// this one file. Shared memory is addressed by 32-bit offsets, as the instructions want it.
 #pragma once
 
+// ---- Every card ----
+
+// Rounds two floats to the nearest bf16, and puts them in one word.
 INLINE u32 pack_bf16(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 #else
+    // Older cards have no such instruction. A tie goes to the even number, and a NaN stays one.
     auto round = [](float x) {
         u32 bits = __float_as_uint(x);
         return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -16,7 +21,7 @@ INLINE u32 pack_bf16(float low, float high) {
 #endif
 }
 
-// ReLU at no cost. Unlike fmaxf, it keeps a NaN.
+// The same with ReLU at no cost, from compute capability 8.0. Unlike fmaxf, it keeps a NaN.
 INLINE u32 pack_bf16_relu(float low, float high) {
     u32 pair;
     asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -33,6 +38,8 @@ INLINE float half_to_float(u16 x) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
     return y;
 }
+
+// The hardware's approximations, one instruction each.
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -41,11 +48,13 @@ INLINE float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+// Right to 11 bits, so for bf16 only.
 INLINE float fast_tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
-}  // 11 bits: for bf16 only
+}
 
+// The address of the shared memory that the launch asked for.
 INLINE u32 dynamic_shared() {
     extern __shared__ __align__(1024) u8 memory[];
     return __cvta_generic_to_shared(memory);
@@ -71,7 +80,8 @@ INLINE void copy_async(u32 to, const void* from, bool valid) {
 }
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Four 8 x 8 matrices; lane l names row l % 8 of matrix l / 8.
+// Four 8 x 8 matrices of bf16, from shared memory to a warp's registers. Lane l names row l % 8 of
+// matrix l / 8.
 template <bool TRANSPOSE>
 INLINE void load_matrices(u32* r, u32 row) {
 #define LDMATRIX(HOW)                                                                   \
@@ -103,11 +113,12 @@ struct alignas(64) Tiles {
 // ---- Hopper ----
 
 #define CLUSTER_OF(BLOCKS) __cluster_dims__(BLOCKS, 1, 1)
+// A barrier for all threads of all the blocks in a cluster.
 INLINE void sync_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// A warpgroup's registers per thread, from here on.
+// From here on, each thread of this warpgroup has N registers. What one releases, others can claim.
 template <int N>
 INLINE void release_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
@@ -117,13 +128,15 @@ INLINE void claim_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
 }
 
+// The reverse of load_matrices.
 INLINE void store_matrices(u32 row, const u32* r) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
                  "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
                  : "memory");
 }
 
-// An mbarrier's phase ends when all its arrivals and all the bytes that they announced have come.
+// An mbarrier is a counter in shared memory. Its phase ends when all its arrivals, and all the
+// bytes that they announced, have come; the next phase then begins.
 INLINE void barrier_init(u32 barrier, int arrivals) {
     asm volatile(
         "mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
@@ -133,6 +146,7 @@ INLINE void barrier_init(u32 barrier, int arrivals) {
 INLINE void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+// An arrival at the barrier with this address in a given block of the cluster.
 INLINE void barrier_arrive_in_block(u32 barrier, int block) {
     asm volatile(
         "{.reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far];}" ::
@@ -140,6 +154,7 @@ INLINE void barrier_arrive_in_block(u32 barrier, int block) {
         "r"(block)
         : "memory");
 }
+// An arrival that announces bytes.
 INLINE void barrier_expect(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");
@@ -153,7 +168,8 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
         : "memory");
 }
 
-// TMA, the copy engine. One thread asks; loads count their bytes on a barrier.
+// TMA, the copy engine, moves a tile between global and shared memory when one thread asks it to.
+// A load counts its bytes on a barrier.
 INLINE void tma_load(u32 to, const Tiles& from, int batch, int row, int column, u32 barrier) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -169,6 +185,7 @@ INLINE void tma_load_for_both(u32 to, const Tiles& from, int row, int column, u3
         "l"(&from), "r"(column), "r"(row), "r"(0), "r"(barrier), "h"(u16(3))
         : "memory");
 }
+// A plain stretch of bytes in place of a tile.
 INLINE void tma_load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -183,16 +200,16 @@ INLINE void tma_store(const Tiles& to, int row, int column, u32 from) {
         "r"(column), "r"(row), "r"(0), "r"(from)
         : "memory");
 }
-// Until all but this thread's last N stores have read their shared memory.
+// Waits until all but this thread's last N stores have read their shared memory.
 template <int N>
 INLINE void tma_store_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory");
 }
-// Between a thread's own accesses to shared memory and the copy engine's.
+// Puts a thread's own accesses to shared memory before the copy engine's later ones.
 INLINE void tma_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// wgmma: a warpgroup's product of 64 rows, 16 deep, which runs in the background from `begin` until
-// a `wait`.
+// wgmma is a warpgroup's product of 64 rows, 16 deep, and runs in the background. Products are
+// started between `begin` and `commit`, as a group; `wait` lets all but the last N groups finish.
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int N>
@@ -206,11 +223,14 @@ INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 // An operand in swizzled 64 x 64 tiles: 1024 bytes to the next eight rows, 8192 to the next tile.
 // Adding n to it moves it on by 16 n bytes.
 INLINE u64 wgmma_operand(u32 address) {
-    constexpr u64 SWIZZLE_128B = 1ull << 62, NEXT_ROWS = u64(1024 / 16) << 32,
-                  NEXT_TILE = 8192 / 16 << 16;
+    constexpr u64 SWIZZLE_128B = 1ull << 62;
+    constexpr u64 NEXT_ROWS = u64(1024 / 16) << 32;
+    constexpr u64 NEXT_TILE = u64(8192 / 16) << 16;
     return SWIZZLE_128B | NEXT_ROWS | NEXT_TILE | (address & 0x3ffff) / 16;
 }
 
+// wgmma names each register of its result. These spell out the long lists: F32(d, 0) is d[0] to
+// d[31], and THIRTY is "%0,%1," and so on to "%29,".
 #define F4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define F8(d, i) F4(d, i), F4(d, i + 4)
 #define F32(d, i) F8(d, i), F8(d, i + 8), F8(d, i + 16), F8(d, i + 24)

@@ -1,14 +1,17 @@
-// Causal ReLU on stored scores: weights = max(scale * s, 0) / (i + 1)^alpha where j <= i, and 0
-// above the diagonal. A warp takes a row, so the power is computed once for many elements, and
-// nothing above the diagonal is read. Defines: floatX; VEC, a number of neighbouring columns that
-// divides the length.
+// Causal ReLU on stored scores: weights[i, j] = max(scale * scores[i, j], 0) / (i + 1)^alpha where
+// j <= i, and 0 above the diagonal.
+//
+// A warp takes a row, so the power is computed once for many elements, and nothing above the
+// diagonal is read. The backward is the same gate, with dweights passing through it.
+//
+// Defines: floatX; WARPS, in a block; VEC, a number of neighbouring columns that divides `seq`.
 #include "common.cuh"
 
-constexpr int WARPS = 4,
-              BATCH = 4;  // rows of a block; packs that a thread loads before it needs the first
+constexpr int AHEAD = 4;          // packs that a thread loads before it needs the first
+constexpr int STRIDE = 32 * VEC;  // columns from one of a thread's packs to its next
 
-// out = factor * x where the score is positive. `out` may be either input: a thread reads its packs
-// before it writes.
+// out = factor * x where the score is positive. `out` may be either input, since a thread reads its
+// packs before it writes them.
 template <bool X_IS_SCORES>
 INLINE void gate_row(floatX* out, const floatX* x, const floatX* scores, i64 rows, int seq,
                      float scale, float alpha) {
@@ -16,21 +19,29 @@ INLINE void gate_row(floatX* out, const floatX* x, const floatX* scores, i64 row
     if (row >= rows) return;
     const int i = row % seq;
     const float factor = scale * powf(i + 1, -alpha);
-    out += row * seq, x += row * seq, scores += row * seq;
-    for (int first = threadIdx.x % 32 * VEC; first < seq; first += BATCH * 32 * VEC) {
-        Pack<floatX, VEC> s[BATCH] = {}, values[BATCH] = {};
-        UNROLL for (int n = 0, j = first; n < BATCH; n++, j += 32 * VEC) {
-            if (j <= i)
-                s[n] = load<VEC>(scores + j), values[n] = X_IS_SCORES ? s[n] : load<VEC>(x + j);
+    out += row * seq;
+    x += row * seq;
+    scores += row * seq;
+
+    for (int first = threadIdx.x % 32 * VEC; first < seq; first += AHEAD * STRIDE) {
+        // Start all the loads, so that their waits overlap.
+        Pack<floatX, VEC> s[AHEAD] = {};
+        Pack<floatX, VEC> values[AHEAD] = {};
+        UNROLL for (int n = 0; n < AHEAD; n++) {
+            const int j = first + n * STRIDE;
+            if (j > i) continue;
+            s[n] = load<VEC>(scores + j);
+            values[n] = X_IS_SCORES ? s[n] : load<VEC>(x + j);
         }
-        UNROLL for (int n = 0, j = first; n < BATCH; n++, j += 32 * VEC) {
+        UNROLL for (int n = 0; n < AHEAD; n++) {
+            const int j = first + n * STRIDE;
             Pack<float, VEC> gated;
             UNROLL for (int k = 0; k < VEC; k++) {
-                const float score = s[n][k], product = factor * values[n][k],
-                            kept = score > 0 ? product : score;
-                gated[k] = j + k > i || score <= 0
-                               ? 0
-                               : kept;  // a NaN fails both comparisons, and is handed on
+                // A NaN score fails both comparisons, and is handed on.
+                const float score = s[n][k];
+                const float product = factor * values[n][k];
+                const float kept = score > 0 ? product : score;
+                gated[k] = j + k > i || score <= 0 ? 0 : kept;
             }
             if (j < seq) store(out + j, gated);
         }

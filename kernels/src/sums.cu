@@ -1,20 +1,29 @@
-// Column sums in a fixed order, for gradients of biases and for the loss.
-// Defines: floatX; VEC, a number of neighbouring columns that divides the width.
+// Column sums, for the gradients of biases and for the loss. Atomic additions would come in another
+// order on every run, and so give other bits; here the order is fixed.
+//
+// Defines: floatX; VEC, a number of neighbouring columns that divides the width; ACROSS and DOWN, a
+// block's threads along a row and along a column.
 #include "common.cuh"
 
-constexpr int ACROSS = 8, DOWN = 64;  // a block's threads
+constexpr int THREADS = ACROSS * DOWN;
+constexpr int COLUMNS = ACROSS * VEC;  // of a block
+static_assert(COLUMNS <= THREADS);
 
 // Block (x, y, z) sums its columns over slab y of the rows of matrix z, into row y of output z,
 // which may be null.
-KERNEL(ACROSS* DOWN)
+KERNEL(THREADS)
 column_sums(float* out0 /* slabs, width */, float* out1 /* slabs, width */,
             float* out2 /* slabs, width */, const floatX* x /* matrices, rows, width */,
             int matrices, i64 rows, i64 width, int slabs, bool add) {
-    __shared__ float partial[DOWN][ACROSS * VEC];
-    float* out = blockIdx.z == 0 ? out0 : blockIdx.z == 1 ? out1 : out2;
+    __shared__ float partial[DOWN][COLUMNS];
+    float* out = out0;
+    if (blockIdx.z > 0) out = blockIdx.z == 1 ? out1 : out2;
     if (!out) return;
-    const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
-    const i64 first = i64(blockIdx.x) * ACROSS * VEC;
+
+    // Each thread sums one pack of columns over its share of the rows.
+    const int across = threadIdx.x % ACROSS;
+    const int down = threadIdx.x / ACROSS;
+    const i64 first = i64(blockIdx.x) * COLUMNS;
     Pack<float, VEC> sums = {};
     if (first + across * VEC < width) {
         x += blockIdx.z * rows * width + first + across * VEC;
@@ -26,7 +35,9 @@ column_sums(float* out0 /* slabs, width */, float* out1 /* slabs, width */,
     }
     UNROLL for (int i = 0; i < VEC; i++) partial[down][across * VEC + i] = sums[i];
     __syncthreads();
-    if (threadIdx.x < ACROSS * VEC && first + threadIdx.x < width) {
+
+    // One thread for each column adds up those shares.
+    if (threadIdx.x < COLUMNS && first + threadIdx.x < width) {
         float& sum = out[blockIdx.y * width + first + threadIdx.x];
         float total = add ? sum : 0;
         for (int row = 0; row < DOWN; row++) total += partial[row][threadIdx.x];

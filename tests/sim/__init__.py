@@ -1,4 +1,7 @@
-"""A simulated GPU: the shipped .cu files, compiled by g++, behind the shipped launchers. NumPy plays cuBLASLt."""
+"""A simulated GPU: the shipped .cu files, compiled by g++, behind the shipped launchers.
+
+NumPy plays cuBLASLt.
+"""
 
 import ctypes
 import hashlib
@@ -15,17 +18,17 @@ from kernels.device import Device
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"
-FLAGS = "-std=c++17 -O1 -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -fcf-protection=none"
-FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # a GPU faults on a misaligned wide load
+FLAGS = "-std=c++17 -O1 -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique"
+FLAGS += " -U_FORTIFY_SOURCE -fcf-protection=none"  # these guards would refuse the coroutines
+FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # as a GPU faults
+# A kernel's cluster size, if it has one, and its name.
+KERNEL = re.compile(r"^(?:KERNEL\(|CLUSTER_KERNEL\((\w+),).*?\)\s+(\w+)\(", re.MULTILINE)
 
 
 def build(name, defines):
     source, headers = read_sources(name, defines)
     headers |= {path.name: path.read_text() for path in sorted(HERE.glob("*.*h"))}
-    kernels = re.findall(
-        r"^KERNEL\(.*?\)\s+(?:CLUSTER_OF\((\w+)\)\s+)?(\w+)\(", source, re.MULTILINE
-    )
-    exports = [f"EXPORT({kernel}, {cluster or 1})" for cluster, kernel in kernels]
+    exports = [f"EXPORT({kernel}, {cluster or 1})" for cluster, kernel in KERNEL.findall(source)]
     files = headers | {"kernel.cpp": "\n".join(['#include "threads.h"', source, *exports])}
     library = BUILD / f"{name}-{hashlib.sha256(repr((files, FLAGS)).encode()).hexdigest()[:16]}.so"
     if not library.exists():
@@ -46,7 +49,8 @@ class Sim(Device):
 
     def __init__(self, hopper=False):
         super().__init__()
-        self.hopper, self.shared_bytes = hopper, 232448 if hopper else 101376
+        self.hopper = hopper
+        self.shared_bytes = 232448 if hopper else 101376
 
     def load(self, name, defines):
         library = build(name, defines)
@@ -85,8 +89,13 @@ class Sim(Device):
     def memory(self):
         return 2**40, 2**40
 
-    def matmul(self, out, a, b, bias=None, add=False):
-        product = a.astype(np.float32) @ b.astype(np.float32)
-        for extra in [bias] * (bias is not None) + [out] * add:
-            product += extra.astype(np.float32)
+    def matmul(self, out, a, b, bias=None, add=False, scale=1.0, plus=None):
+        product = np.float32(scale) * (a.astype(np.float32) @ b.astype(np.float32))
+        if plus is not None:
+            factor, array = plus
+            product += np.float32(factor) * array.astype(np.float32)
+        if bias is not None:
+            product += bias.astype(np.float32)
+        if add:
+            product += out.astype(np.float32)
         out[...] = product

@@ -1,0 +1,25 @@
+"""The launcher of matmul.cu: Hopper's own product, with an elementwise pass fused into it."""
+
+from typing import Any
+
+from .device import TILE_BYTES, Device
+from .interface import Array
+
+THREADS = 3 * 128  # two warpgroups multiply, and one fetches
+CLUSTER = 2  # blocks that share the weights that they fetch
+STAGES = 5  # how far the fetching may run ahead
+SHARED_BYTES = (4 * STAGES + 8) * TILE_BYTES + 256  # the stages, the output tiles, the barriers
+
+
+def launch(
+    device: Device, name: str, x: Array, weight: Array, *arguments: Any, traffic: int | None = None
+) -> None:
+    """Runs a kernel of matmul.cu on `arguments`. x (rows, C) and `weight` give the sizes."""
+    layout = dict(THREADS=THREADS, CLUSTER=CLUSTER, STAGES=STAGES, SHARED_BYTES=SHARED_BYTES)
+    module = device.module("matmul", C=x.shape[1], **layout)
+    # One block on each multiprocessor, where it stays until all the work is done.
+    blocks = device.multiprocessors // CLUSTER * CLUSTER
+    flops = 2 * len(x) * weight.size
+    module.launch(
+        name, blocks, THREADS, *arguments, shared=SHARED_BYTES, flops=flops, traffic=traffic
+    )
