@@ -114,7 +114,7 @@ class Module:
             return C_TYPES[parameter.c_type].type(arg)
 
         dtype = C_TYPES[parameter.c_type] if parameter.is_pointer else BF16
-        shape = eval(parameter.shape, {}, sizes) if parameter.shape else ()
+        shape: tuple[int, ...] = eval(parameter.shape, {}, sizes) if parameter.shape else ()
         address = 0
         if arg is not None:
             must = f"{kernel}: {parameter.name} must"
@@ -193,7 +193,8 @@ class Device(ABC):
         if not buffers or buffers[-1].size < size:
             # An outgrown buffer stays in the list, since a graph may still point into it.
             buffers.append(self.empty((size,), np.uint8))
-        return buffers[-1][:size].view(dtype).reshape(shape)
+        values: Array = buffers[-1][:size].view(dtype)
+        return values.reshape(shape)
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
         """The argument for a TILES parameter: the 128 bytes of `struct Tiles` in ptx.cuh."""

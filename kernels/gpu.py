@@ -72,19 +72,19 @@ class Gpu(Device):
 
         return get_function
 
-    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> cupy.ndarray:
         return cupy.empty(shape, dtype)
 
-    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> cupy.ndarray:
         return cupy.zeros(shape, dtype)
 
-    def address(self, array: Array) -> int:
+    def address(self, array: cupy.ndarray) -> int:
         return int(array.data.ptr)
 
-    def write(self, out: Array, values: Array) -> None:
+    def write(self, out: cupy.ndarray, values: Array) -> None:
         out.set(np.ascontiguousarray(values, out.dtype).reshape(out.shape))
 
-    def read(self, array: Array) -> np.ndarray[Any, Any]:
+    def read(self, array: cupy.ndarray) -> np.ndarray[Any, Any]:
         return np.asarray(array.get())
 
     def memory(self) -> tuple[int, int]:

@@ -40,10 +40,10 @@ def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
     device.write(x, np.resize(noise, (size, size)))
     product_time = milliseconds(lambda: device.matmul(y, x, x.T), 500)
 
-    x = device.empty(2**29, np.uint8)
-    y = device.empty(2**29, np.uint8)
-    copy_time = milliseconds(lambda: y.data.copy_from_device_async(x.data, x.size), 30)
-    return 2 * size**3 / product_time, 2 * x.size / copy_time
+    source = cupy.empty(2**29, np.uint8)
+    copy = cupy.empty(2**29, np.uint8)
+    copy_time = milliseconds(lambda: copy.data.copy_from_device_async(source.data, copy.size), 30)
+    return 2 * size**3 / product_time, 2 * copy.size / copy_time
 
 
 def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> str:

@@ -1,4 +1,4 @@
-"""Every kernel compiles for every card with no GPU and no CUDA header, and keeps its numbers in registers."""
+"""Every kernel compiles for every card, with no GPU, and keeps its numbers in registers."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernels import compiler
+from kernels import compiler, embedding, hadamard, relu, residual, rotary
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from model.config import Config
@@ -54,24 +54,50 @@ def modules_of(dtype, hopper, heads=(12, 6)):
     return device.wanted
 
 
-@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
-def test_the_trainer_compiles_without_spills(arch):
-    modules = modules_of(np.float32, False, heads=[12])
-    if arch >= 80:
-        modules += modules_of(BF16, False) + (modules_of(BF16, True) if arch == 90 else [])
+def modules_of_the_library():
+    """The types that only the stand-alone operations use."""
+    device = DryRun(False)
+    x = np.zeros((1, 1, 8, 8), np.float16)
+    relu.forward(device, x, x, 1, 1)
+    rotary.forward(device, [x, x], np.zeros((1, 8, 8), np.float32), [x, x, x, x])
+    residual.forward(device, x, x)
+    embedding.backward(device, x, x, np.zeros(1, np.int64))
+    for dtype, size in (np.float32, 4), (np.float64, 4), (np.float32, 1):
+        summary = np.zeros((3, 4 * (3 * size + 1)), dtype)
+        hadamard.update(device, summary, np.zeros((1, 8 * size), dtype), 4, 1, 0)
+    return device.wanted
+
+
+def assert_clean(modules, arch):
+    if arch not in compiler.known_archs():
+        pytest.skip(f"NVRTC {compiler.nvrtc_version()} has no sm_{arch}")
     for name, defines in {repr(module): module for module in modules}.values():
         _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, (name, defines, report)
-        assert not re.search("warning|serialized|ignored", report), (name, defines, report)
+        complaints = re.findall(".*(?:warning|serialized|ignored).*", report)
+        assert all("deprecated" in line and arch < 75 for line in complaints), (name, complaints)
+
+
+@pytest.mark.parametrize("arch", [60, 70, 75, 80, 89, 90, 120])
+def test_the_trainer_compiles_without_spills(arch):
+    """In fp32 from the P100 on, and in bf16 from the A100 on."""
+    modules = modules_of(np.float32, False, heads=[12])
+    if arch >= 80:
+        modules += modules_of(BF16, False)
+    if arch == 90:
+        modules += modules_of(BF16, True)
+    assert_clean(modules, arch)
+
+
+@pytest.mark.parametrize("arch", [60, 75, 80, 89, 90, 120])
+def test_the_library_compiles_without_spills(arch):
+    assert_clean(modules_of_the_library(), arch)
 
 
 def test_no_source_is_left_out_or_includes_a_system_header():
-    compiled = {
-        name for dtype in (np.float32, BF16) for name, _ in modules_of(dtype, True, heads=[12])
-    }
-    assert {path.stem for path in compiler.SOURCES.glob("*.cu")} - compiled == {
-        "hadamard"
-    }  # test_library has it
+    modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
+    compiled = {name for name, _ in modules + modules_of_the_library()}
+    assert compiled == {path.stem for path in compiler.SOURCES.glob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())
 
 

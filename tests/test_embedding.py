@@ -84,7 +84,7 @@ def test_any_shape_and_axis(arena, data, shape, index_shape):
 
 
 def test_terms_are_summed_in_the_order_of_their_indices(arena):
-    """What makes the bits repeat. fp32 loses a 1 that is added to 2^25, so only the one after the pair is left."""
+    """The order makes the bits. fp32 loses a 1 added to 2^25: only that after the pair is left."""
     indices, dout = (
         np.tile(np.arange(512, dtype=np.int32), 4),
         np.repeat(np.float32([1, 2**25, -(2**25), 1]), 512),

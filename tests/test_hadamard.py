@@ -17,7 +17,7 @@ DTYPES = [np.float32, np.float64]
 
 
 def arguments(rows, fields, size, dtype=np.float64):
-    """Neither a uniform gradient nor the initial summary: those would hide a mix-up of a with b, or of n with Q."""
+    """A uniform gradient or the initial summary would hide a mix-up of a and b, or of n and Q."""
     x, dout = normal((rows, 2 * fields * size), (rows, fields * (3 * size + 1)), dtype=dtype)
     summary = np.random.default_rng(1).uniform([[1], [-2], [1]], 5, (3, dout.shape[1]))
     return dout, x, summary.astype(dtype)

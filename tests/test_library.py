@@ -1,4 +1,4 @@
-"""What the library's operations have in common, and the means by which their own tests call them."""
+"""What the library's operations have in common, and the means by which their tests call them."""
 
 import inspect
 import math
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kernels import compiler, library
+from kernels import library
 from kernels.device import BF16
 
 from .harness import TOLERANCE, assert_close
@@ -38,7 +38,7 @@ def normal(*shapes, dtype=np.float64, seed=0):
 
 
 def on_device(arena, function, *args, **keywords):
-    """Calls the library on the arena's device, with its outputs and scratch memory poisoned and between guard bands."""
+    """Calls the library on the arena's device, with outputs and scratch poisoned and guarded."""
     device = library.with_own_scratch(arena.device)
     device.empty = lambda shape, dtype: arena.put(
         np.full(math.prod(shape) * np.dtype(dtype).itemsize, 0xFF, np.uint8)
@@ -58,7 +58,7 @@ def as_list(results):
 
 
 def compare(arena, function, *args, **keywords):
-    """Holds the kernels to NumPy in fp64, and to writing no input that they do not return. Gives their results."""
+    """The kernels' results, held to NumPy in fp64. They may write no input but the one returned."""
     exact = convert(args, lambda x: x.astype(np.float64) if x.dtype in TOLERANCE else x)
     placed = convert(args, lambda x: arena.put(x).reshape(x.shape))
     results = as_list(on_device(arena, function, *placed, **keywords))
@@ -181,21 +181,38 @@ def test_arrays_may_start_at_any_element(arena, name):
         assert_close(arena.get(result), expected, 1e-5)
 
 
-@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
-def test_what_the_trainer_does_not_use_compiles_without_spills(arch):
-    pytest.importorskip("cupy")
-    for name, kind, vec in [
-        *[(name, "half", 8) for name in ("relu", "rotary", "residual", "embedding")],
-        ("hadamard", "float", 4),
-        ("hadamard", "double", 2),
-        ("hadamard", "float", 1),
-    ]:
-        defines = dict(floatX=kind, floatT=kind, intX="i64", VEC=vec)
-        _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"} and "warning" not in report, (
-            name,
-            report,
-        )
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("name", library.__all__)
+def test_a_matrix_counts_as_an_array_and_a_masked_array_is_refused(name):
+    def arguments():  # a matrix has two axes
+        args = example(name)
+        if name.startswith(("causal_relu", "residual")):
+            return convert(args, lambda x: x[0] if x.ndim == 3 else x)
+        return args
+
+    function = getattr(library, name)
+    matrices = convert(arguments(), lambda x: np.asmatrix(x) if x.ndim == 2 else x)
+    expected = as_list(function(*arguments()))
+    for result, wanted in zip(as_list(function(*matrices)), expected, strict=True):
+        assert np.array_equal(result, wanted)
+    with pytest.raises(TypeError, match="has a mask"):
+        function(*convert(arguments(), np.ma.masked_array))
+
+
+def test_numpys_small_numbers_do_not_wrap(arena):
+    x, scores, dout = normal((3, 400), (5, 5), (2, 1), dtype=np.float32)
+    summary = library.cross_hadamard_summary(x, np.uint8(100))
+    assert summary.shape == (3, 700)
+    (out,) = compare(arena, library.cross_hadamard, x, summary, np.uint8(100))
+    assert_close(out, library.cross_hadamard(x, summary, 100), 1e-5)
+
+    small = dict(temperature=np.float16(3), alpha=np.uint8(1))
+    (weights,) = compare(arena, library.causal_relu, scores, **small)
+    assert_close(weights, library.causal_relu(scores, temperature=3, alpha=1), 1e-5)
+
+    dtable = np.zeros((2, 300), np.float32)
+    library.embedding_backward(dtable, dout, np.array([299]), np.uint8(1))
+    assert np.array_equal(dtable[:, 299:], dout)
 
 
 def test_the_manual_names_every_function_and_its_examples_run_without_cupy():

@@ -18,7 +18,7 @@ def test_column_sums(arena, dtype, rows, width, add):
 
 
 def test_the_launcher_refuses_what_a_kernel_would_misread(arena):
-    module = arena.device.module("sums", floatX=np.dtype("f4"), VEC=1)
+    module = arena.device.module("sums", floatX=np.dtype("f4"), VEC=1, ACROSS=8, DOWN=64)
     out, x = arena.poisoned(6, np.float32), arena.put(np.ones((4, 6)), np.float32)
     for wrong, error in [
         (arena.put(np.ones((4, 6))), "must be contiguous float32"),

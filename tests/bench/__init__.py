@@ -1,4 +1,4 @@
-"""Times kernels on the GPU. Every file of this folder may add cases with `@case`; operations.py shows how."""
+"""Times kernels on the GPU. Any file here may add cases with `@case`, as operations.py does."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Work:
 
 
 def case(name, /, **keywords):
-    """Registers `function(bench, **keywords) -> Work`. It is called again for more buffers while they fit in L2."""
+    """Registers `function(bench, **keywords) -> Work`, which is called until L2 is outgrown."""
 
     def register(function):
         CASES[name] = functools.partial(function, **keywords)
@@ -47,7 +47,7 @@ class Bench:
         return array
 
     def random(self, shape, dtype):
-        """Normal values. One stretch of them is repeated, since drawing gigabytes would take most of the time."""
+        """Normal values. One stretch is repeated, since drawing gigabytes would take long."""
         array, values = self.device.empty(shape, dtype), noise(np.dtype(dtype))
         for first in range(0, array.size, len(values)):
             piece = array.reshape(-1)[first : first + len(values)]

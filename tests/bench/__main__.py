@@ -1,4 +1,4 @@
-"""Times each kernel against a copy and a bf16 matrix product measured in the same run, and against PyTorch."""
+"""Times each kernel against a copy and a bf16 product in the same run, and against PyTorch."""
 
 import argparse
 import importlib
@@ -134,9 +134,7 @@ def main():
     from kernels.gpu import Gpu
 
     bench = Bench(Gpu(), text)
-    print(
-        f"{bench.device.name}; tokens: {options.tokens or 'Zipf-distributed, as no --tokens FILE was given'}"
-    )
+    print(f"{bench.device.name}; tokens: {options.tokens or 'Zipf-distributed (no --tokens FILE)'}")
     names = [name for name in CASES if any(word in name for word in options.words or [""])]
     return int(report(bench, names, with_peer=bool(importlib.util.find_spec("torch"))) > 0)
 
