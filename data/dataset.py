@@ -7,16 +7,15 @@ import numpy as np
 
 from . import Mistake, files, notice
 from .download import fetch
-from .files import SHARDS, VALIDATION, Roles, find_files, folder_shards
+from .files import SHARDS, Roles, find_files, folder_shards
 from .prepare import held_out
 from .records import USUAL, Reading
 from .shards import HEADER_BYTES, Shard, Tokens, open_shard
 from .text import tokenize
-from .tokenizer import NAMED, Description, Ids, Tokenizer, extends_gpt2, load_tokenizer, same_ids
+from .tokenizer import NAMED, Description, Ids, Tokenizer, can_read, load_tokenizer
 
-SHAKESPEARE_URL = (
-    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
-)
+CHAR_RNN = "https://raw.githubusercontent.com/karpathy/char-rnn/master"
+SHAKESPEARE_URL = f"{CHAR_RNN}/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TEXT_LIMIT = 256 << 20  # bytes or tokens; text is tokenized at every start and kept in memory
 Found = tuple[list[Shard], list[Path]]  # shards or texts, never both
@@ -41,16 +40,17 @@ def open_data(
     """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's; None leaves
     them to the data. `found` is accepted from callers of `find_training`, and not needed."""
     train_paths, val_paths = choose_files(train, val, reading)
-    train_shards, train_texts = open_files(train or "", train_paths, reading)
-    val_shards, val_texts = open_files(val or train or "", val_paths, reading)
+    name = train or ""
+    train_shards, train_texts = open_files(name, train_paths, reading)
+    val_shards, val_texts = open_files(val or name, val_paths, reading)
     has_text = bool(train_texts or val_texts or not train)
     tokenizer, vocab, encoder = agree(train_shards + val_shards, has_text, tokenizer, vocab)
 
     # Text becomes a shard in memory. With no other validation data, its start is held out.
-    name = train or ""
-    val_name = val or name
     if encoder and val_texts:
-        val_shards = [in_memory(val_name, encode_files(val_name, val_texts, encoder, reading))]
+        val_shards = [
+            in_memory(val or name, encode_files(val or name, val_texts, encoder, reading))
+        ]
     if encoder and not train_shards:
         if train:
             ids = encode_files(name, train_texts, encoder, reading)
@@ -79,23 +79,22 @@ def survey(pattern: str, validation: bool, reading: Reading) -> Roles:
     """The role of each file, today or in an old run. That never had its own logs to read."""
     if not reading.old_run:
         return files.survey([pattern], reading)
-    val = folder_shards(pattern, True)
     paths = folder_shards(pattern, validation) or folder_shards(pattern, not validation)
     log = Path(reading.old_run, "metrics.jsonl").resolve()
     paths = paths or [path for path in find_files(pattern) if path.resolve() != log]
-    return dict.fromkeys(paths, files.TRAINING) | dict.fromkeys(val, VALIDATION)
+    return dict.fromkeys(paths, files.TRAINING)
 
 
-def choose_files(
-    train: str | None, val: str | None, reading: Reading
-) -> tuple[list[Path], list[Path]]:
+def choose_files(train: str | None, val: str | None, reading: Reading) -> files.Split:
     """The training files and the validation files. Those that are neither get a notice."""
-    train_roles = survey(train, False, reading) if train else {}
-    val_roles = survey(val, True, reading) if val else {}
-    train_paths = files.choose(train_roles, validation=False) if train else []
-    val_paths = files.choose(val_roles, validation=True) if val else []
-    if not val:
-        val_paths = files.with_role(train_roles, VALIDATION)
+    roles = survey(train, False, reading) if train else {}
+    train_paths, val_paths = files.split(roles) if train else ([], [])
+    if val:
+        val_roles = survey(val, True, reading)
+        val_paths = files.choose(val_roles, validation=True)
+        roles |= val_roles
+    elif train and reading.old_run:
+        val_paths = folder_shards(train, validation=True)
 
     # A file that is validated on is not trained on, unless there is nothing else.
     validated = {path.resolve() for path in val_paths}
@@ -104,7 +103,7 @@ def choose_files(
         notice(f"Warning: {train_paths[0]} is both training and validation data")
     elif not reading.old_run:
         train_paths = unseen
-    files.report(train_roles | val_roles, train_paths + val_paths)
+    files.report(roles, train_paths + val_paths)
     return train_paths, val_paths
 
 
@@ -138,7 +137,6 @@ def agree(
 ) -> tuple[Description | None, int, Tokenizer | None]:
     """The one tokenizer and vocabulary of model, flag and shards. It is loaded only for text."""
     source = "the model or --tokenizer"
-    agreed = tokenizer
     for shard in shards:
         # llm.c's header stands for GPT-2's ids, which counts against a tokenizer from elsewhere.
         theirs = shard.tokenizer
@@ -148,15 +146,17 @@ def agree(
         if theirs and not tokenizer:
             tokenizer = theirs
             source = shard.name
-        elif theirs and tokenizer and theirs != agreed:
-            check_tokenizer(shard.name, theirs, source, tokenizer)
-            agreed = theirs  # the next shard is most likely the same
+        elif theirs and tokenizer and not can_read(tokenizer, theirs):
+            raise Mistake(
+                f"{shard.name} has another tokenizer ({label(theirs)}) than {source} "
+                f"({label(tokenizer)}); prepare it with that, or if those are its ids, "
+                'say so in a shards.json beside it: {"tokenizer": "PATH"}'
+            )
 
     if shards and not tokenizer and not vocab:
         tokenizer = NAMED["gpt2"]  # as llm.c and nanoGPT assume
     if tokenizer and vocab and tokenizer["vocab"] > vocab:
-        sizes = f"{tokenizer['vocab']:,} tokens and the model only {vocab:,}"
-        raise Mistake(f"{source} has {sizes}; use the model's own tokenizer")
+        raise Mistake(f"{source} has {label(tokenizer)} and the model only {vocab:,}; use its own")
     known = tokenizer if tokenizer and tokenizer["name"] else None
     if has_text and not known and (tokenizer or vocab):
         raise Mistake("text needs a tokenizer, and the model's is not known; give --tokenizer PATH")
@@ -166,13 +166,8 @@ def agree(
     return known, vocab or (tokenizer or NAMED["gpt2"])["vocab"], encoder
 
 
-def check_tokenizer(name: str, theirs: Description, source: str, ours: Description) -> None:
-    if not same_ids(ours, theirs) and not (theirs == NAMED["gpt2"] and extends_gpt2(ours)):
-        raise Mistake(
-            f"{name} has another tokenizer ({theirs['name'] or 'its own'}, {theirs['vocab']:,} "
-            f"tokens) than {source} ({ours['name'] or 'its own'}, {ours['vocab']:,}); prepare it "
-            'with that, or name its true one in a shards.json beside it: {"tokenizer": "PATH"}'
-        )
+def label(tokenizer: Description) -> str:
+    return f"{tokenizer['name'] or 'its own'}, {tokenizer['vocab']:,} tokens"
 
 
 def in_memory(name: str, ids: Ids) -> Shard:

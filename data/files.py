@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from . import Mistake, notice
-from .records import JSON_LINES, STDIN, TABLES, Reading, documents, open_text, suffix
+from .records import JSON_LINES, STDIN, TABLES, Reading, open_documents, suffix
 
 SHARDS = (".bin", ".npy")
 TEXT = (".txt", ".md", ".jsonl", ".ndjson")
@@ -16,6 +16,7 @@ TRAINING = "named as training data"
 VALIDATION = "named as validation data"
 TEST = "named as test data"
 ROLE_WORDS = {TRAINING: "train|training", VALIDATION: "val|valid|validation|dev", TEST: "test"}
+Split = tuple[list[Path], list[Path]]  # training files and validation files
 Roles = dict[Path, str]  # each file's role, or why it has none
 
 
@@ -47,8 +48,8 @@ def why_not_data(path: Path, folder: Path, has_shards: bool, reading: Reading) -
         return "it describes the data"
     if suffix(path) in (".json", *TABLES) and path.is_file():  # often metadata, so try it
         try:
-            with open_text(path) as file:
-                next(documents(path, file, reading), None)
+            with open_documents(path, reading) as documents:
+                next(documents, None)
         except Mistake as error:
             return str(error)
     return None
@@ -88,17 +89,19 @@ def role(name: str) -> str:
     return TRAINING
 
 
-def with_role(roles: Roles, wanted: str) -> list[Path]:
-    return [path for path in roles if roles[path] == wanted]
-
-
 def choose(roles: Roles, validation: bool) -> list[Path]:
     """The files for -j, or those for -i. Where none is named for that, the nearest will do."""
     for wanted in [VALIDATION, TEST, TRAINING] if validation else [TRAINING, TEST, VALIDATION]:
-        if paths := with_role(roles, wanted):
+        if paths := [path for path in roles if roles[path] == wanted]:
             return paths
     report(roles, [])
     raise FileNotFoundError(f"found no data in {min(roles).parent}; name the files themselves")
+
+
+def split(roles: Roles) -> Split:
+    """The training files, and the validation files beside them."""
+    train = choose(roles, validation=False)
+    return train, [path for path in roles if roles[path] == VALIDATION and path not in train]
 
 
 def report(roles: Roles, used: list[Path]) -> None:
@@ -130,7 +133,5 @@ def folder_shards(pattern: str, validation: bool) -> list[Path]:
     visible = sorted(Path(pattern).expanduser().glob("[!.]*"))
     paths = [path for path in visible if path.suffix.lower() in SHARDS]
     val = [p for p in paths if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", p.stem.lower())]
-    if validation:
-        return val
     rest = [path for path in paths if path not in val]
-    return [path for path in rest if "train" in path.stem.lower()] or rest
+    return val if validation else [path for path in rest if "train" in path.stem.lower()] or rest

@@ -14,7 +14,7 @@ from . import Mistake
 from .loader import IGNORED, Batch
 from .records import first_bytes, json_records, open_text
 from .shards import HEADER_BYTES
-from .tokenizer import NAMED, Description, Tokenizer, extends_gpt2, load_tokenizer
+from .tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
 
 LLMC_START = struct.pack("<2i", 20240522, 1)
 CURE = "give hellaswag_val.bin or hellaswag_val.jsonl"
@@ -79,7 +79,7 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     if not tokenizer:
         raise Mistake(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
     if first_bytes(path).startswith(LLMC_START):
-        if tokenizer != NAMED["gpt2"] and not extends_gpt2(tokenizer):
+        if not can_read(tokenizer, NAMED["gpt2"]):
             raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")
         examples = list(from_llmc(path))
     elif path.suffix.lower() == ".bin":

@@ -1,21 +1,20 @@
 """Any corpus to llm.c shards, in memory that does not grow with the input."""
 
-import io
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from . import Mistake, files
-from .records import USUAL, Reading
+from .records import USUAL, Reading, open_documents
 from .shards import TOKENIZER_FILE, shard_header
-from .text import file_pieces, tokenize
+from .text import tokenize
 from .tokenizer import NAMED, Description, Ids, load_tokenizer
 
 SHARD_TOKENS = 100_000_000  # as llm.c cuts FineWeb
@@ -29,18 +28,16 @@ def held_out(total: int, name: str) -> int:
     return min(max(total // 10, 2), VAL_TOKENS)
 
 
-def hold_out(stream: Iterator[Ids], name: str) -> tuple[Iterable[Ids], Iterable[Ids]]:
+def hold_out(stream: Iterator[Ids], name: str) -> tuple[Iterator[Ids], Iterator[Ids]]:
     """Training and validation tokens from one stream, reading just enough to know where to cut."""
-    head = []
-    count = 0
+    head: list[Ids] = []
     for part in stream:
         head.append(part)
-        count += len(part)
-        if count >= 10 * VAL_TOKENS:
+        if sum(map(len, head)) >= 10 * VAL_TOKENS:
             break
-    cut = held_out(count, name)
+    cut = held_out(sum(map(len, head)), name)
     ids = np.concatenate(head)
-    return chain([ids[cut:]], stream), [ids[:cut]]
+    return chain([ids[cut:]], stream), iter([ids[:cut]])
 
 
 def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
@@ -56,10 +53,7 @@ def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
                     file.seek(0, os.SEEK_END)
                     file.write(ids.tobytes())
             except OSError as error:
-                cure = "make room, or change -o"
-                raise OSError(
-                    f"cannot write to {folder.parent} ({error.strerror}); {cure}"
-                ) from None
+                raise OSError(f"cannot write to {folder.parent} ({error}); make room") from None
             part = part[len(ids) :]
             total += len(ids)
     return total
@@ -76,7 +70,7 @@ def claim(folder: Path, stack: ExitStack) -> Path:
             stack.callback((folder / ".preparing").unlink, missing_ok=True)
         for remains in folder.glob(".partial-*"):  # of a `prepare` that was killed
             shutil.rmtree(remains)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".partial-", dir=folder))
+        scratch = stack.enter_context(TemporaryDirectory(prefix=".partial-", dir=folder))
     except Timeout:
         raise Mistake(f"another `prepare` is writing to {folder}; choose another -o") from None
     except OSError as error:
@@ -93,32 +87,27 @@ def prepare(
     from tqdm import tqdm
 
     roles = files.survey(paths, reading, shards=False)
-    train_paths = files.choose(roles, validation=False)
-    val_paths = [
-        path for path in files.with_role(roles, files.VALIDATION) if path not in train_paths
-    ]
+    train_paths, val_paths = files.split(roles)
     files.report(roles, train_paths + val_paths)
 
     # Most bad files show at their start: find them before the long work. A pipe cannot go back.
-    encoder = load_tokenizer(tokenizer)
     regular = [path for path in train_paths + val_paths if path.is_file()]
     for path in regular:
         if path.suffix.lower() in files.SHARDS:
             raise Mistake(f"{path} is named like a token shard, which is ready; give it to -i")
-        with redirect_stderr(io.StringIO()):  # its notices come when it is read
-            next(file_pieces(path, int, reading, encoder.word_end), None)
+        with open_documents(path, reading):
+            pass
 
+    encoder = load_tokenizer(tokenizer)
     folder = Path(output).expanduser()
     size = sum(path.stat().st_size for path in regular)
     with ExitStack() as stack:
         scratch = claim(folder, stack)
         bar = stack.enter_context(tqdm(total=size or None, unit="B", unit_scale=True, disable=None))
-        stream = tokenize(train_paths, encoder, bar.update, reading)
-        if val_paths:
-            train: Iterable[Ids] = stream
-            val: Iterable[Ids] = tokenize(val_paths, encoder, bar.update, reading)
-        else:
-            train, val = hold_out(stream, ", ".join(paths))
+        train = tokenize(train_paths, encoder, bar.update, reading)
+        val = tokenize(val_paths, encoder, bar.update, reading)
+        if not val_paths:
+            train, val = hold_out(train, ", ".join(paths))
         val_count = write_shards(scratch, "val", val)
         train_count = write_shards(scratch, "train", train)
         if not train_count:

@@ -1,6 +1,5 @@
 """The documents in a file: plain text, JSON, CSV or Parquet, compressed or not, as a stream."""
 
-import bz2
 import csv
 import gzip
 import io
@@ -12,28 +11,26 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import Mistake, import_extra, notice
 
 TextFile: TypeAlias = "io.TextIOWrapper[Any]"
-Records: TypeAlias = Iterator[tuple[str, Any]]  # where each record is, and the record
+Records: TypeAlias = Iterator[tuple[object, Any]]  # where each record is, and the record
+Documents: TypeAlias = Iterator[io.TextIOBase]
 Advance: TypeAlias = Callable[[int], object]  # is told of the bytes read, for a progress bar
 
 STDIN = Path("-")
 CHUNK = 1 << 20  # bytes or characters read at a time
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv")
-COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
+COMPRESSED = (".gz", ".zst", ".zstd", ".xz")
 JSON_START = r'\s*(\[\s*\{?|\{)\s*"'
 # What UTF-16 becomes in a wrong encoding: control codes by turns, or a swapped line end or comma.
 GARBLED = r"(?s)([\x01-\x08\x0e-\x1f].){4}|[\u0a00\u0cff]"
-SAVE_AS_UTF8 = (
-    "save it as UTF-8 (for Windows-1252 or Latin-1: iconv -f cp1252 -t utf-8; "
-    "for UTF-16 with no byte-order mark: iconv -f utf-16le -t utf-8)"
-)
+SAVE_AS_UTF8 = "save it as UTF-8 (iconv -f cp1252, or -f utf-16le for UTF-16 that lacks its mark)"
 IMPOSTORS = {  # by their first bytes
     rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed; unpack it first",
@@ -107,8 +104,6 @@ def unpacked(path: Path, stream: Any) -> Any:
         return gzip.open(stream)
     if head.startswith(b"\xfd7zXZ"):
         return lzma.open(stream)
-    if re.match(rb"BZh\d1AY", head):
-        return bz2.open(stream)
     if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # the second is from pzstd
         return import_extra("pyarrow", "parquet", path).CompressedInputStream(stream, "zstd")
     return stream
@@ -157,19 +152,18 @@ def array_records(path: Path, file: TextFile) -> Records:
         position = next(gap.finditer(window, position)).end()
         if window.startswith("]", position):
             break
+        where = f"{path}, item {number}"
         try:
             record, position = decoder.raw_decode(window, position)
         except (ValueError, RecursionError):
             # The item is broken, or goes on beyond the window: look at twice as much.
             more = file.read(max(CHUNK, len(window) - position))
             if not more or len(window) > 128 * CHUNK:
-                raise Mistake(
-                    f"{path}, item {number} is cut short, not JSON or over 128 MB"
-                ) from None
+                raise Mistake(f"{where} is cut short, not JSON, or over 128 MB; mend it") from None
             window = window[position:] + more
             position = 0
         else:
-            yield f"{path}, item {number}", record
+            yield where, record
             number += 1
     if (window[position + 1 :] + file.read(CHUNK)).strip():
         raise Mistake(f"{path} goes on after its JSON array; give one array, or an object a line")
@@ -177,76 +171,57 @@ def array_records(path: Path, file: TextFile) -> Records:
 
 def table_records(path: Path, file: TextFile, field: str) -> Records:
     """Each row's cell in the column `field`. The line that names it also shows the delimiter."""
-    csv.field_size_limit(2**31 - 1)
-    name = re.escape(field)
-    above = []  # spreadsheets often have a title above the header
+    top = []  # spreadsheets often have a title above the header
     for line in islice(file, 20):
-        above.append(line)
-        if found := re.search(rf'(?i)(^|[,;\t|]) *"? *{name} *"? *([,;\t|]|$)', line):
+        top.append(line)
+        if found := re.search(rf'(?i)(^|[,;\t|]) *"?{re.escape(field)}"? *([,;\t|]|$)', line):
             break
     else:
-        raise Mistake(
-            f'{path} has no column "{field}", and starts {"".join(above)[:100]!r}; '
-            "name the column with --text-field, or the file .txt to read all of it as text"
-        )
+        cure = "name the column with --text-field, or the file .txt to read it all as text"
+        raise Mistake(f'{path} has no column "{field}", and starts {"".join(top)!r:.100}; {cure}')
 
     # A lone column has no delimiter, so a comma in it is text. U+001F stands in for one.
     delimiter = found[1] or found[2] or "\x1f"
+    csv.field_size_limit(2**31 - 1)
     header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     names = [cell.strip().lower() for cell in header]
-    padded = all(cell.startswith(" ") for cell in line.split(delimiter)[1:]) and len(names) > 1
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=", " in line, strict=True)
     try:
         if names.count(field.lower()) != 1:
             raise csv.Error(f'not exactly one column is named "{field}"')
         for row in rows:
             if any(row[len(names) :]):
                 raise csv.Error(f"{len(row)} cells under {len(names)} names")
-            if row != header:  # joined files repeat it
-                cells = dict(zip(names, row, strict=False))
-                yield f"{path}", cells.get(field.lower(), "")
+            if "".join(row).strip() and row != header:  # joined files repeat the header
+                yield path, dict(zip(names, row, strict=False)).get(field.lower())
     except csv.Error as error:
-        raise Mistake(
-            f"{path}, line {len(above) + rows.line_num} is not a row of the table ({error}); "
-            "a cell with a delimiter or a quote goes in quotes, with its own quotes doubled"
-        ) from None
+        where = f"{path}, line {len(top) + rows.line_num}"
+        raise Mistake(f"{where}: {error}; put cells in quotes, and double those inside") from None
 
 
 def parquet_records(path: Path, field: str, advance: Advance) -> Records:
-    """Each row's cell in the column `field`, read page by page, as a row group may be gigabytes."""
-    arrow = import_extra("pyarrow", "parquet", path)
+    """Each row, read a megabyte at a time, as one row group may be the whole file."""
+    with path.open("rb") as file:  # it may be a Git LFS pointer, say
+        refuse_impostor(path, file.read(1024).removeprefix(b"PAR1"))
     parquet = import_extra("pyarrow.parquet", "parquet", path)
     try:
         with parquet.ParquetFile(path, buffer_size=CHUNK, pre_buffer=False) as table:
-            if field not in table.schema_arrow.names:
-                raise Mistake(no_field(path, field, table.schema_arrow.names))
+            columns = [field] if field in table.schema_arrow.names else None  # all, to list them
             row_bytes = path.stat().st_size / max(table.metadata.num_rows, 1)
             rows = min(int(CHUNK / row_bytes) + 1, 256)
-            for batch in table.iter_batches(rows, columns=[field], use_threads=False):
+            for batch in table.iter_batches(rows, columns=columns, use_threads=False):
                 advance(int(len(batch) * row_bytes))
-                for cell in batch[field].to_pylist():
-                    yield f"{path}", cell.decode() if isinstance(cell, bytes) else cell
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        with path.open("rb") as file:  # it may be a Git LFS pointer, say
-            refuse_impostor(path, file.read(1024).removeprefix(b"PAR1"))
+                yield from zip(repeat(path), batch.to_pylist())
+    except (ValueError, OSError) as error:
         raise Mistake(f"{path} is cut short or not Parquet ({error}); download it again") from None
 
 
-def parquet_documents(path: Path, reading: Reading, advance: Advance) -> Iterator[io.TextIOBase]:
-    field = reading.field or "text"
-    return texts(path, parquet_records(path, field, advance), field)
-
-
-def no_field(where: object, field: str, names: list[str]) -> str:
-    return f'{where} has no "{field}", only {names[:20]}; choose one with --text-field'
-
-
-def texts(path: Path, records: Records, field: str) -> Iterator[io.TextIOBase]:
+def record_texts(path: Path, records: Records, field: str) -> Documents:
     """The document of each record: the record itself if it is a string, else its `field`."""
     nulls = 0
     for where, record in records:
         if isinstance(record, dict) and field not in record:
-            raise Mistake(no_field(where, field, list(record)))
+            raise Mistake(f'{where} has no "{field}", only {list(record)}; use --text-field')
         text = record[field] if isinstance(record, dict) else record
         if isinstance(text, str):
             yield io.StringIO(text)
@@ -258,12 +233,12 @@ def texts(path: Path, records: Records, field: str) -> Iterator[io.TextIOBase]:
         notice(f'Leaving out {nulls:,} record(s) of {path}: their "{field}" is null')
 
 
-def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Iterator[io.TextIOBase]:
+def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Documents:
     """The documents of an open file. Plain text is one document: the file itself."""
     field = reading.field or "text"
     start = file.buffer.peek().decode(file.encoding, errors="ignore")
     kind = suffix(path)
-    is_pipe = path == STDIN or not path.is_file()
+    is_pipe = not path.is_file()
 
     # A name tells the format. Without one, or against it with --text-field, the content does.
     if kind not in JSON_LINES + TABLES and (is_pipe or reading.field):
@@ -274,11 +249,11 @@ def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Iterator[
 
     if kind in JSON_LINES:
         read = array_records if start.lstrip().startswith("[") else json_records
-        yield from texts(path, read(path, file), field)
+        yield from record_texts(path, read(path, file), field)
     elif reading.old_run:
         yield file
     elif kind in TABLES:
-        yield from texts(path, table_records(path, file, field), field)
+        yield from record_texts(path, table_records(path, file, field), field)
     else:
         check_plain_text(path, start, reading)
         yield file
@@ -294,3 +269,14 @@ def check_plain_text(path: Path, start: str, reading: Reading) -> None:
         notice(f"{path} is RTF, and its markup is read as text; save it as plain text")
     elif "<|endoftext|>" in start and not reading.separator:
         notice(f"{path} has <|endoftext|> as text; to cut there, add --separator '<|endoftext|>'")
+
+
+@contextmanager
+def open_documents(path: Path, reading: Reading, advance: Advance = int) -> Iterator[Documents]:
+    """The documents of a file in any format, to be read one after the other."""
+    if path.suffix.lower() == ".parquet":
+        field = reading.field or "text"
+        yield record_texts(path, parquet_records(path, field, advance), field)
+    else:
+        with open_text(path, advance) as file:
+            yield documents(path, file, reading)

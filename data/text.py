@@ -10,15 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from . import Mistake, notice
-from .files import find_files as find_files
-from .records import SAVE_AS_UTF8, USUAL, Advance, Reading, documents, open_text, parquet_documents
-from .records import first_bytes as first_bytes
-from .records import json_records as json_records
+from . import Mistake, notice, records
+from .files import find_files  # noqa: F401 (released from here, like first_bytes and json_records)
+from .records import USUAL, Advance, Reading, documents, first_bytes, json_records, open_text  # noqa: F401
 from .tokenizer import Ids, Tokenizer
 
 PIECE = 1 << 17  # characters that one thread encodes at a time
-Job = list[str | None]  # pieces of text, with None before each document
+Piece = str | None  # a stretch of text, or None before each document
 
 
 def pieces(document: io.TextIOBase, separator: str = "", word_end: str = r"\S") -> Iterator[str]:
@@ -44,55 +42,44 @@ def pieces(document: io.TextIOBase, separator: str = "", word_end: str = r"\S") 
         yield text
 
 
-def marked(
-    path: Path, document: io.TextIOBase, separator: str, word_end: str
-) -> Iterator[str | None]:
-    """A document's pieces, with None before it and after each separator."""
-    at_start = True
-    for piece in pieces(document, separator, word_end):
-        if "\0" in piece and not isinstance(document, io.StringIO):
-            raise Mistake(f"{path} is not text: name a token shard .bin, or {SAVE_AS_UTF8}")
-        if not piece:
-            at_start = True
-        elif not (at_start and separator and piece.isspace()):  # the line end after a separator
-            yield from [None, piece] if at_start else [piece]
-            at_start = False
-
-
-def file_pieces(
-    path: Path, advance: Advance, reading: Reading, word_end: str
-) -> Iterator[str | None]:
+def file_pieces(path: Path, advance: Advance, reading: Reading, word_end: str) -> Iterator[Piece]:
     # A shell passes \n as two characters. In a word such as \newpage it is no line end.
     separator = re.sub(r"\\n(?![a-z])", "\n", reading.separator or "")
-    if path.suffix.lower() == ".parquet":
-        for document in parquet_documents(path, reading, advance):
-            yield from marked(path, document, separator, word_end)
-    else:
-        with open_text(path, advance) as file:
-            for document in documents(path, file, reading):
-                yield from marked(path, document, separator, word_end)
+    count = 0
+    with records.open_documents(path, reading, advance) as found:
+        for document in found:
+            at_start = True
+            for piece in pieces(document, separator, word_end):
+                if "\0" in piece and not isinstance(document, io.StringIO):
+                    raise Mistake(f"{path} is not text or .bin; {records.SAVE_AS_UTF8}")
+                if not piece:
+                    at_start = True
+                elif not at_start:
+                    yield piece
+                elif not separator or piece.strip():  # else only a line end after a separator
+                    yield from [None, piece]
+                    at_start = False
+                    count += 1
+    if count == 0:
+        notice(f"Leaving out {path}: it is empty")
+    if count == 1 and separator:
+        notice(f"{path} is one document: --separator {separator!r} does not cut it")
 
 
 def jobs(
     paths: list[Path], advance: Advance, reading: Reading = USUAL, word_end: str = r"\S"
-) -> Iterator[Job]:
+) -> Iterator[list[Piece]]:
     """The files' pieces, in lists big enough to be worth a thread's time."""
-    job: Job = []
+    job: list[Piece] = []
     size = 0
     for path in paths:
-        starts = 0
         for piece in file_pieces(path, advance, reading, word_end):
             job.append(piece)
-            starts += piece is None
             size += len(piece or "")
-            if piece and size >= PIECE // 2:
+            if size >= PIECE // 2:
                 yield job
                 job = []
                 size = 0
-        if not starts:
-            notice(f"Leaving out {path}: it is empty")
-        elif starts == 1 and reading.separator:
-            notice(f"{path} is one document: --separator {reading.separator!r} does not cut it")
     if job:
         yield job
 
@@ -103,7 +90,7 @@ def tokenize(
     """The files' tokens in order, with end-of-text before each document."""
     before_document = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
 
-    def encode(job: Job) -> Ids:
+    def encode(job: list[Piece]) -> Ids:
         parts: list[Ids] = []
         for index, piece in enumerate(job):
             if piece is None:

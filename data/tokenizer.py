@@ -221,23 +221,24 @@ def describe_tokenizer(name: str) -> Description:
 
 
 def same_ids(ours: Description, theirs: Description) -> bool:
-    """Whether two descriptions agree. One that tells only a size is taken at that."""
-    if ours == theirs:
-        return True
-    if "json" in ours and "json" in theirs:
-        return ours["vocab"] == theirs["vocab"] and words_of(ours) == words_of(theirs)
-    sized_only = not (ours["name"] and theirs["name"]) and "json" in ours | theirs
-    return bool(sized_only and ours["vocab"] == theirs["vocab"])
+    """Whether two descriptions agree. Beside a tokenizer.json, a bare size is taken at that."""
+    if ours["vocab"] == theirs["vocab"] and "json" in ours and "json" in theirs:
+        return bool(words_of(ours["json"]) == words_of(theirs["json"]))
+    is_its_size = "json" in ours and theirs == {"name": None, "vocab": ours["vocab"]}
+    return ours == theirs or is_its_size
 
 
-def words_of(description: Description) -> Any:
-    return json.loads(description["json"])["model"]["vocab"]
+def can_read(ours: Description, theirs: Description) -> bool:
+    """Whether their ids mean the same to us: also GPT-2's, if ours only adds tokens to those."""
+    if theirs == NAMED["gpt2"] and "json" in ours:
+        words = words_of(ours["json"])
+        return isinstance(words, dict) and {"Ġthe": 262, "Ġgazed": 50255}.items() <= words.items()
+    return same_ids(ours, theirs)
 
 
-def extends_gpt2(description: Description) -> bool:
-    """Whether this is a tokenizer.json in which GPT-2's ids mean what they do in GPT-2."""
-    words = words_of(description) if "json" in description else None
-    return isinstance(words, dict) and {"Ġthe": 262, "Ġgazed": 50255}.items() <= words.items()
+@lru_cache(maxsize=2)
+def words_of(text: str) -> Any:
+    return json.loads(text)["model"]["vocab"]
 
 
 def load_tokenizer(description: Description | None) -> Tokenizer:

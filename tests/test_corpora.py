@@ -1,6 +1,5 @@
 """Corpora as people get them: which files are read, in which formats, and with which tokenizer."""
 
-import bz2
 import csv
 import gzip
 import io
@@ -75,7 +74,6 @@ FORMATS = {
     "a.jsonl": json_lines,
     "a.JSONL.gz": lambda field: gzip.compress(json_lines(field)),
     "a.json.xz": lambda field: lzma.compress(json_lines(field)),
-    "a.jsonl.bz2": lambda field: bz2.compress(json_lines(field)),
     "a.jsonl.zst": lambda field: zstd(json_lines(field)[:9]) + zstd(json_lines(field)[9:]),
     "objects.json": lambda field: json.dumps([{field: one} for one in DOCUMENTS], indent=1),
     "strings.json": lambda field: "\ufeff " + json.dumps(DOCUMENTS, ensure_ascii=False) + "\n",
@@ -84,7 +82,6 @@ FORMATS = {
     "excel.csv": lambda field: "\ufeffsep=;\r\nMy texts;\r\n;\r\n" + table(";", field) + ";\r\n",
     "excel.tsv": lambda field: table("\t", field.upper()).encode("utf-16"),
     "a.parquet": lambda field: parquet(field=field),
-    "binary.parquet": lambda field: parquet([one.encode() for one in DOCUMENTS], field),
 }
 
 
@@ -112,7 +109,9 @@ def test_an_array_is_read_through_a_small_window(chunk, monkeypatch):
 
 
 def test_a_lone_column_keeps_its_commas():
-    assert read(write("a.csv", 'text\nyes, no; so\n"a ""b"""\n')) == spelled("yes, no; so", 'a "b"')
+    assert read(write("a.csv", 'text\nyes, no; so\n  \n"a ""b"""\n')) == spelled(
+        "yes, no; so", 'a "b"'
+    )
 
 
 def test_a_null_is_left_out_and_counted(capsys):
@@ -189,7 +188,7 @@ def test_utf16_without_a_mark_is_read_or_refused_by_name(words, order):
     try:
         assert read("a.txt") == spelled(words * 9)
     except Mistake as error:
-        assert "UTF-16 with no byte-order mark" in str(error)
+        assert "UTF-16 that lacks its mark" in str(error)
 
 
 def tar():
@@ -216,8 +215,8 @@ BAD_FILES = [
     ("a.json", lambda: '["a", "b', "item 2 is cut short"),
     ("a.json", lambda: '["a"]\n["b"]', "goes on after"),
     ("a.json", lambda: "[" * 100_000, "item 1"),
-    ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3 .*3 cells"),
-    ("a.csv", lambda: 'id,text\n1,"a\n', "line 2 .*quotes"),
+    ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
+    ("a.csv", lambda: 'id,text\n1,"a\n', "line 2: .*quotes"),
     ("a.csv", lambda: "text,text\na,b\n", "not exactly one column"),
 ]
 
@@ -228,11 +227,12 @@ def test_a_bad_file_is_refused_by_name(name, content, message):
         read(write(name, content()))
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.zst"])
-def test_a_missing_extra_is_named(name, monkeypatch):
+@pytest.mark.parametrize(("name", "start"), [("a.parquet", b"PAR1"), ("a.zst", b"(\xb5/\xfd")])
+def test_a_missing_extra_is_named(name, start, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(Mistake, match=r"needs pyarrow.*\[parquet\]"):
-        read(write(name, b"\x28\xb5\x2f\xfd"))
+        read(write(name, start))
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(Mistake, match=r"needs tokenizers.*\[tokenizers\]"):
         describe_tokenizer(write("tokenizer.json", "{}"))
@@ -285,6 +285,12 @@ def test_shards_follow_the_same_rule(capsys):
     assert splits("set") == splits("set/*.bin") == ([0, 0, 1, 1, 2, 2], [3, 3])
     assert "test.bin: named as test data" in capsys.readouterr().err
     assert splits("set/test.bin") == ([4, 4], None)
+
+
+def test_files_that_are_all_named_alike_are_all_for_training():
+    first, second = write_texts("set", "dev_1.txt", "dev_2.txt")
+    train, val = splits("set")
+    assert val + train == first + second
 
 
 def test_the_file_of_j_is_not_trained_on_unless_it_is_all_there_is(capsys):
