@@ -126,6 +126,23 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
         assert own and written and not own & written, (name, defines)
 
 
+def test_a_define_may_be_a_long_expression(arena, tmp_path, monkeypatch):
+    sources = shutil.copytree(compiler.SOURCES, tmp_path / "src")
+    (sources / "apply.cu").write_text(
+        '#include "common.cuh"\n'
+        "KERNEL(32) apply(float* x /* 32 */) {\n"
+        "    const float s = x[threadIdx.x];\n"
+        "    x[threadIdx.x] = FORMULA;\n"
+        "}\n"
+    )
+    monkeypatch.setattr(compiler, "SOURCES", sources)
+    monkeypatch.setattr("kernels.device.SOURCES", sources)
+    x = arena.put(np.arange(32), np.float32)
+    formula = " + ".join(["(s > 8 ? fmaxf(s, 10.0f) / 2 : 0.0f)"] * 100)
+    arena.device.module("apply", FORMULA=formula).launch("apply", 1, 32, x)
+    assert arena.get(x).tolist() == [50 * max(s, 10) if s > 8 else 0 for s in range(32)]
+
+
 def test_an_edited_header_takes_effect(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "src"))
