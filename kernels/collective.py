@@ -19,6 +19,7 @@ class GradientSum:
         self.ops = ops
         self.comm = comm
         self.ranks = int(comm.size)
+        self.rank = int(comm.rank)
 
     def start(self, bucket: Array) -> None:
         """Replace a finished bucket with its sum over all ranks, at the latest by `finish`."""

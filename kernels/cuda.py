@@ -6,18 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import attention, embedding, matmul, residual, rotary
+from . import attention, dropout, embedding, matmul, muon, residual, rotary
 from .device import BF16, Device, Module, ceil_div, pack_size
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
-from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention
+from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Mask
 from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
+LAYERNORM_RESIDENT = 384  # threads of the backward that a multiprocessor has registers for
 LOSS_THREADS = 512  # in a block, which takes one row of logits
 LOSS_BLOCKS = 2  # that share a multiprocessor, so that one computes while the other loads
 UPDATE_THREADS = 512  # in a block of the optimizer's kernels
 UPDATE_VEC = 4  # weights that such a thread takes at a time
+
+
+def mask_arguments(mask: Mask | None) -> tuple[Array | None, int, int]:
+    return (mask.counters, mask.place, mask.seq) if mask else (None, 0, 0)
 
 
 class CudaBackend:
@@ -69,11 +74,16 @@ class CudaBackend:
         if dwpe is not None:
             column_sums(self.device, [dwpe[:T].reshape(-1)], dout.reshape(B, -1), add)
 
-    def layernorm(self, C: int) -> tuple[Module, int, int]:
+    def layernorm(self, C: int, mask: Mask | None = None) -> tuple[Module, int, int]:
         """The kernels for one width, a block's threads, and the rows that it has in flight."""
         threads = 32 * ceil_div(C, 32 * 8)  # whole warps, with eight columns to a thread
-        rows = 4 if self.fused and threads <= 256 else 1  # as many as fit in the registers
+        rows = 1  # or as many as fit in the registers
+        if self.fused and threads <= 256:
+            rows = 3 if mask else 4
         sizes = {"C": C, "THREADS": threads, "ROWS": rows, "EPSILON": f"{LAYERNORM_EPSILON}f"}
+        sizes["RESIDENT"] = max(LAYERNORM_RESIDENT // threads, 1)
+        rate = mask.rate if mask else 0.0
+        sizes |= {"DROPOUT": dropout.threshold(rate), "KEPT_SCALE": f"{1 / (1 - rate)}f"}
         return self.device.module("layernorm", floatX=self.dtype, **sizes), threads, rows
 
     def residual_layernorm_forward(
@@ -85,13 +95,14 @@ class CudaBackend:
         x_bias: Array | None,
         gain: Array,
         bias: Array,
+        mask: Mask | None = None,
     ) -> None:
         N, C = x.shape
-        if skip is not None and not self.fused:
+        if skip is not None and not (self.fused or mask):
             residual.forward(self.device, x, skip, final_bias=x_bias)
             skip = x_bias = None
-        module, threads, rows = self.layernorm(C)
-        arguments = (out, stats, x, skip, x_bias, gain, bias, N)
+        module, threads, rows = self.layernorm(C, mask)
+        arguments = (out, stats, x, skip, x_bias, gain, bias, N, *mask_arguments(mask))
         traffic = x.nbytes * (2 if skip is None else 4)
         module.launch("layernorm_forward", ceil_div(N, rows), threads, *arguments, traffic=traffic)
 
@@ -107,17 +118,20 @@ class CudaBackend:
         stats: Array,
         gain: Array,
         add: bool,
+        mask: Mask | None = None,
     ) -> None:
         N, C = x.shape
-        module, threads, rows = self.layernorm(C)
+        module, threads, rows = self.layernorm(C, mask)
         # No more blocks than can run at once: each leaves three rows of sums, to be added up.
-        at_once = self.device.multiprocessors * max(384 // threads, 1)
+        at_once = self.device.multiprocessors * int(module.defines["RESIDENT"])
         blocks = min(ceil_div(N, 2 * rows), at_once)
         sums = self.device.scratch("bias sums", (3, blocks, C), np.float32)
-        arguments = (dx, sums, dout, dskip, x, stats, gain, N, blocks)
-        module.launch("layernorm_backward", blocks, threads, *arguments)
-        column_sums(self.device, [dgain, dbias, dx_bias if self.fused else None], sums, add)
-        if dx_bias is not None and not self.fused:
+        dropped = mask.dx if mask else None
+        arguments = (dx, sums, dout, dskip, x, stats, gain, N, blocks, dropped)
+        module.launch("layernorm_backward", blocks, threads, *arguments, *mask_arguments(mask))
+        fused = self.fused or mask
+        column_sums(self.device, [dgain, dbias, dx_bias if fused else None], sums, add)
+        if dx_bias is not None and not fused:
             residual.backward(self.device, dfinal_bias=dx_bias, dout=dx, add=add)
 
     def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
@@ -225,9 +239,9 @@ class CudaBackend:
     def total(self, out: Array, values: Array, add: bool) -> None:
         column_sums(self.device, [out], values.reshape(-1, 1), add)
 
-    def over_weights(self, size: int) -> tuple[Module, int]:
+    def over_weights(self, size: int, subset: bool = False) -> tuple[Module, int]:
         """The kernels that walk over `size` weights, and how many blocks share the walk."""
-        sizes = {"CHUNK": CHUNK, "THREADS": UPDATE_THREADS, "VEC": UPDATE_VEC}
+        sizes = {"CHUNK": CHUNK, "THREADS": UPDATE_THREADS, "VEC": UPDATE_VEC, "SUBSET": subset}
         blocks = min(ceil_div(size, UPDATE_THREADS * UPDATE_VEC), 16 * self.device.multiprocessors)
         return self.device.module("adamw", floatX=self.dtype, **sizes), blocks
 
@@ -245,11 +259,25 @@ class CudaBackend:
         grads: Array,
         decayed: Array,
         settings: Array,
+        chunks: Array | None = None,
     ) -> None:
         size = grads.size
-        module, blocks = self.over_weights(size)
+        module, blocks = self.over_weights(size, subset=chunks is not None)
         squares = self.device.scratch("squares", (blocks,), np.float32)
         module.launch("gradient_norm", blocks, UPDATE_THREADS, squares, grads, size, blocks)
         arguments = (params, master, m, v, norm, grads, decayed, settings, squares, size, blocks)
         traffic = m.size * (7 * m.itemsize + params.itemsize)
-        module.launch("adamw", blocks, UPDATE_THREADS, *arguments, traffic=traffic)
+        module.launch("adamw", blocks, UPDATE_THREADS, *arguments, chunks, m.size, traffic=traffic)
+
+    def muon(
+        self,
+        params: Array,
+        master: Array,
+        momentum: Array,
+        work: Array,
+        starts: Array,
+        grads: Array,
+        norm: Array,
+        settings: Array,
+    ) -> None:
+        muon.update(self.device, params, master, momentum, work, starts, grads, norm, settings)

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 CHUNK = 128  # AdamW decays this many neighbouring weights, or none of them
 LAYERNORM_EPSILON = 1e-5
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a, b and c of Muon's iteration
 
 # Numbers in a back end's memory. CuPy's arrays have the same shapes and views, and go by this type.
 Array = np.ndarray[Any, Any]
@@ -27,6 +28,16 @@ class Attention(Protocol):
     def score_scale(self) -> float: ...
     @property
     def alpha(self) -> float: ...
+
+
+class Mask(Protocol):
+    """Dropout at one place of the model. dropout.py says which values it drops."""
+
+    rate: float
+    place: int
+    seq: int  # T
+    counters: Array  # the seed, the step, and the number within it of the batch's first sequence
+    dx: Array  # (N, C): gets the gradient of the values before they were dropped
 
 
 class Backend(Protocol):
@@ -79,8 +90,9 @@ class Backend(Protocol):
         x_bias: Array | None,
         gain: Array,
         bias: Array,
+        mask: Mask | None = None,
     ) -> None:
-        """x += x_bias + skip, where given; then out = LayerNorm(x) * gain + bias.
+        """x = dropout(x + x_bias) + skip, each where given; then out = LayerNorm(x) * gain + bias.
 
         `stats` (N, 2) gets each row's mean and 1 / deviation, for the backward.
         """
@@ -97,8 +109,13 @@ class Backend(Protocol):
         stats: Array,
         gain: Array,
         add: bool,
+        mask: Mask | None = None,
     ) -> None:
-        """dx = the gradient through LayerNorm + dskip, which reached x by the next skip."""
+        """dx = the gradient through LayerNorm + dskip, which reached x by the next skip.
+
+        That is the gradient of `skip`. It is also that of the forward's first x, unless there is a
+        mask: then that one goes to mask.dx.
+        """
 
     def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
         """out = x @ weight.T"""
@@ -176,10 +193,37 @@ class Backend(Protocol):
         grads: Array,
         decayed: Array,
         settings: Array,
+        chunks: Array | None = None,
     ) -> None:
         """Clip the gradient, update m, v and master, and round master into params.
 
         norm[0] gets the gradient's norm before clipping. If that is not finite, nothing else
         changes. `decayed` has a flag for each CHUNK of m. `settings` is an AdamWSettings of
-        model/optimizer.py.
+        model/optimizer.py. If m and v are for only some of the weights, `chunks` has the number of
+        each of their chunks within master; the norm is still that of the whole gradient.
+        """
+
+    def muon(
+        self,
+        params: Array,
+        master: Array,
+        momentum: Array,
+        work: Array,
+        starts: Array,
+        grads: Array,
+        norm: Array,
+        settings: Array,
+    ) -> None:
+        """Update some matrices of one shape, given the gradient's norm, if that is finite.
+
+        `work` (3, matrices, rows, columns) is for the back end's own use. `starts` (matrices, 2)
+        has each one's offset in master, and in momentum. `settings` is a MuonSettings of
+        model/muon.py. With g the clipped gradient:
+
+            momentum = beta momentum + (1 - beta) g
+            X = beta momentum + (1 - beta) g, divided by its Frobenius norm + 1e-7
+            five times, with A = X X':  X = a X + (b A + c A A) X
+            W = (1 - lr decay) W - lr sqrt(max(1, rows / columns)) X
+
+        The iterations leave X's singular vectors alone, and bring its singular values near to 1.
         """

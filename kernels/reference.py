@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from . import dropout
 from .base import Mistake
 from .host import host_memory
-from .interface import CHUNK, LAYERNORM_EPSILON
+from .interface import CHUNK, LAYERNORM_EPSILON, NEWTON_SCHULZ, Mask
 from .interface import Array as Array
 from .interface import Attention as Attention
 
@@ -48,6 +49,18 @@ def attention_weights(q: Array, k: Array, kind: Attention) -> tuple[Array, Array
     weights = np.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     return weights / total, peak + np.log(total)
+
+
+def orthogonalize(x: Array) -> Array:
+    """Muon's Newton-Schulz iteration."""
+    a, b, c = NEWTON_SCHULZ
+    tall = x.shape[0] > x.shape[1]
+    x = x.T if tall else x  # the same result, from the smaller Gram matrix
+    x = x / (np.linalg.norm(x) + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return np.asarray(x.T if tall else x)
 
 
 class NumpyBackend:
@@ -107,7 +120,12 @@ class NumpyBackend:
         x_bias: Array | None,
         gain: Array,
         bias: Array,
+        mask: Mask | None = None,
     ) -> None:
+        if mask:
+            kept = dropout.factors(mask)
+            x *= kept
+            x_bias = None if x_bias is None else x_bias * kept
         if skip is not None:
             x += skip + x_bias
         mean, scale = np.split(stats, 2, axis=1)
@@ -127,6 +145,7 @@ class NumpyBackend:
         stats: Array,
         gain: Array,
         add: bool,
+        mask: Mask | None = None,
     ) -> None:
         mean, scale = np.split(stats, 2, axis=1)
         normed = (x - mean) * scale
@@ -137,6 +156,8 @@ class NumpyBackend:
         dx[...] = (dnormed - by_mean - by_deviation) * scale + (0 if dskip is None else dskip)
         store(dgain, (dout * normed).sum(0), add)
         store(dbias, dout.sum(0), add)
+        if mask:
+            dx = np.multiply(dx, dropout.factors(mask), out=mask.dx)
         if dx_bias is not None:
             store(dx_bias, dx.sum(0), add)
 
@@ -249,6 +270,7 @@ class NumpyBackend:
         grads: Array,
         decayed: Array,
         settings: Array,
+        chunks: Array | None = None,
     ) -> None:
         lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale = settings
         params, master, m, v, grads = (x.reshape(-1, CHUNK) for x in (params, master, m, v, grads))
@@ -258,9 +280,35 @@ class NumpyBackend:
         scale *= max_norm / max(norm[0], max_norm)  # clipping
         for first in range(0, len(m), 512):  # pieces that stay in the CPU's cache
             piece = slice(first, first + 512)
-            g = grads[piece] * scale
+            at = piece if chunks is None else chunks[piece]
+            g = grads[at] * scale
             m[piece] += (1 - beta1) * (g - m[piece])
             v[piece] += (1 - beta2) * (g * g - v[piece])
             step = m[piece] / correction1 / (np.sqrt(v[piece] / correction2) + epsilon)
-            master[piece] -= lr * (step + decay * decayed[piece, None] * master[piece])
-            params[piece] = master[piece]
+            master[at] -= lr * (step + decay * decayed[piece, None] * master[at])
+            params[at] = master[at]
+
+    def muon(
+        self,
+        params: Array,
+        master: Array,
+        momentum: Array,
+        work: Array,
+        starts: Array,
+        grads: Array,
+        norm: Array,
+        settings: Array,
+    ) -> None:
+        lr, decay, beta, max_norm, scale = settings
+        if not np.isfinite(norm[0]):
+            return
+        scale *= max_norm / max(norm[0], max_norm)  # clipping
+        rows, columns = work.shape[2:]
+        for start, momentum_start in starts:
+            at = slice(start, start + rows * columns)
+            g = grads[at] * scale
+            mean = momentum[momentum_start : momentum_start + rows * columns]
+            mean += (1 - beta) * (g - mean)
+            x = orthogonalize((g + beta * (mean - g)).reshape(rows, columns)).reshape(-1)
+            master[at] -= lr * (math.sqrt(max(1, rows / columns)) * x + decay * master[at])
+            params[at] = master[at]

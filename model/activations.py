@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -26,6 +27,24 @@ def rotary_table(start: int, count: int, head_size: int) -> NDArray[np.float64]:
     return np.stack([np.cos(angles), np.sin(angles)], -1)
 
 
+def on_device(ops: Backend, values: Array) -> Array:
+    """A new buffer with these values."""
+    array = ops.zeros(values.shape, values.dtype)
+    ops.write(array, values)
+    return array
+
+
+@dataclass
+class Mask:
+    """Dropout at one place, as kernels/interface.py describes it."""
+
+    rate: float
+    place: int
+    seq: int
+    counters: Array
+    dx: Array
+
+
 @dataclass(frozen=True)
 class LayerActivations:
     """What a layer's forward leaves for its backward."""
@@ -41,6 +60,8 @@ class LayerActivations:
     ln2_stats: Array
     gelu: Array  # the MLP's hidden values
     slope: Array  # GELU's derivative: all that the backward needs of its input
+    x_mask: Mask | None = None  # dropout of what arrives in x: the embeddings, or the MLP below
+    mid_mask: Mask | None = None  # of what arrives in mid: attention
 
 
 class Activations:
@@ -82,6 +103,7 @@ class Activations:
         if training:
             self.layers = [new_layer() for _ in range(config.layers)]
             self.dx = new(N, C)  # the gradient of the residual stream
+            self.dbranch = self.dx  # of a branch's output: the same, unless there is dropout
             self.dln = new(N, C)  # of a LayerNorm's output
             self.dqkv = new(batch, seq, 3, H, D)
         else:  # with no backward to come, the layers take turns in one set of buffers
@@ -89,6 +111,7 @@ class Activations:
 
         # What comes out.
         self.last = new(N, C)  # the residual stream after the last layer
+        self.last_mask: Mask | None = None
         self.lnf = new(N, C)  # that after the final LayerNorm
         self.lnf_stats = new(N, 2, dtype=ops.wide)
         self.logits = new(min(N, HEAD_ROWS), config.padded_vocab)
@@ -97,6 +120,21 @@ class Activations:
     def after(self, layer: int) -> Array:
         """The residual stream that a layer hands on."""
         return self.layers[layer + 1].x if layer + 1 < len(self.layers) else self.last
+
+    def with_dropout(self, ops: Backend, rate: float, counters: Array) -> Activations:
+        """The same buffers, with a mask at each place where something joins the residual stream."""
+        acts = copy(self)
+        acts.dbranch = ops.zeros(self.dx.shape, ops.dtype)
+
+        def mask(place: int) -> Mask:
+            return Mask(rate, place, self.inputs.shape[1], counters, acts.dbranch)
+
+        acts.layers = [
+            replace(layer, x_mask=mask(2 * number), mid_mask=mask(2 * number + 1))
+            for number, layer in enumerate(self.layers)
+        ]
+        acts.last_mask = mask(2 * len(self.layers))
+        return acts
 
 
 class Counter:

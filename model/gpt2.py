@@ -41,12 +41,13 @@ class GPT2:
 
         ops.encoder_forward(acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start)
         # A branch leaves its bare product in the stream's next buffer. The LayerNorm there first
-        # adds the branch's bias, and the stream as it was before the branch: the skip.
+        # adds the branch's bias, and the stream as it was before the branch: the skip. Given a
+        # mask, it drops some of the branch's values, or at the start some of the embeddings'.
         skip = None
         bias = None
         for layer, (p, a) in enumerate(zip(params.layers, acts.layers, strict=True)):
             # Attention.
-            add_and_norm(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b)  # (N, C)
+            add_and_norm(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b, a.x_mask)  # (N, C)
             ops.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
             if cache is None:
                 ops.attention_forward(a.att, a.lse, a.qkv, self.config)  # (N, C)
@@ -54,12 +55,21 @@ class GPT2:
                 ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config)
             ops.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
             # The MLP.
-            add_and_norm(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b)  # (N, C)
+            add_and_norm(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b, a.mid_mask)
             ops.matmul_gelu_forward(a.gelu, a.slope, a.ln2, p.fcw, p.fcb)  # (N, 4C)
             ops.matmul_forward(acts.after(layer), a.gelu, p.fcprojw)  # (N, C)
             skip = a.mid
             bias = p.fcprojb
-        add_and_norm(acts.lnf, acts.lnf_stats, acts.last, skip, bias, params.lnfw, params.lnfb)
+        add_and_norm(
+            acts.lnf,
+            acts.lnf_stats,
+            acts.last,
+            skip,
+            bias,
+            params.lnfw,
+            params.lnfb,
+            acts.last_mask,
+        )
 
     def head(self, acts: Activations, grads: Parameters | None = None, add: bool = False) -> None:
         """From acts.lnf to acts.losses and, given `grads`, back to acts.dln.
@@ -87,22 +97,15 @@ class GPT2:
         params = self.params
         norm_backward = ops.residual_layernorm_backward
         dx = acts.dx
+        dbranch = acts.dbranch  # dx after the mask that it last passed; without dropout, dx itself
         dln = acts.dln
         dqkv = acts.dqkv
         # A LayerNorm also gives the gradient of the bias that it added: that of the MLP below it.
         dbiases = [None, *(g.fcprojb for g in grads.layers)]
 
+        dfinal = (dbiases[-1], grads.lnfw, grads.lnfb)
         norm_backward(
-            dx,
-            dbiases[-1],
-            grads.lnfw,
-            grads.lnfb,
-            dln,
-            None,
-            acts.last,
-            acts.lnf_stats,
-            params.lnfw,
-            add,
+            dx, *dfinal, dln, None, acts.last, acts.lnf_stats, params.lnfw, add, acts.last_mask
         )
         for layer in reversed(range(self.config.layers)):
             p = params.layers[layer]
@@ -110,21 +113,23 @@ class GPT2:
             a = acts.layers[layer]
             # The MLP. Its hidden values' gradient takes the place of GELU's slope.
             dfc = a.slope
-            ops.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dx, a.gelu, p.fcprojw, add)
+            ops.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dbranch, a.gelu, p.fcprojw, add)
             ops.matmul_backward(dln, g.fcw, dfc, a.ln2, p.fcw, add)
-            norm_backward(dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add)
+            norm_backward(
+                dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add, a.mid_mask
+            )
             # Attention. Its output's gradient borrows dln, which is free until the next product.
             datt = dln
-            ops.matmul_backward(datt, g.attprojw, dx, a.att, p.attprojw, add)
+            ops.matmul_backward(datt, g.attprojw, dbranch, a.att, p.attprojw, add)
             ops.attention_backward(
                 dqkv, g.qkvb, datt, a.att, a.lse, a.qkv, acts.rotary, self.config, add
             )
             ops.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
             done(grads.buckets[layer + 1])
             norm_backward(
-                dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add
+                dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add, a.x_mask
             )
-        ops.encoder_backward(grads.wte, grads.wpe, dx, acts.inputs, add)
+        ops.encoder_backward(grads.wte, grads.wpe, dbranch, acts.inputs, add)
         done(grads.buckets[0])
 
 

@@ -1,4 +1,4 @@
-"""From gradients to new weights: the optimizers, and the learning rate's schedules."""
+"""From gradients to new weights: the recipe, AdamW, and the learning rate's schedules."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from . import Mistake
+from .activations import on_device
 from .gpt2 import GPT2
-from .parameters import Group, Parameters, decayed_chunks
+from .parameters import Group, Parameters, chunks_in, decayed_chunks, tensors
 
 if TYPE_CHECKING:
     from kernels import Array
@@ -47,13 +48,22 @@ class Recipe:
     beta1: float = BETA1  # the share of AdamW's mean gradient that a step keeps
     beta2: float = BETA2  # the same for its mean squared gradient
     clip: float = MAX_NORM  # a gradient with a larger norm is scaled down to this; 0 for never
+    optimizer: str = "adamw"  # or "muon"
+    dropout: float = 0.0  # the share of the embeddings' and branches' values that training drops
+    seed: int = 0  # of dropout's masks
 
     def __post_init__(self) -> None:
-        for name in ("beta1", "beta2"):
+        for name in ("beta1", "beta2", "dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise Mistake(f"--{name} must be from 0 to below 1, not {getattr(self, name)}")
         if not self.clip >= 0:
             raise Mistake(f"--clip must be above 0, or 0 for no clipping, not {self.clip}")
+        if self.optimizer not in ("adamw", "muon"):
+            raise Mistake(f"--optimizer must be adamw or muon, not {self.optimizer!r}")
+
+    @property
+    def max_norm(self) -> float:
+        return min(self.clip or math.inf, 1e30)  # fp32's sum of squares overflows before that
 
 
 class AdamWSettings(NamedTuple):
@@ -73,22 +83,33 @@ class AdamWSettings(NamedTuple):
 class AdamW:
     """Moves each weight by its mean gradient, over the root of its mean squared gradient."""
 
+    groups: tuple[str, ...] = ("embedding", "matrix", "vector")  # the tensors that it updates
+
     def __init__(self, model: GPT2, weight_decay: float, recipe: Recipe) -> None:
         ops = model.ops
+        config = model.config
         self.weight_decay = weight_decay
         self.recipe = recipe
-        self.m = Parameters(model.config, ops, ops.wide)  # the gradient's running mean
-        self.v = Parameters(model.config, ops, ops.wide)  # its square's
-        decayed = decayed_chunks(model.config)
-        self.decayed = ops.zeros(decayed.shape, decayed.dtype)
-        ops.write(self.decayed, decayed)
+        mine = chunks_in(config, *self.groups)
+        self.m: Group  # the gradient's running mean
+        self.v: Group  # its square's
+        if mine.all():
+            self.m = Parameters(config, ops, ops.wide)
+            self.v = Parameters(config, ops, ops.wide)
+            self.chunks = None
+        else:  # beside Muon
+            table = {name: row for name, row in tensors(config).items() if row.group in self.groups}
+            self.m = Group(table, ops, ops.wide)
+            self.v = Group(table, ops, ops.wide)
+            self.chunks = on_device(ops, np.flatnonzero(mine).astype(np.int32))
+        self.decayed = on_device(ops, decayed_chunks(config)[mine])
         self.settings = ops.zeros(len(AdamWSettings._fields), ops.wide)
 
     def state(self) -> dict[str, Group]:
         """What a checkpoint must hold, beside the weights."""
         return {"m": self.m, "v": self.v}
 
-    def prepare(self, step: int, lr: float, scale: float) -> None:
+    def prepare(self, step: int, lr: float, muon_lr: float, scale: float) -> None:
         """Put this step's numbers in the back end's memory, where a graph's replay finds them."""
         recipe = self.recipe
         settings = AdamWSettings(
@@ -99,16 +120,15 @@ class AdamW:
             correction1=1 - recipe.beta1 ** (step + 1),
             correction2=1 - recipe.beta2 ** (step + 1),
             epsilon=EPSILON,
-            max_norm=min(recipe.clip or math.inf, 1e30),  # no finite norm in fp32 is larger
+            max_norm=recipe.max_norm,
             scale=scale,
         )
         self.m.ops.write(self.settings, np.array(settings))
 
     def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:
         """Change the weights, unless the gradient's norm, which goes to norm[0], is not finite."""
-        weights = (model.params.flat, model.master.flat)
-        moments = (self.m.flat, self.v.flat)
-        model.ops.adamw(*weights, *moments, norm, grads.flat, self.decayed, self.settings)
+        state = (model.params.flat, model.master.flat, self.m.flat, self.v.flat)
+        model.ops.adamw(*state, norm, grads.flat, self.decayed, self.settings, self.chunks)
 
 
 def __getattr__(name: str) -> Any:

@@ -122,11 +122,15 @@ def lay_out(table: dict[str, Tensor]) -> tuple[dict[str, tuple[int, tuple[int, .
     return places, size
 
 
-def decayed_chunks(config: Config) -> NDArray[np.uint8]:
-    """1 for each chunk of an embedding or a matrix: weight decay spares gains and biases."""
+def chunks_in(config: Config, *groups: str) -> NDArray[np.bool_]:
+    """For each chunk of the flat buffer, whether its tensor is in one of the groups."""
     table = tensors(config).values()
-    flags = np.array([tensor.group != "vector" for tensor in table], np.uint8)
-    return flags.repeat([tensor.chunks for tensor in table])
+    return np.repeat([row.group in groups for row in table], [row.chunks for row in table])
+
+
+def decayed_chunks(config: Config) -> NDArray[np.uint8]:
+    """1 for each chunk that weight decay applies to: it spares gains and biases."""
+    return chunks_in(config, "embedding", "matrix").astype(np.uint8)
 
 
 class Group:

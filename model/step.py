@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .activations import Counter
 from .config import Config
 from .gpt2 import GPT2, Scorer
+from .muon import Muon
 from .optimizer import AdamW, Recipe
 from .parameters import Parameters, Weights
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from kernels.collective import GradientSum
 
 DEFAULT_RECIPE = Recipe()
+OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
 
 
 class Trainer(Scorer):
@@ -38,11 +40,18 @@ class Trainer(Scorer):
         ops = self.ops
         self.batch = batch
         self.weight_decay = weight_decay
+        self.recipe = recipe
         self.across_ranks = across_ranks
         self.grads = Parameters(model.config, ops, ops.wide)
-        self.optimizer = AdamW(model, weight_decay, recipe)
+        self.optimizer = OPTIMIZERS[recipe.optimizer](model, weight_decay, recipe)
         self.m = self.optimizer.m
         self.v = self.optimizer.v
+
+        # Validation, which is Scorer's, goes through self.acts and so drops nothing.
+        self.step_acts = self.acts
+        if recipe.dropout:
+            self.counters = ops.zeros(3, np.uint32)  # what the masks are made from
+            self.step_acts = self.acts.with_dropout(ops, recipe.dropout, self.counters)
 
         # A step's two results are neighbours, so that one copy brings both to the host.
         self.result = ops.zeros(2, ops.wide)
@@ -60,7 +69,7 @@ class Trainer(Scorer):
     def micro_step(self, first: bool, last: bool) -> None:
         """The first micro-batch overwrites the gradients, and the others add to them."""
         model = self.model
-        acts = self.acts
+        acts = self.step_acts
         add = not first
         model.forward(acts)
         model.head(acts, self.grads, add)
@@ -75,15 +84,29 @@ class Trainer(Scorer):
         if last:
             self.optimizer.update(model, self.grads, self.norm)
 
-    def start_step(self, inputs: NDArray[Any], targets: NDArray[Any], step: int, lr: float) -> None:
-        """Set off update number `step`, from 0, on whole micro-batches. A GPU works meanwhile."""
+    def start_step(
+        self,
+        inputs: NDArray[Any],
+        targets: NDArray[Any],
+        step: int,
+        lr: float,
+        muon_lr: float | None = None,
+    ) -> None:
+        """Set off update number `step`, from 0, on whole micro-batches. A GPU works meanwhile.
+
+        Muon's matrices go at `muon_lr`, or without one at `lr`.
+        """
         count = len(inputs) // self.batch
         ranks = self.across_ranks.ranks if self.across_ranks else 1
+        rank = self.across_ranks.rank if self.across_ranks else 0
         self.share = 1 / (count * ranks)  # of one micro-batch in the step
-        self.optimizer.prepare(step, lr, self.share)
+        self.optimizer.prepare(step, lr, lr if muon_lr is None else muon_lr, self.share)
         for index in range(count):
             rows = slice(index * self.batch, (index + 1) * self.batch)
             self.ops.write(self.acts.tokens, np.stack([inputs[rows], targets[rows]]))
+            if self.recipe.dropout:
+                sequence = rank * len(inputs) + rows.start  # its number within the whole step
+                self.ops.write(self.counters, np.array([self.recipe.seed % 2**32, step, sequence]))
             self.replay[index == 0, index == count - 1]()
 
     def finish_step(self) -> tuple[float, float]:

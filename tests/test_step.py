@@ -4,6 +4,8 @@ import gc
 import math
 import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,8 +13,8 @@ import numpy as np
 import pytest
 
 from errors import Mistake
-from kernels import interface
-from kernels.collective import NcclSum
+from kernels import compiler, interface, muon
+from kernels.collective import GradientSum, NcclSum
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from kernels.reference import NumpyBackend
@@ -20,11 +22,13 @@ from model import optimizer, parameters
 from model.activations import Activations, activation_bytes
 from model.config import Config
 from model.gpt2 import GPT2
+from model.muon import MuonSettings
 from model.optimizer import Recipe
 from model.step import Trainer, training_bytes
 
 from .conftest import open_device
-from .test_backends import ONE_RANK
+from .sim import Sim
+from .test_backends import ONE_RANK, model_on
 from .test_model import VARIANTS, exact_model, random_batch, step
 
 ROOT = Path(__file__).parent.parent
@@ -42,21 +46,89 @@ def noting_sizes(ops):
     return sizes
 
 
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe(optimizer="muon", dropout=0.1)])
 @pytest.mark.parametrize("rope", [False, True])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_memory_is_what_is_allocated(bf16, rope):
+def test_memory_is_what_is_allocated(bf16, rope, recipe):
     config = Config(3, 2, 36, vocab=500, rope=rope)
     ops = CudaBackend(open_device("sim"), BF16) if bf16 else NumpyBackend()
     sizes = noting_sizes(ops)
     Activations(config, ops, 8, 64, training=True)
     assert activation_bytes(config, ops, 8, 64) == sum(sizes)
     sizes.clear()
-    Trainer(GPT2(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0)
-    assert training_bytes(config, ops, 8, 64) == sum(sizes) + ops.working_bytes(8, 64, 2, 36)
+    Trainer(GPT2(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0, recipe=recipe)
+    working = ops.working_bytes(8, 64, 2, 36)
+    assert training_bytes(config, ops, 8, 64, recipe) == sum(sizes) + working
 
 
 def test_a_model_that_no_machine_holds_is_counted_without_being_built():
     assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7) > 10**20
+
+
+def ranks_in_threads(size, work):
+    """The results of work(comm) on `size` ranks, with a stand-in for MPI."""
+    barrier = threading.Barrier(size, timeout=20)
+    offers = [None] * size
+
+    def run(rank):
+        def allreduce(mine, total):
+            offers[rank] = mine
+            barrier.wait()
+            total[...] = sum(offers)
+            barrier.wait()
+
+        return work(SimpleNamespace(size=size, rank=rank, Allreduce=allreduce))
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
+
+
+EVERYTHING = Recipe(optimizer="muon", dropout=0.2, seed=5)
+
+
+def test_muon_and_dropout_do_not_depend_on_how_a_step_is_cut_up():
+    config = VARIANTS[0]
+
+    def train(batch, comm=None):
+        model = exact_model(config)
+        trainer = Trainer(model, batch, 7, 0.1, comm and GradientSum(model.ops, comm), EVERYTHING)
+        mine = slice(4 * comm.rank, 4 * comm.rank + 4) if comm else slice(8)
+        for number in range(3):
+            inputs, targets = random_batch(config, 8, 7, seed=number)
+            step(trainer, inputs[mine], targets[mine], number, 1e-2)
+        return model.master.flat
+
+    whole = train(8)
+    first, second = ranks_in_threads(2, lambda comm: train(2, comm))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first, whole, atol=1e-8)
+    np.testing.assert_allclose(train(1), whole, atol=1e-8)
+
+
+def check_resuming(device, dtype, config, seq):
+    def train(trainer, numbers):
+        return [step(trainer, *random_batch(config, 4, seq, n), n, 1e-2) for n in numbers]
+
+    first, resumed = (
+        Trainer(model_on(device, dtype, config)[0], 2, seq, 0.1, recipe=EVERYTHING) for _ in "12"
+    )
+    train(first, [0, 1])
+    resumed.model.master.write(first.model.master.read())
+    resumed.model.params.write(first.model.params.read())
+    for name, group in first.optimizer.state().items():
+        resumed.optimizer.state()[name].write(group.read())
+    assert train(first, [2, 3]) == train(resumed, [2, 3])
+    weights = [device.read(trainer.model.master.flat) for trainer in (first, resumed)]
+    np.testing.assert_array_equal(*weights)
+
+
+def test_the_weights_and_the_state_are_all_that_a_resume_needs(device):
+    check_resuming(device, np.float32, VARIANTS[0], 7)
+
+
+@pytest.mark.gpu
+def test_muon_and_dropout_resume_to_the_bit_in_bf16(card):
+    check_resuming(card, BF16, Config(2, 4, 256, vocab=1000), 300)
 
 
 def test_closing_frees_the_graphs_before_the_communicator(monkeypatch):
@@ -99,7 +171,16 @@ def test_closing_frees_the_graphs_before_the_communicator(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("beta1", 1), ("beta2", -0.1), ("beta2", math.nan), ("clip", -1), ("clip", math.nan)],
+    [
+        ("beta1", 1),
+        ("beta2", -0.1),
+        ("beta2", math.nan),
+        ("clip", -1),
+        ("clip", math.nan),
+        ("dropout", 1),
+        ("dropout", -0.1),
+        ("optimizer", "sgd"),
+    ],
 )
 def test_a_bad_setting_names_its_flag(name, value):
     with pytest.raises(Mistake, match=f"--{name} must be"):
@@ -108,8 +189,9 @@ def test_a_bad_setting_names_its_flag(name, value):
 
 def test_the_model_and_the_back_ends_agree_on_chunks_and_settings():
     assert parameters.CHUNK == interface.CHUNK
-    source = (ROOT / "kernels/src/adamw.cu").read_text()
-    assert f"float {', '.join(optimizer.AdamWSettings._fields)};" in source
+    for name, settings in [("adamw", optimizer.AdamWSettings), ("muon", MuonSettings)]:
+        source = (ROOT / f"kernels/src/{name}.cu").read_text()
+        assert f"float {', '.join(settings._fields)};" in source
 
 
 def test_mypy_refuses_misspelt_names_and_wrong_arguments(tmp_path):
@@ -135,3 +217,20 @@ def wrong(model: GPT2, acts: Activations) -> None:
     assert count > 80
     assert set(re.findall(r'has no attribute "(\w+)"', report)) == typos - {"layers_typo"}, report
     assert re.findall(r'Argument (\d) to "matmul_gelu_forward"', report) == ["2", "3", "5"]
+
+
+@pytest.mark.parametrize("arch", [80, 90, 120])
+def test_muon_and_dropout_compile_without_spills(arch):
+    pytest.importorskip("cupy")
+    wanted = []
+    device = Sim()
+    device.load = lambda name, defines: wanted.append((name, defines))
+    for dtype in (BF16, np.dtype(np.float32)):
+        ops = CudaBackend(device, dtype)
+        ops.over_weights(1, subset=True)
+        device.module("muon", floatX=dtype, THREADS=muon.THREADS, VEC=4)
+        for width in (384, 1600):
+            ops.layernorm(width, SimpleNamespace(rate=0.1))
+    for name, defines in wanted:
+        _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, (name, defines, report)

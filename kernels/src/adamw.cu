@@ -1,7 +1,7 @@
 // Clipping and AdamW over all weights at once. The norm never visits the host: each block of the
 // update adds up the first kernel's few partial sums for itself, all in the same order.
 // Defines: floatX; THREADS; VEC, the weights that a thread takes at a time; CHUNK, the weights that
-// share a decay flag.
+// share a decay flag; SUBSET, whether m and v are only for the chunks of weights in `chunks`.
 #include "common.cuh"
 
 struct Settings {  // AdamWSettings of model/optimizer.py
@@ -27,9 +27,11 @@ gradient_norm(float* squares /* blocks */, const float* grads /* size */, i64 si
 }
 
 KERNEL(THREADS)
-adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, float* v /* size */,
-      float* norm /* 1 */, const float* grads /* size */, const u8* decayed /* size/CHUNK */,
-      const float* settings /* 9 */, const float* squares /* blocks */, i64 size, int blocks) {
+adamw(floatX* params /* size */, float* master /* size */, float* m /* count */,
+      float* v /* count */, float* norm /* 1 */, const float* grads /* size */,
+      const u8* decayed /* count/CHUNK */, const float* settings /* 9 */,
+      const float* squares /* blocks */, i64 size, int blocks, const int* chunks /* count/CHUNK */,
+      i64 count) {
     const Settings s = *reinterpret_cast<const Settings*>(settings);
 
     // Finish the norm. If it is infinite or NaN, no weight may change.
@@ -42,11 +44,13 @@ adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, 
     const float scale = s.scale * s.max_norm / fmaxf(length, s.max_norm);  // with clipping
     const float unbias1 = 1 / s.correction1;
     const float unbias2 = 1 / s.correction2;
-    for (i64 first = first_weight(); first < size; first += stride()) {
-        auto weight = load<VEC>(master + first);
+    for (i64 first = first_weight(); first < (SUBSET ? count : size); first += stride()) {
+        // `first` counts in m and v, and `at` in the weights.
+        const i64 at = SUBSET ? i64(chunks[first / CHUNK]) * CHUNK + first % CHUNK : first;
+        auto weight = load<VEC>(master + at);
         auto mean = load<VEC>(m + first);
         auto square = load<VEC>(v + first);
-        const auto gradient = load<VEC>(grads + first);
+        const auto gradient = load<VEC>(grads + at);
         const float decay = decayed[first / CHUNK] * s.decay;
         UNROLL for (int i = 0; i < VEC; i++) {
             const float g = gradient[i] * scale;
@@ -56,10 +60,10 @@ adamw(floatX* params /* size */, float* master /* size */, float* m /* size */, 
                 __fdividef(mean[i] * unbias1, sqrtf(square[i] * unbias2) + s.epsilon);
             weight[i] -= s.lr * (step + decay * weight[i]);
         }
-        store(master + first, weight);
+        store(master + at, weight);
         store(m + first, mean);
         store(v + first, square);
-        store(params + first, weight);  // rounded to floatX
+        store(params + at, weight);  // rounded to floatX
     }
 }
 

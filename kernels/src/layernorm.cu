@@ -1,9 +1,11 @@
-// LayerNorm, fused with the residual add before it and with that add's bias. A thread keeps the
-// same eight columns for all rows, so the backward sums three gradients in registers while it reads
-// each tensor once. The last rows go first: the product before has just left them in the L2 cache.
+// LayerNorm, fused with the residual add before it and with that add's bias and dropout. A thread
+// keeps the same eight columns for all rows, so the backward sums three gradients in registers
+// while it reads each tensor once. The last rows go first: the product before has just left them in
+// the L2 cache.
 // Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight;
-// EPSILON.
+// RESIDENT, the backward's blocks on a multiprocessor; EPSILON; and those of dropout.cuh.
 #include "common.cuh"
+#include "dropout.cuh"
 
 constexpr bool ALIGNED = C % 8 == 0;  // whether eight columns can move as one, or only singly
 typedef Pack<float, 8> Values;        // a thread's columns of one row, to compute with
@@ -37,7 +39,8 @@ INLINE void store_row(T* x, const Values& values, i64 row, i64 rows) {
 KERNEL(THREADS)
 layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX* x /* rows, C */,
                   const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
-                  const floatX* gain /* C */, const floatX* bias /* C */, i64 rows) {
+                  const floatX* gain /* C */, const floatX* bias /* C */, i64 rows,
+                  const u32* counters /* 3 */, u32 place, u32 seq) {
     // Start every load before using any.
     const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
     Stored xs[ROWS];
@@ -54,8 +57,17 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
     Values values[ROWS];
     float sum[ROWS] = {};
     UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int i = 0; i < 8; i++) values[r][i] = xs[r][i] + (skips[r][i] + x_biases[i]);
-        if (skip) store_row(x, values[r], first + r, rows);
+        if constexpr (DROPOUT > 0) {
+            const Values kept = dropout_factors(counters, place, seq, first + r, threadIdx.x);
+            UNROLL for (int i = 0; i < 8; i++) {
+                values[r][i] = (xs[r][i] + x_biases[i]) * kept[i] + skips[r][i];
+            }
+        } else {
+            UNROLL for (int i = 0; i < 8; i++) {
+                values[r][i] = xs[r][i] + (skips[r][i] + x_biases[i]);
+            }
+        }
+        if (skip || DROPOUT > 0) store_row(x, values[r], first + r, rows);
         // The statistics must be those of the rounded x, which the backward will read.
         xs[r].round(values[r]);
         UNROLL for (int i = 0; i < 8; i++) {
@@ -90,12 +102,14 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
 }
 
 // `sums` gets each block's share of the gradients of gain, bias and x_bias. dskip may be dx, or
-// null.
-KERNEL(THREADS)
+// null. With dropout, `dropped` gets the gradient of the values before they were dropped.
+// Only then must the compiler be told how many blocks share the registers.
+KERNEL(THREADS, DROPOUT > 0 ? RESIDENT : 0)
 layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, blocks, C */,
                    const floatX* dout /* rows, C */, const floatX* dskip /* rows, C */,
                    const floatX* x /* rows, C */, const float* stats /* rows, 2 */,
-                   const floatX* gain /* C */, i64 rows, int blocks) {
+                   const floatX* gain /* C */, i64 rows, int blocks, floatX* dropped /* rows, C */,
+                   const u32* counters /* 3 */, u32 place, u32 seq) {
     const Stored gains = load_row(gain);
     Values dgain = {};
     Values dbias = {};
@@ -133,9 +147,17 @@ layernorm_backward(floatX* dx /* rows, C */, float* sums /* 3, blocks, C */,
                 const float by_row =
                     (row_sums[2 * r] + normed(r, i) * row_sums[2 * r + 1]) * (1.f / C);
                 values[i] = (douts[r][i] * gains[i] - by_row) * stat[r][1] + dskips[r][i];
-                dx_bias[i] += values[i];
+                if (DROPOUT == 0) dx_bias[i] += values[i];
             }
             store_row(dx, values, first + r, rows);
+            if constexpr (DROPOUT > 0) {
+                const Values kept = dropout_factors(counters, place, seq, first + r, threadIdx.x);
+                UNROLL for (int i = 0; i < 8; i++) {
+                    values[i] *= kept[i];
+                    dx_bias[i] += values[i];
+                }
+                store_row(dropped, values, first + r, rows);
+            }
         }
     }
     store_row(sums, dgain, blockIdx.x, 3 * blocks);

@@ -4,8 +4,12 @@ import numpy as np
 
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
-from model.activations import HEAD_ROWS
+from model.activations import HEAD_ROWS, Mask
 from model.config import Config
+from model.gpt2 import GPT2
+from model.optimizer import Recipe
+from model.parameters import Parameters, initial_weights
+from model.step import OPTIMIZERS
 
 from . import Work, case
 
@@ -234,3 +238,32 @@ def adamw(bench, size=2**25):
         return lambda: (torch.nn.utils.clip_grad_norm_([weight], 1), optimizer.step())
 
     return Work(lambda: ops.adamw(*arguments), 34 * size, peer=peer)
+
+
+@case("update of GPT-2 124M, Muon", name="muon")
+@case("update of GPT-2 124M, AdamW", name="adamw")
+def update(bench, name):
+    """The difference between the two is what Muon adds to a step."""
+    ops, _, fp32 = tools(bench)
+    config = Config(12, H, C)
+    model = GPT2(config, ops, initial_weights(config, 0))
+    grads, norm = Parameters(config, ops, ops.wide), fp32(1)
+    grads.flat[...] = fp32(grads.flat.size)
+    optimizer = OPTIMIZERS[name](model, 0.1, Recipe())
+    optimizer.prepare(0, 1e-4, 1e-4, 1.0)
+    flops = 12 * 5 * 60 * C**3 if name == "muon" else 0  # of the plain iteration
+    return Work(lambda: optimizer.update(model, grads, norm), 34 * grads.flat.size, flops)
+
+
+@case("layernorm backward with residual and dropout", backward=True)
+@case("layernorm forward with residual and dropout", backward=False)
+def layernorm_with_dropout(bench, backward):
+    ops, bf16, fp32 = tools(bench)
+    out, x, skip = (bf16(N, C) for _ in range(3))
+    stats, gain, sums = fp32(N, 2), bf16(C), fp32(3, C)
+    mask = Mask(0.1, 0, 1024, bench.put([1, 2, 3], np.uint32), bf16(N, C))
+    if backward:
+        arguments = skip, *sums, out, skip, x, stats, gain, False, mask
+        return Work(lambda: ops.residual_layernorm_backward(*arguments), 5 * x.nbytes)
+    arguments = out, stats, x, skip, gain, gain, gain, mask
+    return Work(lambda: ops.residual_layernorm_forward(*arguments), 4 * x.nbytes)
