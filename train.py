@@ -9,14 +9,17 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING or not __package__:  # in a clone
-    from cli import commands, released
-    from cli.ranks import Ranks
-    from cli.run import Run
-else:  # installed, as llmcupy
-    from .cli import commands, released
-    from .cli.ranks import Ranks
-    from .cli.run import Run
+try:
+    if TYPE_CHECKING or not __package__:  # in a clone
+        from cli import commands, released
+        from cli.ranks import Ranks
+        from cli.run import Run
+    else:  # installed, as llmcupy
+        from .cli import commands, released
+        from .cli.ranks import Ranks
+        from .cli.run import Run
+except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
+    sys.exit(130)
 
 
 def train(run: Run, signals: list[Exception]) -> None:
@@ -28,7 +31,8 @@ def train(run: Run, signals: list[Exception]) -> None:
     step = run.start
     stop = None
     inputs, targets = run.batch(step)
-    if not run.resumed:
+    validating = step in (0, settings.steps) or due(step, settings.val_every)
+    if validating and not run.has_validated(step):
         run.validate(step)
     clock = time.perf_counter()
 
@@ -38,13 +42,13 @@ def train(run: Run, signals: list[Exception]) -> None:
         trainer.start_step(inputs, targets, step, lr)
 
         # While it works: log the last step, load the next, and agree whether to stop.
-        log.flush()
         try:
+            log.flush()
             if step + 1 < settings.steps:
                 inputs, targets = run.batch(step + 1)
-        except ValueError as bad_data:  # worth a checkpoint, like a signal
-            signals.append(bad_data)
-        stop = run.world.first(signals)
+        except Exception as failure:  # ends in a checkpoint, like a signal
+            signals.append(failure)
+        stop = run.world.agree(signals)
 
         # Wait for the step's loss and its gradient's norm.
         loss, norm = trainer.finish_step()
@@ -55,19 +59,22 @@ def train(run: Run, signals: list[Exception]) -> None:
         log.add(step=step, loss=loss, lr=lr, norm=norm, tokens_per_s=speed)
         step += 1
 
-        # Now and then: validate, save and sample. None of these counts in a step's time.
+        # Now and then: save, validate and sample. None of these counts in a step's time.
         last = step == settings.steps
-        validating = last or due(step, settings.val_every)
         saving = last or stop or due(step, settings.checkpoint_every)
+        validating = last or (not stop and due(step, settings.val_every))
         sampling = not stop and (last or due(step, settings.sample_every))
-        if validating or saving or sampling or not trainer.ops.is_gpu:
-            log.flush()
-            if validating:
-                run.validate(step)
-            if saving:
-                run.save(step)
-            if sampling:
-                run.sample()
+        if saving or validating or sampling or not trainer.ops.is_gpu:
+            with run.saved_on_failure(step):
+                if saving:
+                    run.save(step, prune=False)
+                log.flush()
+                if validating:
+                    run.validate(step)
+                if saving:  # older checkpoints go only once the new weights have passed
+                    run.saver.prune()
+                if sampling:
+                    run.sample()
             clock = time.perf_counter()
 
     if step == 0 and not run.resumed:  # -x 0 saves the first weights

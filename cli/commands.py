@@ -1,38 +1,22 @@
 """From a command line to an exit status: training and the subcommands."""
+# ruff: noqa: I001
 
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from . import (
-    Mistake,
-    compare,
-    dataset,
-    flags,
-    folder,
-    gpt2,
-    hellaswag,
-    huggingface,
-    llmc,
-    load,
-    optimizer,
-    plan,
-    prepare,
-    progress,
-    ranks,
-    tokenizer,
-)
+from . import Mistake, checkpoint, compare, flags, folder, gpt2, huggingface, llmc, load, plan
+from . import prepare, progress, ranks, tokenizer
 from .flags import Flags, Settings
-from .models import backend, open_model, with_context
+from .models import backend, choose_tokenizer, open_model
 from .progress import note, result
 from .run import Run
 from .samples import sample_printer
-from .scores import count_correct, mean_loss
+from .scores import eval_command
 
 
 def with_run(
@@ -57,9 +41,11 @@ def with_run(
                     run_folder.begin(run.stored, run.start if run.resumed else None)
                 train(run, signals)
         except OSError as error:
-            raise RuntimeError(
-                f"{error}; to go on from the last checkpoint, use -y 1 -o {run_folder.path}"
-            ) from None
+            advice = ""
+            if run_folder.claimed and checkpoint.latest_checkpoint(run_folder.path):
+                how = folder.resume_flags(run_folder.path)
+                advice = f"; to go on from the last checkpoint, use {how}"
+            raise RuntimeError(f"{error}{advice}") from None
 
 
 def sample_command(given: Flags) -> None:
@@ -72,30 +58,6 @@ def sample_command(given: Flags) -> None:
         note(f"{tokens_per_s:,.0f} tokens/s")
 
 
-def eval_command(given: Flags) -> None:
-    s = replace(Settings(val_batches=-1), **given)
-    if not (s.val_data or s.hellaswag):
-        raise Mistake("eval has nothing to score: give -j DATA or --hellaswag FILE")
-    config, weights, description = open_model(s)
-    s.seq = given.get("seq", config.context)
-    config = with_context(config, s.seq)
-    ops = backend(s, config)
-    tokens = dataset.open_validation(s.val_data, description, config.vocab) if s.val_data else None
-    examples = hellaswag.read_hellaswag(s.hellaswag, description) if s.hellaswag else []
-    model = gpt2.GPT2(config, ops, weights)
-
-    if tokens:
-        plan.count_validation(s)
-        shallow = replace(config, layers=1)  # scoring keeps one layer's activations
-        plan.require_memory(s, lambda b: optimizer.training_bytes(shallow, ops, b, s.seq), ops)
-        loss, count = mean_loss(gpt2.Scorer(model, s.batch, s.seq), tokens, s, ranks.Ranks())
-        result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {count:,} tokens")
-    if examples:
-        correct = count_correct(model, examples, s.seq)
-        accuracy = correct / len(examples)
-        result(f"HellaSwag accuracy {accuracy:.4f} ({correct:,} of {len(examples):,})")
-
-
 def export_command(given: Flags) -> None:
     model = load.load_model(given["model"])
     path = Path(given["output"])
@@ -105,16 +67,16 @@ def export_command(given: Flags) -> None:
         raise Mistake("--format hf is written in fp32: drop --dtype")
     else:
         tokenizer_files = {}
-        if model.tokenizer:
+        if model.tokenizer and model.tokenizer["name"]:
             tokenizer_files = tokenizer.load_tokenizer(model.tokenizer).huggingface_files()
         huggingface.export_huggingface(model, path, tokenizer_files)
     result(f"wrote {path}")
 
 
 def prepare_command(given: Flags) -> None:
-    description = tokenizer.NAMED.get(given.get("tokenizer", ""))
+    s = Settings(**given)
     output = given["output"]
-    train, val = prepare.prepare(given["paths"], output, description)
+    train, val = prepare.prepare(s.paths, output, choose_tokenizer(s, None), plan.reading(s))
     result(f"{train:,} training and {val:,} validation tokens; train on them with -i {output}")
 
 
@@ -131,28 +93,42 @@ SUBCOMMANDS = {
 }
 
 
+def run_subcommand(command: str, given: Flags, world: ranks.Ranks) -> None:
+    if world.size > 1:
+        raise Mistake(f"{command} is a job for one process: start it without mpiexec or srun")
+    progress.lost_results.clear()
+    SUBCOMMANDS[command](given)
+    if progress.lost_results:  # a run has its logs, but here the result is all that there is
+        raise RuntimeError(f"cannot print the result ({progress.lost_results[0].strerror})")
+
+
 def main(words: list[str] | None, train_command: Callable[[Flags, ranks.Ranks], None]) -> int:
+    if words is None:
+        words = sys.argv[1:]
     world = ranks.Ranks()
+    status = 0
     try:
         with ExitStack() as stack:
             stack.enter_context(np.errstate(all="ignore"))  # what is not finite gets our message
-            world.join()
+            stack.enter_context(redirect_stderr(progress.Forgiving(sys.stderr)))
+            progress.allow_any_text()
+            try:
+                world.join()
+            except Mistake:
+                flags.parse(words)  # -h needs no ranks
+                raise
             if world.rank > 0:  # rank 0 speaks for all
                 nowhere = stack.enter_context(open(os.devnull, "w"))
                 stack.enter_context(redirect_stdout(nowhere))
                 stack.enter_context(redirect_stderr(nowhere))
-            progress.allow_any_text()
 
-            command, given = flags.parse(sys.argv[1:] if words is None else words)
+            command, given = flags.parse(words)
             if command == "train":
                 train_command(given, world)
-            elif world.size > 1:
-                raise Mistake(
-                    f"{command} is a job for one process: start it without mpiexec or srun"
-                )
             else:
-                SUBCOMMANDS[command](given)
-        return 0
+                run_subcommand(command, given, world)
     except (Exception, KeyboardInterrupt) as error:
         message, status = progress.explain(error)
-        return world.fail(message, status)
+        world.fail(message, status, error)
+    world.leave()
+    return status

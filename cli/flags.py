@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
 
 from . import Mistake
+from .progress import note
 
 Flags = dict[str, Any]  # some settings, by name
 Parser = Callable[[str], Any]
@@ -40,9 +42,14 @@ POSITIVE = ranged(float, "a finite number above 0", lambda x: 0 < x < math.inf)
 FROM_ZERO = ranged(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = ranged(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 PATH = ranged(str, "a name or path", bool)
+# A shell leaves the ~ of --output=~/run as it is.
+DESTINATION = ranged(os.path.expanduser, "a path", bool)
 TEXT = ranged(str, "text", lambda text: True)
+NAME = ranged(str, "some text", bool)
 LAYERS = ranged(int, "from 1 to 1000", lambda n: 1 <= n <= 1000)
 RELU = ranged(int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", lambda n: n in (0, 1))
+DTYPE = one_of("bf16", "fp32")
+KERNELS = one_of("auto", "portable")
 SCHEDULE = one_of("cosine", "linear", "constant", "wsd")
 
 
@@ -54,68 +61,43 @@ def flag(short: str, parse: Parser | None, default: Any, description: str) -> An
 class Settings:
     """A field's name is its long flag. None leaves a value to the model, data or other flags."""
 
-    model: str = flag(
-        "-e",
-        PATH,
-        "d12",
-        "a run, llm.c .bin, gpt2 or Hugging Face folder; to train, also d6, d12...",
-    )
+    model: str = flag("-e", PATH, "d12", "a run; a model's file, folder or name; d12, gpt3:c768")
     layers: int = flag("", LAYERS, None, "layers of a new model")
     heads: int = flag("", COUNT, None, "attention heads of a new model")
     width: int = flag("", COUNT, None, "width of a new model")
     relu: int = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
-    temperature: float = flag(
-        "", POSITIVE, None, "divides attention's scores (default: 1 for softmax, 4 for ReLU)"
-    )
-    relu_alpha: float = flag(
-        "", FROM_ZERO, None, "ReLU weights are divided by (position + 1)^alpha (default: 0.5)"
-    )
+    temperature: float = flag("", POSITIVE, None, "divides attention's scores (ReLU's is 4)")
+    relu_alpha: float = flag("", FROM_ZERO, None, "-r 1 divides by (i + 1)^X (default: 0.5)")
     rope: int = flag("", SWITCH, None, "1 rotary positions (default), 0 GPT-2's learned table")
 
-    train_data: str | None = flag(
-        "-i", PATH, None, "text, shard or glob to train on (default: Tiny Shakespeare)"
-    )
-    val_data: str | None = flag(
-        "-j", PATH, None, "text, shard or glob to validate on (default: held out of a text)"
-    )
-    tokenizer: str | None = flag("", one_of("gpt2", "bytes"), None, "gpt2 (default) or bytes")
+    train_data: str | None = flag("-i", PATH, None, "training data (default: Tiny Shakespeare)")
+    val_data: str | None = flag("-j", PATH, None, "validation data (default: a part of -i)")
+    tokenizer: str | None = flag("", PATH, None, "gpt2 (default), bytes or a tokenizer.json")
     shuffle: int = flag("", SWITCH, 1, "1 shuffles each epoch, 0 reads in order")
     overfit: int = flag("-a", SWITCH, 0, "1 repeats the first training batch")
     seed: int = flag("", WHOLE, 1337, "seeds the weights, the order of the data and sampling")
 
     batch: int = flag("-b", COUNT, 4, "sequences per micro-batch on each rank")
     seq: int = flag("-t", COUNT, 1024, "tokens per sequence")
-    step_tokens: int = flag(
-        "-d", COUNT, None, "tokens per step over all ranks (default: one micro-batch each)"
-    )
+    step_tokens: int = flag("-d", COUNT_OR_ALL, None, "tokens per step; -1 is one batch a rank")
     steps: int = flag("-x", WHOLE_OR_ALL, -1, "steps; -1 is one epoch")
     learning_rate: float = flag("-l", POSITIVE, 3e-4, "peak learning rate")
     warmup: int = flag("-u", WHOLE, 0, "warm-up steps")
     schedule: str = flag("-k", SCHEDULE, "cosine", "cosine, linear, constant, wsd")
-    final_fraction: float = flag(
-        "-q", FRACTION, 1.0, "last learning rate as a fraction of the peak"
-    )
+    final_fraction: float = flag("-q", FRACTION, 1.0, "last learning rate over the peak")
     weight_decay: float = flag("-c", FROM_ZERO, 0.0, "weight decay")
 
     val_every: int = flag("-v", WHOLE, 20, "validate every N steps; 0 is off")
     val_batches: int = flag("-m", COUNT_OR_ALL, 20, "validate on N batches; -1 is all")
     val_tokens: int = flag("", COUNT, None, "validate on N tokens, whatever -b is")
-    sample_every: int = flag(
-        "-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 is never, -1 at the end only"
-    )
+    sample_every: int = flag("-s", WHOLE_OR_ALL, -1, "sample every N steps; 0 never, -1 last")
     sample_tokens: int = flag("-g", WHOLE, 64, "tokens per sample")
     prompt: str = flag("", TEXT, "", "text that a sample continues")
-    sample_temperature: float = flag(
-        "", FROM_ZERO, 1.0, "divides the logits; 0 takes the likeliest token"
-    )
+    sample_temperature: float = flag("", FROM_ZERO, 1.0, "divides the logits; 0 is greedy")
     top_k: int = flag("", WHOLE, 0, "sample among the K likeliest tokens; 0 is all")
-    top_p: float = flag(
-        "", FRACTION, 1.0, "sample among the likeliest tokens that hold this much probability"
-    )
+    top_p: float = flag("", FRACTION, 1.0, "keep the likeliest tokens that sum to X")
 
-    output: str | None = flag(
-        "-o", PATH, None, "where to write (a run's default: a new folder under runs/)"
-    )
+    output: str | None = flag("-o", DESTINATION, None, "where to write (runs go under runs/)")
     checkpoint_every: int = flag("-n", WHOLE, 0, "checkpoint every N steps; 0 is at the end only")
     keep: int = flag("-nk", WHOLE, 0, "keep the last N checkpoints; 0 keeps all")
     keep_every: int = flag("-nm", WHOLE, 0, "keep for good the checkpoints at multiples of N steps")
@@ -124,63 +106,48 @@ class Settings:
     tensorboard: int = flag("", SWITCH, 0, "1 also logs for TensorBoard")
 
     device: str = flag("", one_of("auto", "cuda", "cpu"), "auto", "auto, cuda or cpu")
-    dtype: str | None = flag(
-        "", one_of("bf16", "fp32"), None, "bf16 or fp32 (default: bf16 where the GPU has it)"
-    )
-    kernels: str = flag(
-        "", one_of("auto", "portable"), "auto", "auto, or portable to leave out the Hopper kernels"
-    )
+    dtype: str | None = flag("", DTYPE, None, "bf16 (where a GPU has it) or fp32")
+    kernels: str = flag("", KERNELS, "auto", "auto, or portable to leave out the Hopper kernels")
     profile: bool = flag("", None, False, "print each kernel's share of a step, and exit")
 
-    hellaswag: str | None = flag(
-        "", PATH, None, "HellaSwag as llm.c's .bin or the original JSON Lines"
-    )
-    format: str = flag(
-        "", one_of("hf", "llmc"), None, "hf (a folder for transformers) or llmc (a .bin)"
-    )
+    hellaswag: str | None = flag("", PATH, None, "HellaSwag as llm.c's .bin or JSON Lines")
+    format: str = flag("", one_of("hf", "llmc"), None, "hf (transformers) or llmc (a .bin)")
     paths: list[str] = field(default_factory=list)
+
+    # Newer flags come last, as programs may give the others by their places.
+    text_field: str | None = flag("", NAME, None, "a document's key or column (default: text)")
+    separator: str | None = flag("", NAME, None, "the text that stands between documents")
+    score_hellaswag: int = flag("-h", SWITCH, None, "1 scores HellaSwag at each validation")
+    samples: int = flag("", COUNT, 1, "the number of samples")
+    stop_at_end: int = flag("", SWITCH, 0, "1 ends a sample at the end of a document")
+    by_position: int = flag("", SWITCH, 0, "1 also gives the loss by position")
 
 
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
-TRAINING = [name for name in FLAGS if name not in ("hellaswag", "format")]
+TRAINING = [name for name in FLAGS if name not in ("format", "by_position")]
+SAMPLING = "prompt sample_tokens sample_temperature top_k top_p samples stop_at_end"
+READING = "tokenizer text_field separator"
+LOADING = "relu temperature relu_alpha rope device dtype kernels"
+SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position"
+
 # These may differ when a run is resumed; all others decide its losses. Data is checked by content.
-CHANGEABLE = """train_data val_data batch steps val_every sample_every sample_tokens prompt
-    sample_temperature top_k top_p output checkpoint_every keep keep_every save resume tensorboard
-    device dtype kernels profile"""
-LOADING = "relu temperature relu_alpha rope tokenizer device dtype kernels"
+CHANGEABLE = f"""{SAMPLING} {READING} train_data val_data batch steps val_every sample_every output
+    checkpoint_every keep keep_every save resume tensorboard device dtype kernels profile
+    hellaswag score_hellaswag"""
+
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(TRAINING)),
-    "prepare": (
-        "Turn text files, folders and JSON Lines into token shards",
-        "paths output",
-        "tokenizer",
-    ),
-    "sample": (
-        "Continue a prompt",
-        "model",
-        f"prompt sample_tokens sample_temperature top_k top_p seed {LOADING}",
-    ),
-    "eval": (
-        "Score a model",
-        "model",
-        f"val_data hellaswag batch seq val_batches val_tokens {LOADING}",
-    ),
+    "prepare": ("Turn a corpus into token shards", "paths output", READING),
+    "sample": ("Continue a prompt", "model", f"{SAMPLING} seed tokenizer {LOADING}"),
+    "eval": ("Score a model", "model", f"{SCORING} {READING} {LOADING}"),
     "export": ("Write a model for transformers or llm.c", "model format output", "dtype"),
     "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
 }
-LLMC_ONLY = {
-    "-h": "HellaSwag during training; run `eval -e RUN --hellaswag FILE` afterwards",
-    "-lg": "GPU logging; use nvidia-smi",
-    "-f": "TF32; choose with --dtype",
-    "-w": "master weights; they are always kept",
-    "-ge": "GELU fusion; it is always chosen for you",
-    "-z": "ZeRO; every rank keeps the whole optimizer",
-    **dict.fromkeys(["-sl", "-sg"], "skipping outlier updates; gradients are always clipped"),
-    **dict.fromkeys(
-        ["-pn", "-pr", "-pg", "-pi", "-pf", "-pm", "-pp", "-ps"],
-        "ranks; mpiexec or srun sets them up",
-    ),
-}
+
+# The flags of llm.c that have no use here.
+LLMC_COMPUTING = ["-z", "-ge", "-w", "-f", "-lg"]
+LLMC_SKIPPING = ["-sl", "-sg"]
+LLMC_RANKS = ["-pn", "-pr", "-pg", "-pi", "-pf", "-pm", "-pp", "-ps"]
 
 
 def with_defaults(stored: Flags) -> Flags:
@@ -205,25 +172,44 @@ class ArgumentParser(argparse.ArgumentParser):
 def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
     """Join each flag to its value: argparse alone reads `-lg 5` as `-l g`, and -1e-3 as a flag."""
     known = {flag_name(name): name for name in names} | {long_name(name): name for name in names}
+    ignored = LLMC_COMPUTING + LLMC_SKIPPING if "steps" in names else []
+    values = {}  # by the flag as it was spelled
     rest = list(words)
     while rest:
         word = rest.pop(0)
         spelling, equals, value = word.partition("=")
-        asks_help = word == "--help" or (word == "-h" and rest[:1] not in (["0"], ["1"]))
-        if asks_help or not word.startswith("-"):
+        if word == "--help" or (word == "-h" and rest[:1] not in (["0"], ["1"])):
+            yield "--help"
+        elif spelling in ("-", "--profile") or not word.startswith("-"):  # these take no value
             yield word
-        elif spelling in LLMC_ONLY:
-            raise Mistake(f"drop {spelling}: it is llm.c's flag for {LLMC_ONLY[spelling]}")
-        elif spelling not in known:
+        elif spelling in LLMC_RANKS:
+            raise Mistake(f"drop {spelling}: it is llm.c's flag for ranks; mpiexec sets them up")
+        elif spelling not in [*known, *ignored]:
             raise Mistake(
                 f"unknown flag {spelling} (-h lists the flags; a space goes before a flag's value)"
             )
-        elif FLAGS[known[spelling]].metadata["parse"] and (equals or rest):
-            if not equals:
-                value = rest.pop(0)
-            yield f"{long_name(known[spelling])}={MARK}{value}"
+        elif not (equals or rest):
+            raise Mistake(f"{spelling} needs a value")
         else:
-            yield word
+            values[spelling] = value if equals else rest.pop(0)
+            if spelling in known:
+                yield f"{long_name(known[spelling])}={MARK}{values[spelling]}"
+    report_llmc_flags(values)
+
+
+def report_llmc_flags(values: dict[str, str]) -> None:
+    computing = [name for name in LLMC_COMPUTING if name in values]
+    skipping = [name for name in LLMC_SKIPPING if name in values]
+    for name in computing + skipping:
+        if values.get("-r") == "1":
+            raise Mistake(
+                f"-r 1 beside llm.c's {name} is ambiguous: there it means recompute, and here ReLU "
+                "attention. Give -r 0 for softmax (nothing is recomputed), or --relu 1 for ReLU"
+            )
+    if computing:
+        note(f"Ignoring {', '.join(computing)}: such flags choose only how llm.c computes.")
+    if skipping:
+        note(f"warning: ignoring {', '.join(skipping)}: we clip gradients, and never skip a step")
 
 
 def add_flag(parser: ArgumentParser, command: str, name: str, required: bool) -> None:
@@ -248,15 +234,19 @@ def parse(words: list[str]) -> tuple[str, Flags]:
     summary, required, optional = COMMANDS[command]
     names = [name for name in f"{required} {optional}".split() if name in FLAGS]
 
-    parser = ArgumentParser(
-        description=summary + ".", argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
+    parser = ArgumentParser(argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
+    parser.description = summary + "."
+    parser.add_argument("--help", action="help", help="show this list, as a bare -h does")
     if command == "train":
         parser.usage = f"%(prog)s [{' | '.join(list(COMMANDS)[1:])}] [flags]"
     else:
         parser.prog += " " + command
     if "paths" in required:
-        parser.add_argument("paths", nargs="+", metavar="RUN" if command == "compare" else "FILE")
+        what = "RUN" if command == "compare" else "FILE"
+        parser.add_argument("paths", nargs="+", type=os.path.expanduser, metavar=what)
     for name in names:
         add_flag(parser, command, name, name in required.split())
-    return command, vars(parser.parse_intermixed_args(list(spell_out(words, names))))
+    given = vars(parser.parse_intermixed_args(list(spell_out(words, names))))
+    if given.get("step_tokens") == -1:  # llm.c's way to leave it out
+        del given["step_tokens"]
+    return command, given

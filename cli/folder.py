@@ -5,6 +5,8 @@ import math
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -13,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from . import plots
+from . import Mistake, checkpoint, plots
 from .plots import Record, read_metrics
 from .progress import Progress, note, result
 
@@ -21,15 +23,13 @@ FILES = ["settings.json", "main.log", "metrics.jsonl"]
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / "settings.json"
-    try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
+    with suppress(OSError, ValueError, AttributeError):
+        stored: dict[str, Any] = json.loads((folder / "settings.json").read_bytes())
         if {"flags", "attention", "data"} <= stored.keys():
             return stored
-    except (OSError, ValueError, AttributeError):
-        pass
-    raise ValueError(
-        f"{folder} is not the folder of an llmcupy run ({path.name} is missing or damaged): name another"
+    raise Mistake(
+        f"{folder} is not the folder of an llmcupy run (settings.json is missing or damaged): "
+        "name another"
     )
 
 
@@ -44,55 +44,62 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def llmc_line(record: Record) -> str:
-    line = (
-        "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}"
-        if "loss" in record
-        else "s:{step} tel:{val_loss:.4f}"
-    )
-    return line.format_map(record) + "\n"
+    if "loss" in record:
+        return "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}\n".format_map(record)
+    if "hellaswag" in record:
+        return "s:{step} eval:{hellaswag:.4f}\n".format_map(record)
+    return "s:{step} tel:{val_loss:.4f}\n".format_map(record)
+
+
+def resume_flags(path: Path) -> str:
+    """In the quotes of this system's shell."""
+    words = ["-y", "1", "-o", str(path)]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 class RunFolder(ExitStack):
-    """Locked from `claim` to the end of the `with`. Only rank 0 claims it; on other ranks nothing is written."""
+    """Locked from `claim` to the end of the `with`. Only rank 0 claims it; others write nothing."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.path, self.claimed, self.writing = Path(), False, False
-        self.best = math.inf, 0  # the lowest validation loss, and its step
+        self.path = Path()
+        self.claimed = False
+        self.writing = False
+        self.best = (math.inf, 0)  # the lowest validation loss, and its step
+        self.validated_step: int | None = None  # of the last validation in the logs
         self.queue: list[Record] = []
 
     def claim(self, output: str | None, resume: bool) -> None:
         if resume and not output:
-            raise ValueError("-y 1 needs -o, the folder of the run to go on with")
-        output = output or os.path.join(
-            "runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
-        )
-        self.path, self.claimed = Path(output), True
+            raise Mistake("-y 1 needs -o, the folder of the run to go on with")
+        if not output:
+            output = os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
+        self.path = Path(output)
+        self.claimed = True
         try:
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
                 self.callback(self.remove_if_unused)
             tempfile.TemporaryFile(dir=output).close()
-            self.enter_context(FileLock(self.path / ".lock", blocking=False))
+            self.enter_context(FileLock(self.path / ".lock", timeout=0))
         except Timeout:
             self.pop_all()
-            raise ValueError(
+            raise Mistake(
                 f"another run is using {output}: wait for it to end, or choose another -o"
             ) from None
         except OSError as error:
             self.pop_all()
-            raise ValueError(
+            raise Mistake(
                 f"cannot write to {output} ({error.strerror}): choose another -o"
             ) from None
         if self.holds_run() and not resume:
-            raise ValueError(
+            raise Mistake(
                 f"{output} already holds a run: add -y 1 to go on with it, or choose another -o"
             )
 
     def holds_run(self) -> bool:
-        return any((self.path / name).exists() for name in FILES) or any(
-            self.path.glob("*.safetensors")
-        )
+        patterns = [*FILES, "*.safetensors", "best/*.safetensors"]
+        return any(any(self.path.glob(pattern)) for pattern in patterns)
 
     def remove_if_unused(self) -> None:
         if not self.holds_run():
@@ -101,9 +108,14 @@ class RunFolder(ExitStack):
                 self.path.rmdir()
 
     def require_room(self, needed: int) -> None:
-        if self.claimed and needed > (free := shutil.disk_usage(self.path).free):
-            sizes = f"{needed / 2**20:,.0f} MiB, and {self.path} has {free / 2**20:,.0f} MiB free"
-            raise ValueError(f"a checkpoint needs {sizes}: make room, or choose another -o")
+        if not self.claimed:
+            return
+        free = shutil.disk_usage(self.path).free
+        if needed > free:
+            raise Mistake(
+                f"a checkpoint needs {needed / 2**20:,.0f} MiB, and {self.path} has "
+                f"{free / 2**20:,.0f} MiB free: make room, or choose another -o"
+            )
 
     def stored(self) -> dict[str, Any] | None:
         return read_settings(self.path) if self.holds_run() else None
@@ -112,47 +124,76 @@ class RunFolder(ExitStack):
         return any(record["step"] == step for record in read_metrics(self.path))
 
     def begin(self, stored: dict[str, Any], start: int | None) -> None:
-        """Cut the logs back to the checkpoint of step `start`, if any, which holds that step's validation."""
-        records = [] if start is None else read_metrics(self.path)
-        history = [
-            record for record in records if record["step"] < (start or 0) + ("val_loss" in record)
-        ]
-        self.best = min(
-            [
-                self.best,
-                *(
-                    (record["val_loss"], record["step"])
-                    for record in history
-                    if "val_loss" in record
-                ),
-            ]
-        )
-        replace_text(self.path / "settings.json", json.dumps(stored, indent=2) + "\n")
-        replace_text(
-            self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history)
-        )
-        replace_text(self.path / "main.log", "".join(map(llmc_line, history)))
-        self.logs = [
-            self.enter_context((self.path / name).open("a", buffering=1, newline="\n"))
-            for name in FILES[1:]
-        ]
-        self.flags, self.board = stored["flags"], None
-        if self.flags["tensorboard"]:
-            from tensorboardX import SummaryWriter
+        """Open the logs, cut back to the checkpoint of step `start` and its validation, if any."""
+        self.record = stored
+        self.flags = stored["flags"]
+        history = []
+        if start is not None:
+            for record in read_metrics(self.path):
+                if record["step"] < start or (record["step"] == start and "loss" not in record):
+                    history.append(record)
+        self.files = self.enter_context(ExitStack())
+        self.open_logs(history, start or 0)
 
-            # purge_step hides what a killed run wrote from there on, so that step's validation is written again.
-            self.board = self.enter_context(
-                SummaryWriter(str(self.path / "tensorboard"), purge_step=start or 0)
-            )
-            if history and history[-1]["step"] == start:
-                self.board.add_scalar("val_loss", history[-1]["val_loss"], start)
-        self.plotter = self.enter_context(plots.live(self.path))
-        note(
-            f"folder     {self.path}" + ("" if start is None else f", going on from step {start:,}")
-        )
+        going_on = "" if start is None else f", going on from step {start:,}"
+        note(f"folder     {self.path}{going_on}")
         self.progress = Progress(start or 0, self.flags["steps"])
         self.callback(self.progress.bar.close)
         self.writing = True
+
+    def open_logs(self, history: list[Record], step: int) -> None:
+        replace_text(self.path / "settings.json", json.dumps(self.record, indent=2) + "\n")
+        lines = [json.dumps(record) + "\n" for record in history]
+        replace_text(self.path / "metrics.jsonl", "".join(lines))
+        replace_text(self.path / "main.log", "".join(map(llmc_line, history)))
+        self.logs = []
+        for name in ("main.log", "metrics.jsonl"):
+            log = (self.path / name).open("a+", buffering=1, newline="\n")
+            self.logs.append(self.files.enter_context(log))
+
+        self.board = None
+        if self.flags["tensorboard"]:
+            from tensorboardX import SummaryWriter
+
+            # purge_step hides what a killed run wrote from there on, that step's validation too.
+            writer = SummaryWriter(str(self.path / "tensorboard"), purge_step=step)
+            self.board = self.files.enter_context(writer)
+        for record in history:
+            self.remember(record)
+            if record["step"] == step:
+                self.add_to_board(record)
+        self.plotter = self.files.enter_context(plots.live(self.path))
+
+    def remember(self, record: Record) -> None:
+        if "loss" not in record:
+            self.validated_step = record["step"]
+        if "val_loss" in record:
+            self.best = min(self.best, (record["val_loss"], record["step"]))
+
+    def add_to_board(self, record: Record) -> None:
+        if self.board:
+            for name in record.keys() - {"step"}:
+                self.board.add_scalar(name, record[name], record["step"])
+
+    def move_if_lost(self) -> None:
+        """If the folder was removed or moved, another run may be there now: go on in a new one."""
+        if not self.writing:
+            return
+        for log in self.logs:
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(log.fileno()), os.stat(log.name)):
+                    return
+
+        history = []
+        with suppress(OSError, ValueError):  # an open file can still be read, though it has no name
+            self.logs[1].seek(0)
+            history = [json.loads(line) for line in self.logs[1]]
+        with suppress(OSError):
+            self.files.close()
+        lost = self.path
+        self.claim(f"{os.path.abspath(lost)}-rescued-{os.urandom(2).hex()}", resume=False)
+        self.open_logs(history, 0)
+        note(f"warning: {lost} was removed or moved, so this run goes on in {self.path}")
 
     def add(self, **record: float) -> None:
         """Only queues, as the GPU is idle at that moment."""
@@ -162,34 +203,43 @@ class RunFolder(ExitStack):
     def flush(self) -> None:
         while self.queue:
             record = self.queue.pop(0)
+            step = record["step"]
             self.logs[0].write(llmc_line(record))
             self.logs[1].write(json.dumps(record) + "\n")
-            for name in record.keys() - {"step"}:
-                if self.board:
-                    self.board.add_scalar(name, record[name], record["step"])
+            self.remember(record)
+            self.add_to_board(record)
             if "loss" in record:
-                self.progress.show(record["step"], record["loss"], record["tokens_per_s"])
+                self.progress.show(step, record["loss"], record["tokens_per_s"])
+                continue
+            if "hellaswag" in record:
+                result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")
             else:
-                self.best = min(self.best, (record["val_loss"], record["step"]))
-                result(f"step {record['step']}: validation loss {record['val_loss']:.4f}")
-                self.plotter()
+                result(f"step {step}: validation loss {record['val_loss']:.4f}")
+            self.move_if_lost()
+            self.plotter()
 
     def sync(self) -> None:
-        """Before a checkpoint, so that after a power cut the logs reach at least as far as it does."""
+        """Before a checkpoint, so that after a power cut the logs reach as far as it does."""
         for log in self.logs:
             os.fsync(log.fileno())
+
+    def mark_diverged(self, step: int) -> None:
+        """For `compare`, which could not tell such a run from an unfinished one."""
+        if self.writing:
+            self.move_if_lost()
+            text = json.dumps(self.record | {"diverged": step}, indent=2)
+            replace_text(self.path / "settings.json", text + "\n")
 
     def summary(self, step: int) -> None:
         if not self.writing:
             return
         self.progress.bar.close()
-        if self.best[0] < math.inf:
-            kept = f", kept in {self.path / 'best'}" if self.flags["save"] else ""
-            result(f"best validation loss {self.best[0]:.4f} at step {self.best[1]}{kept}")
+        loss, best_step = self.best
+        if loss < math.inf:
+            kept = ""
+            if best_step in checkpoint.checkpoints(self.path / "best"):
+                kept = f", kept in {self.path / 'best'}"
+            result(f"best validation loss {loss:.4f} at step {best_step}{kept}")
         if self.flags["save"]:
-            hint = (
-                f"; go on with -y 1 -o {shlex.quote(str(self.path))}"
-                if step < self.flags["steps"]
-                else ""
-            )
+            hint = f"; go on with {resume_flags(self.path)}" if step < self.flags["steps"] else ""
             result(f"the checkpoint of step {step} is in {self.path}{hint}")

@@ -4,20 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import (
-    DEFAULT_TEMPERATURE,
-    Backend,
-    Config,
-    Mistake,
-    files,
-    load,
-    named_size,
-    open_backend,
-    tokenizer,
-)
+from . import DEFAULT_TEMPERATURE, Backend, Config, Mistake, files, load, open_backend, tokenizer
 from .flags import Settings
 from .progress import note
+from .sizes import SIZES, Size
 
+Description = tokenizer.Description
 ATTENTIONS = list(DEFAULT_TEMPERATURE)  # in the order of -r
 
 
@@ -37,12 +29,13 @@ def with_attention(config: Config, s: Settings) -> Config:
 
 def new_config(s: Settings, vocab: int) -> Config:
     """The size that -e names, as --layers, --heads and --width change it."""
-    layers, heads, width = named_size(s.model) or (0, 0, 0)
+    layers, heads, width, context = SIZES.get(s.model, Size(0, 0, 0))
     if s.width:
         width = s.width
         heads = max(width // 64, 1)
-    config = Config(s.layers or layers, s.heads or heads, width, vocab, s.seq, rope=s.rope != 0)
-    return with_attention(config, s)
+    rope = not context if s.rope is None else bool(s.rope)
+    config = Config(s.layers or layers, s.heads or heads, width, vocab, context or s.seq, rope=rope)
+    return with_context(with_attention(config, s), s.seq)
 
 
 def with_context(config: Config, seq: int) -> Config:
@@ -54,15 +47,30 @@ def with_context(config: Config, seq: int) -> Config:
     return replace(config, context=max(seq, config.context))
 
 
-def spelled_out(s: Settings, config: Config) -> Settings:
+def spelled_out(s: Settings, config: Config, description: Description | None) -> Settings:
     """The settings with the model's own value for each flag that describes it."""
     s = replace(s, layers=config.layers, heads=config.heads, width=config.width)
+    s = replace(s, tokenizer=description["name"] if description else None)
     s = replace(s, temperature=config.temperature, relu_alpha=config.alpha)
     return replace(s, relu=ATTENTIONS.index(config.attention), rope=int(config.rope))
 
 
+def choose_tokenizer(s: Settings, own: Description | None) -> Description | None:
+    """A model's own tokenizer, which --tokenizer stands in for only where that is not known."""
+    if not s.tokenizer:
+        return own
+    named = tokenizer.describe_tokenizer(s.tokenizer)
+    if not (own and own["name"]):
+        return named
+    if not tokenizer.same_ids(own, named):
+        raise Mistake(f"the model has a tokenizer of its own ({own['name']}): drop --tokenizer")
+    return own
+
+
 def open_model(s: Settings) -> files.StoredModel:
     """The model that -e names, as the flags override it."""
+    if s.model.startswith(("gpt2:", "gpt3:")):
+        raise Mistake(f"-e {s.model} is no model to load; training takes {', '.join(SIZES)}")
     own, weights, description = load.load_model(s.model)
     for name in ("layers", "heads", "width"):
         size = getattr(own, name)
@@ -70,10 +78,6 @@ def open_model(s: Settings) -> files.StoredModel:
             raise Mistake(
                 f"--{name} sizes a new model, and {s.model} has {size}: drop it, or drop -e"
             )
-    if s.tokenizer and description and s.tokenizer != description["name"]:
-        raise Mistake(
-            f"{s.model} was trained with the {description['name']} tokenizer: drop --tokenizer"
-        )
 
     config = with_attention(own, s)
     if config.formula != own.formula:
@@ -87,7 +91,7 @@ def open_model(s: Settings) -> files.StoredModel:
             change = "replaces its rotary positions with a table of zeros"
         note(f"warning: --rope {s.rope} changes {s.model}: it {change}")
         weights["wpe"] = np.zeros((own.context, own.width), np.float32)
-    return files.StoredModel(config, weights, description or tokenizer.NAMED.get(s.tokenizer or ""))
+    return files.StoredModel(config, weights, choose_tokenizer(s, description))
 
 
 def backend(s: Settings, config: Config, local_rank: int = 0) -> Backend:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from . import Backend, Config, Mistake, dataset
+from . import Backend, Config, Mistake, dataset, records, tokenizer
 from .flags import CHANGEABLE, TRAINING, Flags, Settings, flag_name, with_defaults
 from .progress import note
 from .ranks import Ranks
@@ -38,18 +38,30 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
             raise Mistake(
                 f"{flag} {value} contradicts {run} ({flag} {stored[name]}): drop the flag"
             )
-
-    steps = given.get("steps", -1)
-    if 0 <= steps < step:
-        raise Mistake(f"-x {steps} contradicts {run}, at step {step}: drop the flag")
-    if steps not in (-1, stored["steps"]):
-        note(
-            f"warning: -x goes from {stored['steps']} to {steps}; "
-            "the schedule follows the new length"
-        )
-    for name in ("device", "dtype", "kernels"):
-        del stored[name]
+    if 0 <= given.get("steps", -1) < step:
+        raise Mistake(f"-x {given['steps']} contradicts {run}, at step {step}: drop the flag")
+    if stored["tokenizer"] not in tokenizer.NAMED:  # the checkpoint or the data brings it
+        del stored["tokenizer"]
+    del stored["device"]  # belongs to the machine, not to the run
     return stored | given
+
+
+def reading(s: Settings, before: Flags | None = None) -> records.Reading:
+    """How files become tokens. A run that release 0.1.0 began goes on reading as that did."""
+    is_old = before and before.get("old_reading", "text_field" not in before["flags"])
+    return records.Reading(s.text_field, s.separator, s.output if is_old else None)
+
+
+def show_changes(before: Flags, after: Flags) -> None:
+    """What a resumed run does differently, from its record then and now."""
+    old_steps = before["flags"]["steps"]
+    new_steps = after["flags"]["steps"]
+    if new_steps != old_steps:
+        note(
+            f"warning: -x goes from {old_steps} to {new_steps}; the schedule follows the new length"
+        )
+    if after["hardware"] != before["hardware"]:
+        note(f"warning: the run was on {before['hardware']}, and goes on on {after['hardware']}")
 
 
 def count_validation(s: Settings) -> None:
@@ -63,7 +75,7 @@ def batch_shape(s: Settings, ranks: int) -> str:
     return f"{shape} x {ranks} ranks" if ranks > 1 else shape
 
 
-def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
+def fit_step(s: Settings, given: Flags, ranks: int, tokens: int, resuming: bool = False) -> None:
     """Set -d and -x. A -b or -t that the user left out shrinks until the data holds one batch."""
     if s.step_tokens is None:
         if "batch" not in given:
@@ -73,7 +85,7 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
         s.step_tokens = s.batch * s.seq * ranks
     elif "batch" not in given:
         s.batch = largest_batch(s, ranks, lambda batch: True) or s.batch
-    require_whole_batches(s, ranks)
+    require_whole_batches(s, ranks, resuming)
 
     batch_tokens = s.batch * s.seq * ranks
     if tokens <= batch_tokens:
@@ -91,16 +103,20 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int) -> None:
     count_validation(s)
 
 
-def require_whole_batches(s: Settings, ranks: int) -> None:
+def require_whole_batches(s: Settings, ranks: int, resuming: bool) -> None:
     """A step is a whole number of micro-batches on each rank."""
     unit = s.batch * s.seq * ranks
     if s.step_tokens % unit == 0:
         return
     below = s.step_tokens // unit * unit
-    cures = [f"-d {size}" for size in (below, below + unit) if size]
+    cures = []
+    if not resuming:  # a run keeps its -d
+        cures = [f"-d {size}" for size in (below, below + unit) if size]
     batch = largest_batch(s, ranks, lambda batch: True)
     if batch:
         cures.append(f"-b {batch}")
+    if not cures:
+        cures.append(f"a number of ranks that divides {s.step_tokens // s.seq}")
     raise Mistake(
         f"-d {s.step_tokens} is not a multiple of {unit} ({batch_shape(s, ranks)}): "
         f"use {' or '.join(cures)}"
@@ -141,14 +157,10 @@ def scored_tokens(s: Settings, data: dataset.Data) -> int:
     return min(len(data.val) - 1, s.val_tokens or len(data.val))
 
 
-def fingerprints(s: Settings, data: dataset.Data) -> dict[str, str]:
-    val = data.val.fingerprint if data.val else None
-    return {"train": data.train.fingerprint, "val": f"{val}:{scored_tokens(s, data)}"}
-
-
 def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks) -> Flags:
     """What settings.json and each checkpoint record. Data goes by fingerprint, so it may move."""
-    ours = fingerprints(s, data)
+    val = data.val.fingerprint if data.val else None
+    ours = {"train": data.train.fingerprint, "val": f"{val}:{scored_tokens(s, data)}"}
     if any(theirs != ours for theirs in world.gather(ours)):
         raise Mistake("-i and -j give the ranks different tokens: put the same files on every node")
     if before and before["data"] != ours:
@@ -161,10 +173,10 @@ def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks
 
     # Whole paths let the run go on from any working folder.
     flags = {name: getattr(s, name) for name in TRAINING}
-    for name in ("train_data", "val_data"):
-        if flags[name]:
+    for name in ("train_data", "val_data", "hellaswag"):
+        if flags[name] and flags[name] != "-":
             flags[name] = os.path.abspath(os.path.expanduser(flags[name]))
-    return {"flags": flags, "data": ours}
+    return {"flags": flags, "data": ours, "old_reading": bool(reading(s, before).old_run)}
 
 
 def show(

@@ -1,35 +1,55 @@
-"""Loss curves. As a script it redraws one run's loss.png on demand, so that the trainer never waits for matplotlib."""
+"""Loss curves. As a script it redraws a run's loss.png, so that training never waits for that."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or __package__:
+    from . import Mistake
+else:  # as a script, which imports nothing of ours
+    Mistake = ValueError
 
 Record = dict[str, Any]
 Curve = tuple[Sequence[float], Sequence[float]]
+MAX_POINTS = 2000  # of a training curve: more than the picture has pixels across
+REST = 20  # after a drawing, the script ignores requests for this many times as long
 
 
 def read_metrics(folder: Path) -> list[Record]:
     """The whole lines of metrics.jsonl: a crash can leave a torn one at the end."""
-    path, records = folder / "metrics.jsonl", []
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    for number, line in enumerate(lines, 1):
+    path = folder / "metrics.jsonl"
+    if not path.exists():
+        return []
+    records = []
+    lines = path.read_bytes().decode(errors="replace").removeprefix("\ufeff").split("\n")
+    for number, line in enumerate(lines[:-1], 1):
         try:
-            records.append(json.loads(line))
-            records[-1]["step"]
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{path}, line {number}, is damaged: delete that line") from None
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if not (isinstance(record, dict) and "step" in record):
+            raise Mistake(f"{path}, line {number}, is damaged: delete that line")
+        records.append(record)
     return records
 
 
 def curve(records: list[Record], x: str, y: str) -> Curve:
-    return [record[x] for record in records if y in record], [
-        record[y] for record in records if y in record
-    ]
+    points = [record for record in records if y in record]
+    return [point[x] for point in points], [point[y] for point in points]
+
+
+def thinned(values: Sequence[float]) -> list[float]:
+    """The means of neighbours, in stretches so long that at most MAX_POINTS remain."""
+    size = math.ceil(len(values) / MAX_POINTS) or 1
+    stretches = [values[first : first + size] for first in range(0, len(values), size)]
+    return [sum(stretch) / len(stretch) for stretch in stretches]
 
 
 def new_figure(x_labels: list[str], y_label: str) -> tuple[Any, list[Any]]:
@@ -47,16 +67,25 @@ def new_figure(x_labels: list[str], y_label: str) -> tuple[Any, list[Any]]:
 def draw_run(folder: Path) -> None:
     records = read_metrics(folder)
     figure, (panel,) = new_figure(["step"], "loss (nats per token)")
-    panel.plot(*curve(records, "step", "loss"), linewidth=0.8, alpha=0.6, label="training")
+    steps, losses = curve(records, "step", "loss")
+    panel.plot(thinned(steps), thinned(losses), linewidth=0.8, alpha=0.6, label="training")
+
     steps, losses = curve(records, "step", "val_loss")
     if losses:
+        marker = "o" if len(steps) < 60 else ""
+        panel.plot(steps, losses, marker=marker, markersize=4, label="validation")
         loss, step = min(zip(losses, steps, strict=True))
-        panel.plot(
-            steps, losses, marker="o" if len(steps) < 60 else "", markersize=4, label="validation"
-        )
         panel.plot(step, loss, "k*", markersize=11, label=f"best: {loss:.4f} at step {step}")
+
+    steps, accuracies = curve(records, "step", "hellaswag")
+    if accuracies:
+        right = panel.twinx()
+        right.plot(steps, accuracies, "C2.--")
+        right.set_ylabel("HellaSwag accuracy", color="C2")
+
+    title = json.loads((folder / "settings.json").read_bytes())["attention"]
+    panel.set_title(title, fontsize=10)
     panel.xaxis.get_major_locator().set_params(integer=True)
-    panel.set_title(json.loads((folder / "settings.json").read_bytes())["attention"], fontsize=10)
     panel.legend()
     figure.savefig(folder / ".loss.png")
     os.replace(folder / ".loss.png", folder / "loss.png")
@@ -64,50 +93,63 @@ def draw_run(folder: Path) -> None:
 
 def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
     figure, panels = new_figure(["tokens", "seconds of training"], "validation loss")
-    trained = [record["val_loss"] for runs in groups.values() for run in runs for record in run[1:]]
+    trained = []
     for index, (label, runs) in enumerate(groups.items()):
-        style = {
-            "color": f"C{index}",
-            "linestyle": ["-", "--", ":"][index // 10 % 3],
-            "marker": ".",
-            "linewidth": 1.2,
-        }
-        for panel, x in zip(panels, ["tokens", "seconds"], strict=True):
-            for run in runs:
-                panel.plot(
-                    *curve(run, x, "val_loss"), **style, label=label if run is runs[0] else None
-                )
-    if trained and (
-        span := max(trained) - min(trained)
-    ):  # the untrained loss would flatten all that follows
-        panels[0].set_ylim(min(trained) - 0.05 * span, max(trained) + 0.05 * span)
-    for text in panels[0].legend().get_texts():
+        dashes = ["-", "--", ":", "-.", (0, (6, 3))][index // 10 % 5]  # there are ten colours
+        style = {"color": f"C{index}", "linestyle": dashes, "marker": ".", "linewidth": 1.2}
+        for run in runs:
+            name = label if run is runs[0] else None
+            panels[0].plot(*curve(run, "tokens", "val_loss"), **style, label=name)
+            panels[1].plot(*curve(run, "seconds", "val_loss"), **style)
+            trained += [record["val_loss"] for record in run[1:]]
+
+    # The untrained loss would flatten all that follows.
+    if len(set(trained)) > 1:
+        margin = 0.05 * (max(trained) - min(trained))
+        panels[0].set_ylim(min(trained) - margin, max(trained) + margin)
+
+    # The legend hangs below the panels, and the picture grows to hold it.
+    columns = 2 if len(groups) > 10 else 1
+    legend = figure.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns)
+    for text in legend.get_texts():
         text.set_parse_math(False)  # a $ in a file name is not TeX
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight")
 
 
 @contextmanager
 def live(folder: Path) -> Iterator[Callable[[], None]]:
-    """A function that has loss.png redrawn. The process that draws ends with its input, even if this one is killed."""
+    """A function that has loss.png redrawn. The script ends when we do, even by a kill."""
 
     def redraw() -> None:
         assert process.stdin
         with suppress(OSError):  # a lost picture is no reason to lose the run
             process.stdin.write(b"\n")
 
-    command = [sys.executable, __file__, str(folder)]
+    # Ctrl-C must not reach the script: it gets a session of its own, or on Windows a group.
     with subprocess.Popen(
-        command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
-    ) as process:  # no Ctrl-C
-        try:
-            yield redraw
-        finally:
-            redraw()
+        [sys.executable, __file__, str(folder)],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    ) as process:
+        yield redraw
+
+
+def try_to_draw(folder: Path) -> None:
+    try:
+        draw_run(folder)
+    except (OSError, ValueError) as error:
+        with suppress(OSError):
+            print(f"warning: loss.png was not redrawn: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":
+    new_figure(["step"], "")  # loads matplotlib, which is no part of a drawing's time
+    rested = 0.0
     while os.read(0, 65536):  # requests that piled up make one drawing
-        try:
-            draw_run(Path(sys.argv[1]))
-        except (OSError, ValueError) as error:
-            print(f"warning: loss.png was not redrawn: {error}", file=sys.stderr)
+        began = time.monotonic()
+        if began >= rested:
+            try_to_draw(Path(sys.argv[1]))
+            rested = began + REST * (time.monotonic() - began)
+    try_to_draw(Path(sys.argv[1]))

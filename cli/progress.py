@@ -1,6 +1,7 @@
 """The terminal: results on standard output; settings, progress and warnings on standard error."""
 
 import codecs
+import errno
 import io
 import math
 import os
@@ -9,15 +10,21 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TextIO, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
-LINE_SECONDS = (
-    1.0  # between the plain lines that stand in for the bar when standard error is not a terminal
-)
+from . import Mistake
+
 T = TypeVar("T")
+LINE_SECONDS = 1.0  # between the plain lines that stand in for the bar where there is no terminal
+STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"]  # those that the system has
+READER_LEFT = (errno.EPIPE, errno.EINVAL)  # Windows reports a closed pipe as EINVAL
+# A terminal obeys control codes, so a sample shows them spelled out, but for tab and new line.
+ESCAPES = {code: f"\\x{code:02x}" for code in [*range(9), *range(11, 32), *range(127, 160)]}
+
+lost_results: list[OSError] = []  # why standard output failed, unless its reader just left
 
 
 class Stopped(Exception):
@@ -31,15 +38,36 @@ def allow_any_text() -> None:
 
 
 def write(stream: TextIO, text: str) -> bool:
+    """Whether the text was printed. A failure to print ends nothing: the stream falls silent."""
+    if stream is None:  # closed before Python started
+        return False
     try:
         stream.write(text)
         stream.flush()
-    except (
-        BrokenPipeError
-    ):  # Ctrl-C ends a `| tee` first, and the checkpoint is still to be written
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError as error:
+        if stream is sys.stdout and error.errno not in READER_LEFT:
+            lost_results.append(error)
+        with suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
         return False
     return True
+
+
+class Forgiving:
+    """A stream that prints through `write`, for the notices and bars of other modules."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        write(self.stream, text)
+        return len(text)
+
+    def flush(self) -> None:
+        """`write` has flushed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 def note(text: str) -> None:
@@ -53,17 +81,19 @@ def result(text: str) -> None:
 
 
 def explain(error: BaseException) -> tuple[str, int]:
-    """The last words and the exit status: 2 for a user's mistake, 1 for a failed run, 128 + N after signal N."""
+    """The last words and the exit status: 2 for a mistake, 1 for a failure, 128 + a signal."""
     if os.environ.get("LLMCUPY_TRACEBACK"):
-        traceback.print_exception(error)
+        write(sys.stderr, "".join(traceback.format_exception(error)))
     if isinstance(error, Stopped | KeyboardInterrupt):
         number = signal.Signals(error.args[0] if error.args else signal.SIGINT)
         return f"stopped by {number.name}", 128 + number
     if isinstance(error, MemoryError):
         return f"error: out of memory ({error}): lower -b or -t", 1
-    if isinstance(error, ValueError | OSError | FloatingPointError | RuntimeError):
-        return f"error: {error}", 2 if isinstance(error, ValueError | OSError) else 1
-    return f"error: {error!r}; LLMCUPY_TRACEBACK=1 shows where", 1
+    if isinstance(error, Mistake | OSError):
+        return f"error: {error}", 2
+    if isinstance(error, FloatingPointError | RuntimeError):
+        return f"error: {error}", 1
+    return f"error: {error!r}. This is a bug in llmcupy; LLMCUPY_TRACEBACK=1 shows where", 1
 
 
 def counted(items: list[T]) -> Iterable[T]:
@@ -71,28 +101,37 @@ def counted(items: list[T]) -> Iterable[T]:
 
 
 def stream_text(prompt: str, tokens: Iterable[int], spell: Callable[[int], bytes]) -> float:
-    """Print a character once all its bytes have come, and never bytes that make none. Returns tokens/s."""
-    characters, times = codecs.getincrementaldecoder("utf-8")("ignore"), []
+    """Print each character once all its bytes have come, and no stray byte. Returns tokens/s."""
+    characters = codecs.getincrementaldecoder("utf-8")("ignore")
+    times = []
     with tqdm.external_write_mode():
-        for token in tokens if write(sys.stdout, prompt) else []:
-            if not write(sys.stdout, characters.decode(spell(token))):
-                break
+        if not write(sys.stdout, prompt):
+            return 0
+        for token in tokens:
+            text = characters.decode(spell(token))
+            if not write(sys.stdout, text.translate(ESCAPES)):
+                return 0
             times.append(time.perf_counter())
         write(sys.stdout, "\n")
-    return (
-        (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0
-    )  # the first two tokens load kernels
+    if len(times) <= 2:  # the first two tokens load kernels
+        return 0
+    return (len(times) - 2) / (times[-1] - times[1])
 
 
 class Progress:
+    """A bar on a terminal, and elsewhere a line now and then."""
+
     def __init__(self, start: int, steps: int) -> None:
-        self.start, self.steps, self.last_line = start, steps, -math.inf
+        self.start = start
+        self.steps = steps
+        self.last_line = -math.inf
         self.bar = tqdm(
             initial=start, total=steps, unit="step", disable=None, leave=False, dynamic_ncols=True
         )
 
     def show(self, step: int, loss: float, tokens_per_s: float) -> None:
-        status, now = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s", time.monotonic()
+        status = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s"
+        now = time.monotonic()
         if step == self.start:
             self.began = now  # after the first step, which compiles
         if not self.bar.disable:
@@ -108,21 +147,29 @@ class Progress:
 
 @contextmanager
 def deferred_signals() -> Iterator[list[Exception]]:
-    """Collect Ctrl-C and SIGTERM in a list, for the loop to stop between steps. A second Ctrl-C stops at once."""
+    """Collect requests to stop, for the loop to obey between steps. A second Ctrl-C is at once."""
     received: list[Exception] = []
     first = math.inf
 
     def collect(number: int, frame: object) -> None:
         nonlocal first
-        # make, timeout and launchers pass on a signal that the process also got directly: that is still one.
+        # make, timeout and launchers pass on a signal that we also got directly: that is still one.
         if number == signal.SIGINT and time.monotonic() > first + 1:
             raise KeyboardInterrupt
-        first = min(first, time.monotonic())
         received.append(Stopped(number))
+        if first == math.inf:
+            first = time.monotonic()
+            with suppress(RuntimeError):  # the signal came in the middle of another write
+                write(sys.stderr, "\nstopping after this step; Ctrl-C again stops at once\n")
 
-    previous = {
-        number: signal.signal(number, collect) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    previous = {}
+    for name in STOP_SIGNALS:
+        number = getattr(signal, name, None)
+        if number is None:
+            continue
+        under_nohup = name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            previous[number] = signal.signal(number, collect)
     try:
         yield received
     finally:

@@ -1,6 +1,8 @@
 """What the loop in train.py works on. A step needs only `batch` and `learning_rate`."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from . import loader, optimizer, samples, scores, start
@@ -21,6 +23,7 @@ class Run:
         self.data = setup.data
         self.resumed = setup.saved is not None
         self.start = setup.saved.step if setup.saved else 0
+        self.examples = scores.open_hellaswag(self.settings, self.data.tokenizer)
         self.trainer = start.new_trainer(setup, world)
         self.saver = Saver(setup, self.trainer, run_folder)
 
@@ -44,13 +47,20 @@ class Run:
             step, s.steps, s.learning_rate, s.warmup, s.schedule, s.final_fraction
         )
 
+    def has_validated(self, step: int) -> bool:
+        """A run that stopped between a checkpoint and that step's validation makes up for it."""
+        return self.world.gather(self.folder.validated_step == step)[0]
+
     def validate(self, step: int) -> None:
-        if not (self.data.val and self.settings.val_every):
-            return
-        loss, _ = scores.mean_loss(self.trainer, self.data.val, self.settings, self.world)
-        self.require_finite(step, validation=loss)
-        self.saver.keep_if_best(step, loss)
-        self.folder.add(step=step, val_loss=loss)
+        s = self.settings
+        if self.data.val and s.val_every:
+            loss, _ = scores.mean_loss(self.trainer, self.data.val, s, self.world)
+            self.require_finite(step, validation=loss)
+            self.saver.keep_if_best(step, loss)
+            self.folder.add(step=step, val_loss=loss)
+        if self.examples and s.val_every:
+            correct = scores.count_correct(self.trainer.model, self.examples, s, self.world)
+            self.folder.add(step=step, hellaswag=correct / len(self.examples))
         self.folder.flush()
 
     def require_finite(self, step: int, **values: float) -> None:
@@ -58,13 +68,30 @@ class Run:
             return
         self.folder.flush()
         self.save_best()
+        self.folder.mark_diverged(step)
         shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
-        raise FloatingPointError(
+        self.world.agreed = FloatingPointError(  # all ranks see the same values
             f"step {step} is not finite ({shown}): start again with a lower -l or a longer -u"
         )
+        raise self.world.agreed
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, prune: bool = True) -> None:
         self.saver.save(step)
+        if prune:
+            self.saver.prune()
+
+    @contextmanager
+    def saved_on_failure(self, step: int) -> Iterator[None]:
+        """Between two steps the weights are whole, so whatever goes wrong ends in a checkpoint."""
+        try:
+            yield
+        except FloatingPointError:  # these weights are not worth keeping
+            raise
+        except (Exception, KeyboardInterrupt):
+            if self.saver.saved_step != step:
+                self.saver.save(step)
+            self.folder.summary(step)
+            raise
 
     def save_best(self) -> None:
         self.saver.save_best()

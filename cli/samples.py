@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from . import Mistake, decoder, gpt2, sampling, tokenizer
 from .flags import Settings
-from .progress import note, stream_text
+from .progress import note, result, stream_text
 
 
 def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
@@ -21,13 +21,13 @@ def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
 def sample_printer(
     s: Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
 ) -> Callable[[], float]:
-    """A function that prints a sample and returns its tokens/s.
+    """A function that prints the samples, and returns the last one's tokens/s.
 
     With `optional`, a tokenizer that cannot be downloaded is done without.
     """
     words = None
     try:
-        if description:
+        if description and description["name"]:
             words = tokenizer.load_tokenizer(description)
     except ConnectionError as error:
         if not optional or s.prompt:
@@ -44,11 +44,19 @@ def sample_printer(
     cached = decoder.Decoder(model, min(context, len(prompt) + s.sample_tokens))
     vocab = words.vocab if words else model.config.vocab
     sampler = sampling.Sampler(vocab, s.seed, s.sample_temperature, s.top_k, s.top_p)
+    end = words.end_of_text if words and s.stop_at_end else None
+    if s.stop_at_end and end is None:
+        note("warning: --stop-at-end 1 does nothing, as no token is known to end a document")
 
     def spell(token: int) -> bytes:
         return words.pieces[token] if words else b" %d" % token
 
     def print_sample() -> float:
-        return stream_text(s.prompt, sampler.generate(cached, prompt, s.sample_tokens), spell)
+        for index in range(s.samples):
+            if index:
+                result("---")
+            tokens = sampler.generate(cached, prompt, s.sample_tokens, end)
+            tokens_per_s = stream_text(s.prompt, tokens, spell)
+        return tokens_per_s
 
     return print_sample

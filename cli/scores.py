@@ -1,37 +1,148 @@
-"""How good a model is: its loss on validation tokens, and its accuracy on HellaSwag."""
+"""How good a model is: its loss on validation tokens, its accuracy on HellaSwag, and `eval`."""
 
-from functools import cache
+import gc
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from . import gpt2, hellaswag, loader, shards
-from .flags import Settings
-from .progress import counted
+from . import Mistake, dataset, gpt2, hellaswag, loader, shards, tokenizer, training_bytes
+from .flags import Flags, Settings, with_defaults
+from .folder import read_settings
+from .models import backend, open_model, with_context
+from .plan import count_validation, reading, require_memory
+from .progress import note, result
 from .ranks import Ranks
+
+LLMC_HELLASWAG = "dev/data/hellaswag/hellaswag_val.bin"
+HELLASWAG_TOKENS = 16384  # of a batch, at most: enough to fill a GPU
 
 
 def mean_loss(
     scorer: gpt2.Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
 ) -> tuple[float, int]:
     """The loss and the number of tokens scored. Each rank takes its share."""
+    failures: list[Exception] = []
+    try:
+        total, _, counts = position_sums(scorer, tokens, s, world)
+    except (Mistake, OSError) as failure:  # all ranks must hear of it, so that rank 0 can save
+        failures.append(failure)
+    stop = world.agree(failures)
+    if stop:
+        raise stop
+    count = sum(world.gather(int(counts.sum())))
+    return sum(world.gather(total)) / count, count
+
+
+def position_sums(
+    scorer: gpt2.Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
+) -> tuple[float, NDArray[Any], NDArray[Any]]:
+    """Of this rank's share: the sum of all losses, and each position's sum and number of them."""
     total = 0.0
-    count = 0
+    sums = np.zeros(s.seq)
+    counts = np.zeros(s.seq, int)
     share = loader.validation_batches(tokens, s.batch, s.seq, s.val_tokens, world.rank, world.size)
     for inputs, targets in share:
-        total += float(scorer.losses(inputs, targets).sum(dtype=np.float64))
-        count += int((targets >= 0).sum())
-    total = sum(world.gather(total))
-    count = sum(world.gather(count))
-    return total / count, count
+        losses = scorer.losses(inputs, targets)
+        total += float(losses.sum(dtype=np.float64))
+        sums += losses.sum(axis=0)
+        counts += (targets >= 0).sum(axis=0)
+    return total, sums, counts
 
 
-def count_correct(model: gpt2.GPT2, examples: list[hellaswag.Example], seq: int) -> int:
-    scorer = cache(lambda rows, length: gpt2.Scorer(model, rows, length))
-    correct = 0
-    for example in counted(examples):
-        longest = len(example.context) + max(map(len, example.endings))
-        length = min(seq, 1 << longest.bit_length())  # few shapes, little padding
-        inputs, targets = example.rows(length)
-        losses = scorer(*inputs.shape).losses(inputs, targets).sum(1) / (targets >= 0).sum(1)
-        correct += losses.argmin() == example.label
-    return correct
+def open_hellaswag(
+    s: Settings, description: tokenizer.Description | None
+) -> list[hellaswag.Example]:
+    """The examples of --hellaswag. -h 1 alone looks where llm.c does, and can do without."""
+    if s.score_hellaswag == 0 or not (s.hellaswag or s.score_hellaswag):
+        return []
+    if not s.hellaswag and not Path(LLMC_HELLASWAG).exists():
+        note(f"warning: no HellaSwag, as {LLMC_HELLASWAG} is missing; --hellaswag names a file")
+        return []
+    return hellaswag.read_hellaswag(s.hellaswag or LLMC_HELLASWAG, description)
+
+
+def count_correct(
+    model: gpt2.GPT2, examples: list[hellaswag.Example], s: Settings, world: Ranks
+) -> int:
+    """Of HellaSwag's examples. Each rank takes its share, in batches of a few shapes."""
+
+    @lru_cache(maxsize=1)
+    def scorer(rows: int, length: int) -> gpt2.Scorer:
+        gc.collect()  # an earlier Scorer and its graph hold each other, and much memory
+        return gpt2.Scorer(model, rows, length)
+
+    def losses(inputs: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
+        return scorer(*inputs.shape).losses(inputs, targets)
+
+    tokens = min(s.batch * s.seq, HELLASWAG_TOKENS)
+    correct = hellaswag.count_correct(examples, losses, tokens, s.seq, world.rank, world.size)
+    return sum(world.gather(correct))
+
+
+def own_validation(
+    s: Settings, description: tokenizer.Description | None, vocab: int
+) -> shards.Tokens:
+    """The validation data of the run that -e names, or whose checkpoint or best/ it names."""
+    path = Path(s.model).expanduser().absolute()
+    folder = path.parent if path.is_file() else path
+    if folder.name == "best":
+        folder = folder.parent
+    if not (folder / "settings.json").exists():
+        raise Mistake("eval has nothing to score: give -j DATA or --hellaswag FILE")
+
+    stored = read_settings(folder)
+    run = replace(Settings(**with_defaults(stored["flags"])), output=str(folder))
+    how = reading(run, stored)
+    tokens: shards.Tokens | None
+    if run.val_data:
+        tokens = dataset.open_validation(run.val_data, description, vocab, how)
+    else:
+        tokens = dataset.open_data(run.train_data, None, description, vocab, reading=how).val
+    if not tokens or not stored["data"]["val"].startswith(tokens.fingerprint):
+        raise Mistake(f"{folder} had no validation data, or that has changed since: give -j DATA")
+    note(f"scoring the run's own validation data, from {tokens.name}")
+    return tokens
+
+
+def print_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
+    """In stretches that double in length."""
+    seq = int(np.count_nonzero(counts))
+    doublings = [2**power for power in range(3, seq.bit_length()) if 2**power < seq]
+    for first, end in pairwise([0, *doublings, seq]):
+        count = counts[first:end].sum()
+        loss = sums[first:end].sum() / count
+        result(f"positions {first} to {end - 1}: loss {loss:.5f}, over {count:,} tokens")
+
+
+def eval_command(given: Flags) -> None:
+    s = replace(Settings(val_batches=-1), **given)
+    config, weights, description = open_model(s)
+    s.seq = given.get("seq", config.context)
+    config = with_context(config, s.seq)
+    ops = backend(s, config)
+    tokens = None
+    if s.val_data:
+        tokens = dataset.open_validation(s.val_data, description, config.vocab, reading(s))
+    elif s.by_position or not s.hellaswag:
+        tokens = own_validation(s, description, config.vocab)
+    examples = open_hellaswag(s, description)
+    model = gpt2.GPT2(config, ops, weights)
+
+    if tokens:
+        count_validation(s)
+        shallow = replace(config, layers=1)  # scoring keeps one layer's activations
+        require_memory(s, lambda batch: training_bytes(shallow, ops, batch, s.seq), ops)
+        total, sums, counts = position_sums(gpt2.Scorer(model, s.batch, s.seq), tokens, s, Ranks())
+        loss = total / counts.sum()
+        result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {counts.sum():,} tokens")
+        if s.by_position:
+            print_by_position(sums, counts)
+    if examples:
+        correct = count_correct(model, examples, s, Ranks())
+        accuracy = correct / len(examples)
+        result(f"HellaSwag accuracy {accuracy:.4f} ({correct:,} of {len(examples):,})")

@@ -1,28 +1,20 @@
 """Set-up: from the flags to a model and its trainer, with every check before any long work."""
+# ruff: noqa: I001
 
 import math
+import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
-from . import (
-    Backend,
-    Config,
-    checkpoint,
-    collective,
-    dataset,
-    files,
-    gpt2,
-    gpu_count,
-    models,
-    named_size,
-    open_backend,
-    optimizer,
-    parameters,
-    plan,
-    tokenizer,
-)
+import numpy as np
+
+from . import Backend, Config, Mistake, Trainer, checkpoint, collective, dataset, files, gpt2
+from . import gpu_count, models, open_backend, parameters, plan, training_bytes
 from .flags import Flags, Settings
 from .folder import RunFolder
+from .progress import note
 from .ranks import Ranks
+from .sizes import SIZES
 
 
 @dataclass
@@ -45,27 +37,49 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     first_step = saved.step if saved else 0
     chosen = plan.resumed(before["flags"], given, first_step) if before else given
     asked = Settings(**chosen)
+    is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
+    if not is_gpu and asked.dtype == "bf16" and "dtype" not in given:
+        chosen = chosen | {"dtype": None}  # a GPU's run can go on on the CPU
 
     # The data and the model. A wrong -i shows before a model is downloaded.
-    found = dataset.find_training(asked.train_data)
+    if world.size > 1 and "-" in (asked.train_data, asked.val_data):
+        raise Mistake("standard input reaches only one rank: run `prepare -` on it first")
+    reading = plan.reading(asked, before)
+    shards, _ = dataset.find_training(asked.train_data, reading)
     loaded = None
     if saved:
         loaded = saved.model()
-    elif not named_size(asked.model):
+    elif asked.model not in SIZES:
         loaded = models.open_model(asked)
-    data = open_data(asked, found, loaded)
+    description = models.choose_tokenizer(asked, loaded.tokenizer if loaded else None)
+    vocab = loaded.config.vocab if loaded else None
+    data = dataset.open_data(asked.train_data, asked.val_data, description, vocab, reading=reading)
 
     # Together they settle what the flags left open.
     if loaded:
-        defaults = {"seq": loaded.config.context}
+        defaults: Flags = {"seq": loaded.config.context}
     else:
-        is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
-        defaults = plan.preset(chosen, is_gpu, is_text=not found[0])
-    settings, config = resolve(defaults | chosen, given, data, loaded, world)
+        defaults = plan.preset(chosen, is_gpu, is_text=not shards)
+    settings = Settings(**defaults | chosen)
+    plan.fit_step(settings, given, world.size, len(data.train), resuming=bool(before))
+    if loaded:
+        config = models.with_context(loaded.config, settings.seq)
+    else:
+        config = models.new_config(settings, data.vocab)
+    settings = models.spelled_out(settings, config, data.tokenizer)
+    if settings.steps < first_step:
+        raise Mistake(
+            f"-x {given['steps']} ends at step {settings.steps}, and the run in {settings.output} "
+            f"is at step {first_step}: drop the flag"
+        )
 
     ops = models.backend(settings, config, world.local_rank)
     stored = plan.to_store(settings, before, data, world)
     stored |= {"attention": config.formula, "hardware": ops.description}
+    if saved and before:
+        stored["weights"] = before.get("weights")
+    elif loaded:
+        stored["weights"] = fingerprint(loaded)
     keeps_best = bool(settings.save and settings.val_every and data.val and world.rank == 0)
     setup = Setup(settings, stored, config, data, ops, saved, loaded, keeps_best)
 
@@ -75,6 +89,12 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         copies = 4 if keeps_best else 3  # the weights, two moments, and best/
         folder.require_room(4 * size * copies)
     plan.show(settings, config, size, data, ops.description, world.size)
+    if before:
+        plan.show_changes(before, stored)
+    elif not shards and "steps" not in defaults | chosen:
+        note(
+            f"The run is one epoch of this text, {settings.steps:,} steps: -x sets another length."
+        )
     return setup
 
 
@@ -87,33 +107,35 @@ def find_earlier_run(
     if world.rank == 0 and not given.get("profile"):
         folder.claim(given.get("output"), bool(given.get("resume")))
         latest = checkpoint.latest_checkpoint(folder.path)
-        before = checkpoint.Checkpoint(latest).state if latest else folder.stored()
+        if latest:
+            before = checkpoint.Checkpoint(latest).state
+            if "flags" not in before:
+                raise Mistake(f"{latest} holds only weights: give it to -e, and choose another -o")
+        else:
+            before = folder.stored()
+            refuse_to_start_over(folder.path)
     latest, before = world.gather((latest, before))[0]
     return checkpoint.Checkpoint(latest) if latest else None, before
 
 
-def open_data(s: Settings, found: dataset.Found, loaded: files.StoredModel | None) -> dataset.Data:
-    description = tokenizer.NAMED.get(s.tokenizer or "")
-    vocab = None
-    if loaded:
-        description = loaded.tokenizer or description
-        vocab = loaded.config.vocab
-    return dataset.open_data(s.train_data, s.val_data, description, vocab, found)
+def refuse_to_start_over(path: Path) -> None:
+    """Only a run that ended before its first checkpoint starts again from step 0."""
+    best = checkpoint.latest_checkpoint(path / "best")
+    from_release = best and "val_loss" not in checkpoint.Checkpoint(best).state  # wrote no DONE_
+    if from_release or any(path.glob("DONE_*")):
+        weights = f"; -e {best.parent} starts from its best weights" if best else ""
+        raise Mistake(
+            f"the checkpoints of the run in {path} are gone, and starting again would wipe its "
+            f"logs: put one back, or choose another -o{weights}"
+        )
 
 
-def resolve(
-    chosen: Flags, given: Flags, data: dataset.Data, loaded: files.StoredModel | None, world: Ranks
-) -> tuple[Settings, Config]:
-    """The settings with nothing left open, and the model that they describe."""
-    settings = Settings(**chosen)
-    plan.fit_step(settings, given, world.size, len(data.train))
-    if loaded:
-        config = models.with_context(loaded.config, settings.seq)
-    else:
-        config = models.new_config(settings, data.vocab)
-    settings = models.spelled_out(settings, config)
-    settings.tokenizer = data.tokenizer["name"] if data.tokenizer else None
-    return settings, config
+def fingerprint(model: files.StoredModel) -> str:
+    """Tells apart the states of one -e folder."""
+    checksum = 0
+    for name in parameters.shapes(model.config):
+        checksum = zlib.crc32(np.ascontiguousarray(model.weights[name]).data, checksum)
+    return f"{checksum:08x}"
 
 
 def require_memory(setup: Setup, size: int, world: Ranks) -> None:
@@ -123,14 +145,14 @@ def require_memory(setup: Setup, size: int, world: Ranks) -> None:
     best_bytes = size * ops.dtype.itemsize if setup.keeps_best else 0
 
     def needed(batch: int) -> int:
-        return optimizer.training_bytes(setup.config, ops, batch, s.seq) + best_bytes
+        return training_bytes(setup.config, ops, batch, s.seq) + best_bytes
 
     plan.require_memory(s, needed, ops, world.size)
     if ops.is_gpu and not setup.loaded:  # the first weights are drawn on the host
         plan.require_memory(s, lambda batch: 4 * size, open_backend("cpu"))
 
 
-def new_trainer(setup: Setup, world: Ranks) -> optimizer.Trainer:
+def new_trainer(setup: Setup, world: Ranks) -> Trainer:
     s = setup.settings
     if setup.loaded:
         weights = setup.loaded.weights
@@ -138,7 +160,9 @@ def new_trainer(setup: Setup, world: Ranks) -> optimizer.Trainer:
         weights = parameters.initial_weights(setup.config, s.seed)
     model = gpt2.GPT2(setup.config, setup.ops, weights)
     across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
-    trainer = optimizer.Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks)
+    trainer = Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks)
+    if across_ranks:
+        world.on_leaving = trainer.close
     if setup.saved:
-        setup.saved.restore(m=trainer.m, v=trainer.v)
+        setup.saved.restore(**trainer.optimizer.state())
     return trainer

@@ -17,10 +17,11 @@ import train
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = [sys.executable, str(ROOT / "train.py")]
-TINY = "-i text.txt --tokenizer bytes --layers 2 --heads 2 --width 16 -b 2 -t 16 -l 1e-2 -m 3 -s 0 --device cpu"
-FOR_GPU = (
-    f"{TINY} --width 128 -t 96 -l 1e-3 --device cuda"  # heads of 64, which the bf16 kernels take
+TINY = (
+    "-i text.txt --tokenizer bytes --layers 2 --heads 2 --width 16 -b 2 -t 16 -l 1e-2 -m 3 -s 0 "
+    "--device cpu"
 )
+FOR_GPU = f"{TINY} --width 128 -t 96 -l 1e-3 --device cuda"  # heads of 64
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ def call(line, *words, status=0):
         patch("cli.plots.live", lambda folder: nullcontext(lambda: None)),
     ):
         code = train.main([*line.split(), *map(str, words)])
-    assert code == status, err.getvalue()
+    assert status in (code, None), err.getvalue()
     return subprocess.CompletedProcess(line, code, out.getvalue(), err.getvalue())
 
 
@@ -102,6 +103,22 @@ def saved_steps(folder):
 
 def tensors(folder):
     return load_file(max(Path(folder).glob("step_*.safetensors")))
+
+
+def contents(folder):
+    """The bytes of each file that is not hidden, at any depth."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def before_each_call(monkeypatch, owner, name, action):
+    """Have `action` see the arguments of a method, less self, just before it runs."""
+    method = getattr(owner, name)
+
+    def watched(self, *arguments, **options):
+        action(*arguments)
+        return method(self, *arguments, **options)
+
+    monkeypatch.setattr(owner, name, watched)
 
 
 def assert_same_run(folder, other):

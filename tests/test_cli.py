@@ -1,6 +1,7 @@
 """Flags, bad input, and the subcommands that join the data and the model."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 from cli.flags import COMMANDS, FLAGS, flag_name, parse
+from cli.progress import stream_text
 
-from .running import ROOT, TINY, call, logged, refusal, workspace, write_shard  # noqa: F401
+from .running import ROOT, TINY, call, launch, logged, refusal, workspace, write_shard  # noqa: F401
 
 
 def test_values_are_taken_as_they_are_and_the_last_flag_wins():
@@ -40,9 +42,8 @@ def test_the_manual_has_every_flag():
     ("flags", "words"),
     [
         ("-r 2", "recompute"),
-        ("-lg 5", "drop -lg"),
-        ("-h 1", "eval"),
-        ("-z 1", "ZeRO"),
+        ("-pn 8", "drop -pn"),
+        ("-z", "-z needs a value"),
         ("-b --", "not '--'"),
         ("-b4", "unknown flag -b4"),
         ("--temp 2", "unknown flag --temp"),
@@ -107,7 +108,6 @@ def test_flags_that_do_not_suit_a_loaded_model():
     assert "--layers" in refusal(f"{TINY} -e base --layers 3")
     assert "--tokenizer" in refusal(f"{TINY} -e base --tokenizer gpt2")
     assert "a model, not data" in refusal(f"{TINY} -i base/step_000000.safetensors")
-    assert "-j" in refusal("eval -e base")
 
 
 def test_prepared_shards_train_like_the_text():
@@ -162,3 +162,46 @@ def test_a_folder_is_searched_once():
     Path("books/a.txt").write_text("some words " * 50)
     Path("books/cover.png").write_text("not text")
     assert call(f"{TINY} -i books -x 1 -o run").stderr.count("Leaving out") == 1
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    call(f"{TINY} -x 1 --rope 0 --output=~/run")
+    call("export -e ~/run --format llmc --output=~/model.bin")
+    assert Path("home/model.bin").exists() and not Path("~").exists()
+
+
+def test_a_bug_of_ours_is_not_the_mistake_of_the_user(monkeypatch):
+    monkeypatch.setattr("cli.plan.show", lambda *arguments: int("a bug"))
+    assert "LLMCUPY_TRACEBACK" in call(TINY, status=1).stderr
+    monkeypatch.setenv("LLMCUPY_TRACEBACK", "1")
+    assert "in set_up" in call(TINY, status=1).stderr
+
+
+def test_ctrl_c_during_the_imports_prints_no_traceback():
+    Path("tqdm.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    assert launch("-h", status=130, env=os.environ | {"PYTHONPATH": "."}).stderr == ""
+
+
+def test_a_sample_spells_out_control_codes(capsys):
+    text = "\x1b[2J\x07\x9b\ra\tb\n".encode()
+    stream_text("", text, lambda token: bytes([token]))
+    assert capsys.readouterr().out == "\\x1b[2J\\x07\\x9b\\x0da\tb\n\n"
+
+
+@pytest.mark.parametrize("flags", ["--top-k 1", "--top-p 0.001"])
+def test_a_cut_off_reaches_the_sample(flags):
+    call(f"{TINY} -x 5 -o run")
+    line = "sample -e run -g 20 --device cpu"
+    greedy = call(f"{line} --sample-temperature 0").stdout
+    assert call(f"{line} {flags}").stdout == greedy != call(line).stdout
+
+
+def test_several_samples_that_stop_at_the_end_of_a_document():
+    Path("short.jsonl").write_text('{"text": "abc"}\n' * 200)
+    call(f"{TINY} -i short.jsonl -x 60 -v 0 -o run")
+    line = "sample -e run -g 7 --device cpu --sample-temperature"
+    assert call(f"{line} 0").stdout == "abc<|endoftext|>abc\n"
+    assert call(f"{line} 0 --samples 2 --stop-at-end 1").stdout == "abc\n---\nabc\n"
+    assert len(set(call(f"{line} 9 --samples 3").stdout.split("\n---\n"))) == 3

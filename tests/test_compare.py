@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
+
+from cli.plots import draw_comparison
 
 from .running import ROOT, TINY, call, logged, refusal, workspace  # noqa: F401
 
@@ -51,6 +54,49 @@ def test_runs_that_do_not_compare():
     assert "nowhere is not the folder" in refusal("compare a nowhere")
 
 
+def test_diverged_runs_are_set_aside_and_rows_go_by_loss():
+    for rate in ("1e-4", "1e-2", "10"):
+        call(f"{TINY} -x 20 -v 5 -l {rate} -o {rate}")
+    call(f"{TINY} -x 20 -v 5 -l 1e30 -o 1e30", status=1)
+    _, fast, slow, high, infinite = table(call("compare 10 1e-4 1e30 1e-2").stdout)
+    assert [fast[0], slow[0]] == ["-l 0.01", "-l 0.0001"]
+    assert slow[-1] != "0.00"
+    assert high[0].startswith("set aside: 10, with -l 10.0, diverged, from a loss of 5.")
+    assert infinite[0].startswith("set aside: 1e30, with -l 1e+30, diverged at step")
+    assert call("compare 1e30").stdout.startswith("set aside")
+
+
+def test_a_run_that_never_improves_sets_no_common_loss():
+    call(f"{TINY} -x 20 -v 5 -o good")
+    call(f"{TINY} -x 20 -v 5 -l 1e-30 -o idle")
+    header, _, idle = table(call("compare idle good").stdout)
+    assert header[-1] == f"seconds to {logged('good', 'val_loss')[-1][1]:.4f}"
+    assert idle[-1] == "never"
+
+
+def test_states_of_one_model_folder_are_told_apart():
+    call(f"{TINY} -x 2 -o base")
+    call(f"{TINY} -e base -x 2 --seed 1 -o early")
+    call(f"{TINY} -e base -x 1 --seed 2 -o also")
+    call(f"{TINY} -x 9 -y 1 -o base")
+    call(f"{TINY} -e base -x 2 --seed 2 -y 1 -o also")  # keeps the fingerprint that it began with
+    call(f"{TINY} -e base -x 2 --seed 3 -o late")
+    _, late, early = table(call("compare early also late").stdout)
+    assert (late[1], early[1]) == ("1", "2") and late[0].startswith("weights ")
+
+
+def test_a_long_legend_leaves_the_curves_free(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **options: figures.append(figure))
+    curve = [{"tokens": step, "seconds": step, "val_loss": 5 - step} for step in range(3)]
+    draw_comparison({f"-l {rate}": [curve] for rate in range(50)}, Path("many.png"))
+    (figure,) = figures
+    figure.draw_without_rendering()
+    legend = figure.legends[0]
+    assert len(legend.get_texts()) == 50
+    assert not any(legend.get_window_extent().overlaps(panel.bbox) for panel in figure.axes)
+
+
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_make_compare_picks_up_where_it_stopped(tmp_path):
     flags = f"{TINY} -i {tmp_path / 'text.txt'} -x 4"
@@ -59,5 +105,5 @@ def test_make_compare_picks_up_where_it_stopped(tmp_path):
     variables = [f"PYTHON={sys.executable}", f"ARGS={flags}", f"OUT={tmp_path / 'out'}", "SEEDS=1"]
     command = ["make", "-s", "--assume-old=.venv/installed", "compare", *variables]
     shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert [row[0][:4] for row in table(shown)[-2:]] == ["-r 0", "-r 1"]
+    assert sorted(row[0][:4] for row in table(shown)[-2:]) == ["-r 0", "-r 1"]
     assert logged("out/softmax-1", "tokens_per_s") == before and Path("out/compare.png").exists()

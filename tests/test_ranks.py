@@ -1,5 +1,6 @@
 """Real MPI ranks against one process."""
 
+import json
 import os
 import shutil
 import signal
@@ -28,7 +29,17 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.wh
 needs_mpi = pytest.mark.skipif(
     not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec"
 )
-LINE = f"{TINY} -d 192 -v 4 -m 5 -r 1"  # six micro-batches; five of validation, which no number of ranks divides
+# Six micro-batches a step, and five of validation, which no number of ranks divides.
+LINE = f"{TINY} -d 192 -v 4 -m 5 -r 1"
+
+
+@pytest.fixture(autouse=True)
+def open_mpi(monkeypatch):
+    """Open MPI refuses root, as in a container, and more ranks than cores, unless it is told."""
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
+    monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
 
 
 def ranks(count):
@@ -49,6 +60,16 @@ def test_two_ranks_then_three_then_one_match_one_process():
     launch(f"{LINE} -x 16 -y 1 -o run", ranks(3))
     call(f"{LINE} -x 20 -y 1 -o run")
     assert_close_runs("run", "single")
+
+
+@needs_mpi
+def test_hellaswag_is_shared_out():
+    endings = ["QZ", "XJ#@ Q", "the cat sat on a mat.", "9"]
+    labels = [2, 2, 0, 2, 1]
+    examples = [{"ctx": "a cat sat on", "endings": endings, "label": label} for label in labels]
+    Path("swag.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    launch(f"{LINE} -x 24 -v 24 --hellaswag swag.jsonl -o run", ranks(2))
+    assert logged("run", "hellaswag")[-1] == (24, 3 / 5)
 
 
 @needs_mpi
@@ -81,6 +102,7 @@ def test_a_killed_rank_ends_the_others_and_the_run_goes_on():
     ("flags", "status", "message"),
     [
         ("-l 1e30", 1, "is not finite"),
+        ("-i -", 2, "reaches only one rank"),
         ("-d 32", 2, "x 2 ranks): use"),
         ("-o text.txt", 2, "rank 0: error: cannot"),
     ],
@@ -107,6 +129,71 @@ def test_one_process_needs_no_mpi_and_several_do(variable, cure, monkeypatch):
     if variable == "WORLD_SIZE":
         monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")  # as in `srun -n 1 torchrun`
     assert cure in refusal(f"{LINE} -o run") and not Path("run").exists()
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_an_inherited_variable_has_a_way_out(variable, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setenv(variable, "8")
+    with pytest.raises(SystemExit) as shown_help:
+        call("-h")
+    assert shown_help.value.code == 0
+    assert f"`unset {variable}`" in refusal(f"{LINE} -x 1 -o run")
+
+
+def test_a_command_typed_in_the_shell_of_srun_is_one_process(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("SLURM_PTY_PORT", "1")
+    monkeypatch.setenv("SLURM_TASK_PID", str(os.getppid()))
+    monkeypatch.setattr("os.isatty", lambda descriptor: True)
+    call(f"{LINE} -x 1 -o typed")
+    monkeypatch.setattr("os.isatty", lambda descriptor: False)  # a launcher, started from there
+    assert "several ranks" in refusal(f"{LINE} -x 1 -o launched")
+
+
+def with_changes(script):
+    """Two ranks that run `script` before the trainer."""
+    start = "import sys; sys.path.insert(0, sys.argv[1].removesuffix('train.py')); import train\n"
+    Path("changed.py").write_text(f"{start}{script}\nsys.exit(train.main(sys.argv[2:]))")
+    return [MPIEXEC, "-n", "2", "sh", "-c", 'exec "$0" changed.py "$@"']
+
+
+@needs_mpi
+def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trainers():
+    script = """if True:
+        from data import loader
+        from model.step import Trainer
+        batches = loader.validation_batches
+        calls = []
+        def failing(tokens, batch, seq, limit, rank, ranks):
+            calls.append(rank)
+            if calls == [1, 1]:
+                raise OSError("the shard is gone")
+            return batches(tokens, batch, seq, limit, rank, ranks)
+        loader.validation_batches = failing
+        Trainer.close = lambda trainer: open("closed", "a").write("x")
+    """
+    shown = launch(f"{LINE} -x 50 -o run", with_changes(script), status=1)
+    assert shown.stderr.count("the shard is gone") == 1
+    assert saved_steps("run") == [4] and Path("closed").read_text() == "xx"
+
+
+@needs_mpi
+def test_the_other_ranks_wait_for_a_slow_checkpoint():
+    script = """if True:
+        import signal, time
+        from cli import ranks, saving
+        ranks.PATIENCE = 0.01
+        save = saving.Saver.save
+        def slow(saver, step):
+            time.sleep(1 if saver.writes else 0)
+            save(saver, step)
+        saving.Saver.save = slow
+        train.Run.validate = lambda run, step: signal.raise_signal(signal.SIGTERM)
+    """
+    shown = launch(f"{LINE} -x 50 -o run", with_changes(script), status=128 + signal.SIGTERM)
+    assert saved_steps("run") == [1] and "rank 1:" not in shown.stderr
 
 
 @needs_mpi

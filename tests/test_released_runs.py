@@ -19,9 +19,11 @@ from .running import (
     assert_close_runs,
     assert_same_run,
     call,
+    contents,
     logged,
     refusal,
     saved_steps,
+    tensors,
     workspace,  # noqa: F401
 )
 
@@ -39,6 +41,22 @@ def test_a_released_run_goes_on_to_the_losses_of_the_release(released_run):
     assert saved_steps("run") == [4, 8]
     assert_close_runs("run", RELEASED / "run", rtol=1e-6)
     np.testing.assert_allclose(logged("run", "norm"), logged(RELEASED / "run", "norm"), rtol=1e-5)
+
+
+def test_a_released_run_keeps_its_best_weights(released_run):
+    """They are of step 8, and their loss is only in the part of the log that resuming cuts."""
+    best = tensors("run/best")
+    call(f"{RESUME} -x 5")
+    call(f"{RESUME} -x 6")
+    np.testing.assert_equal(tensors("run/best"), best)
+
+
+@pytest.mark.parametrize("lost", ["metrics.jsonl", "step_000004.safetensors"])
+def test_a_released_run_that_lost_a_file_is_left_as_it_is(released_run, lost):
+    Path("run", lost).unlink()
+    before = contents("run")
+    assert "run/best" in refusal(RESUME).replace("\\", "/")
+    assert contents("run") == before
 
 
 def test_a_flag_that_an_older_run_lacks_means_its_default(monkeypatch):

@@ -4,16 +4,21 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from cli.folder import RunFolder
+from model.step import Trainer
 
 from .running import (
     FOR_GPU,
     TINY,
     assert_close_runs,
     assert_same_run,
+    before_each_call,
     call,
     finish,
     launch,
@@ -28,6 +33,7 @@ from .running import (
 )
 
 LONG = f"{TINY} -x 300 -u 10 -q 0.1 -c 0.1 -r 1 -y 1"  # over four epochs
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
 
 
 def lose_checkpoints_after(folder, step):
@@ -36,7 +42,7 @@ def lose_checkpoints_after(folder, step):
             Path(folder, f"step_{later:06d}.safetensors").unlink()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", STOP_SIGNALS)
 def test_a_signal_writes_a_checkpoint(number):
     with started(f"{LONG} -o run") as process:
         wait_for_step(process, "run", 5)
@@ -49,8 +55,39 @@ def test_a_signal_writes_a_checkpoint(number):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_signals_at_random_moments_lose_no_step(seed, monkeypatch):
+    """A timer sends each signal, so it lands anywhere: in a step, a validation, a checkpoint."""
+    line = f"{LONG} -x 120 -v 3 -n 7 -nk 1 -s 10 -g 2"
+    call(f"{line} -o unbroken")
+    random = np.random.default_rng(seed)
+    trained = []
+    timers = []
+
+    def count_and_arm(inputs, targets, step, *rates):
+        trained.append(step)
+        if timers and timers[-1].ident is None:
+            timers[-1].start()
+
+    def wait_for_timer(step):  # the signal must come while the trainer still listens
+        timers[-1].join()
+
+    before_each_call(monkeypatch, Trainer, "start_step", count_and_arm)
+    before_each_call(monkeypatch, RunFolder, "summary", wait_for_timer)
+    while len(trained) < 120:
+        number = STOP_SIGNALS[len(timers) % 3]
+        timers.append(threading.Timer(random.uniform(0, 0.03), signal.raise_signal, [number]))
+        status = call(f"{line} -o run", status=None).returncode
+        assert status == (0 if len(trained) == 120 else 128 + number)
+        assert saved_steps("run") == [len(trained)]
+    assert trained == list(range(120)) and len(timers) > 3
+    assert_same_run("run", "unbroken")
+    np.testing.assert_equal(tensors("run/best"), tensors("unbroken/best"))
+
+
 def test_kill_9_again_and_again():
-    line = f"{LONG} -n 2 -nk 1 -o run"  # most of its time goes to checkpoints, so kills land inside them
+    # Most of its time goes to checkpoints, so kills land inside them.
+    line = f"{LONG} -n 2 -nk 1 -o run"
     for step in (0, 31, 68, 141):
         with started(line) as process:
             wait_for_step(process, "run", step)
@@ -166,7 +203,8 @@ def test_a_bad_token_deep_in_the_data_costs_no_work():
     ids[65_536 + 100] = 60_000  # between the windows that are checked at the start
     write_shard("deep.bin", ids)
     message = refusal(
-        "-i deep.bin --tokenizer bytes --layers 1 --width 8 -b 64 -t 64 --shuffle 0 --device cpu -o run"
+        "-i deep.bin --tokenizer bytes --layers 1 --width 8 -b 64 -t 64 --shuffle 0 "
+        "--device cpu -o run"
     )
     assert "deep.bin: token 65,636 has id 60000" in message and saved_steps("run") == [16]
 

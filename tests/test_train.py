@@ -106,6 +106,17 @@ def test_a_flag_reaches_the_losses(flags):
     assert abs(np.subtract(logged("plain"), logged("other"))).max() > 1e-3  # far more than rounding
 
 
+def test_relu_alpha_reaches_the_losses():
+    call(f"{TINY} -x 12 -r 1 -o plain")
+    call(f"{TINY} -x 12 -r 1 -o other --relu-alpha 0")
+    assert abs(np.subtract(logged("plain"), logged("other"))).max() > 1e-3
+
+
+def test_a_text_that_is_trained_for_one_epoch_says_so():
+    assert "70 steps: -x sets" in call(f"{TINY} -v 0").stderr
+    assert "-x sets" not in call(f"{TINY} -x 1").stderr
+
+
 def test_one_batch_is_learnt_by_heart():
     call(f"{TINY} -x 80 -a 1 -r 1 -o run")
     assert logged("run")[-1][1] < 0.1
@@ -204,7 +215,8 @@ def test_the_same_command_gives_the_same_bits(flags):
 def test_long_runs_that_share_the_card_give_the_same_bits(flags):
     """A race that a small model never loses needs a full card and thousands of launches."""
     write_shard("train.bin", np.random.default_rng(0).integers(257, size=2**20))
-    line = f"-i train.bin --tokenizer bytes -e d12 --layers 2 -b 8 -t 1024 -x 2000 -s 0 --device cuda {flags} -o"
+    line = "-i train.bin --tokenizer bytes -e d12 --layers 2 -b 8 -t 1024 -x 2000 -s 0"
+    line += f" --device cuda {flags} -o"
     with started(f"{line} first") as first, started(f"{line} second") as second:
         finish(first), finish(second)
     assert_same_run("first", "second")
