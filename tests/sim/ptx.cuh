@@ -60,10 +60,14 @@ struct Mbarrier {
     u8 arrivals, parity;
 };
 inline void update(Mbarrier* barrier, int arrivals, int bytes) {
-    barrier->waiting -= arrivals, barrier->bytes += bytes, progressed = true;
+    barrier->waiting -= arrivals;
+    barrier->bytes += bytes;
+    progressed = true;
     require(barrier->waiting >= 0, "too many arrivals at an mbarrier");
-    if (!barrier->waiting && !barrier->bytes)
-        barrier->waiting = barrier->arrivals, barrier->parity ^= 1;
+    if (!barrier->waiting && !barrier->bytes) {
+        barrier->waiting = barrier->arrivals;
+        barrier->parity ^= 1;
+    }
 }
 
 inline void move_tile(bool load, Block* block, u32 tile, const Tiles& tensor, int batch, int row,
@@ -113,9 +117,10 @@ void run_wgmma(const Deferred& work) {
         for (int k = 0; k < 16; k++) {
             const u32 offset = DEEP_ROWS ? n / 64 * 8192 + 128 * k + n % 64 * 2 : 128 * n + 2 * k;
             const float b = element(work.words[16] + offset);
-            upper += a[0][k] * b, lower += a[1][k] * b;
+            upper += a[0][k] * b;
+            lower += a[1][k] * b;
         }
-        d[i] = upper + (work.words[17] ? d[i] : 0),
+        d[i] = upper + (work.words[17] ? d[i] : 0);
         d[i + 2] = lower + (work.words[17] ? d[i + 2] : 0);
         i += i % 2 * 2;
     }
@@ -141,7 +146,8 @@ inline void copy_async(u32 to, const void* from, bool valid) {
                              sim::shared<sim::Four>(to), valid ? from : zeros});
 }
 inline void wait_for_copies() {
-    sim::self->groups[sim::COPIES]++, sim::finish_all_but(sim::COPIES, 0);
+    sim::self->groups[sim::COPIES]++;
+    sim::finish_all_but(sim::COPIES, 0);
 }
 
 template <bool TRANSPOSE>
@@ -235,7 +241,8 @@ inline void wgmma_begin() {}
 inline void wgmma_commit() { sim::self->groups[sim::PRODUCTS]++; }
 template <int N>
 void wgmma_wait() {
-    sim::finish_all_but(sim::PRODUCTS, N), __syncwarp();
+    sim::finish_all_but(sim::PRODUCTS, N);
+    __syncwarp();
 }
 inline void pin(float&) {}
 inline u64 wgmma_operand(u32 address) { return address / 16; }
@@ -244,12 +251,14 @@ template <bool DEEP_ROWS>
 void wgmma(float (&d)[32], const u32* a, u64 b, bool add) {
     sim::Deferred work = {sim::run_wgmma<DEEP_ROWS, false, 64>, d};
     sim::own_rows(work.words, a);
-    work.words[16] = 16 * b, work.words[17] = add;
+    work.words[16] = 16 * b;
+    work.words[17] = add;
     sim::defer(sim::PRODUCTS, work);
 }
 template <bool DEEP_ROWS, int N>
 void wgmma(float (&d)[N], u64 a, u64 b, bool add) {
     sim::Deferred work = {sim::run_wgmma<DEEP_ROWS, true, 2 * N>, d, nullptr, {u32(16 * a)}};
-    work.words[16] = 16 * b, work.words[17] = add;
+    work.words[16] = 16 * b;
+    work.words[17] = add;
     sim::defer(sim::PRODUCTS, work);
 }

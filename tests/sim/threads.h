@@ -50,8 +50,8 @@ struct Thread {
     Block* block;
     int index, exchanges, groups[3], counts[3];
     bool started, finished, unfenced_read;
-    Deferred pending[3]
-                    [64];  // asynchronous work, which is put off for as long as the kernel allows
+    // Asynchronous work, which is put off for as long as the kernel allows.
+    Deferred pending[3][64];
 };
 
 constexpr int STACK = 64 << 10;
@@ -69,17 +69,22 @@ inline void yield() {
     if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
 }
 inline void require(bool ok, const char* problem) {
-    if (!ok) failure = problem, yield();
+    if (ok) return;
+    failure = problem;
+    yield();
 }
 
 inline void arrive_and_wait(Barrier& barrier, const int& expected) {
     const int phase = barrier.phase;
-    barrier.arrived++, progressed = true;
+    barrier.arrived++;
+    progressed = true;
     while (barrier.phase == phase) {
-        if (barrier.arrived >= expected)
-            barrier = {0, phase + 1}, progressed = true;
-        else
+        if (barrier.arrived >= expected) {
+            barrier = {0, phase + 1};
+            progressed = true;
+        } else {
             yield();
+        }
     }
 }
 
@@ -102,7 +107,9 @@ inline void thread_main() {
         body(arguments);
         require(!self->counts[0] && !self->counts[1] && !self->counts[2],
                 "a thread ended with work in flight");
-        self->finished = progressed = true, self->block->running--;
+        self->finished = true;
+        progressed = true;
+        self->block->running--;
         yield();
     }
 }
@@ -119,29 +126,43 @@ inline const char* launch(void (*kernel)(void**), void** args, Dim grid, unsigne
                           int shared, int cluster) {
     const int count = threads * cluster;
     Thread* all = (Thread*)calloc(count, sizeof(Thread));
-    char *stacks = (char*)malloc(size_t(count) * STACK),
-         *memory = (char*)aligned_alloc(1024, 2 << 18);
-    body = kernel, arguments = args, gridDim = grid, blockDim = {threads, 1, 1};
-    cluster_size = cluster, shared_size = shared, cluster_barrier = {}, failure = nullptr;
+    char* stacks = (char*)malloc(size_t(count) * STACK);
+    char* memory = (char*)aligned_alloc(1024, 2 << 18);
+    body = kernel;
+    arguments = args;
+    gridDim = grid;
+    blockDim = {threads, 1, 1};
+    cluster_size = cluster;
+    shared_size = shared;
+    cluster_barrier = {};
+    failure = nullptr;
+
+    // One coroutine for each thread of a cluster. The same ones serve every cluster.
     for (int i = 0; i < count; i++) {
         getcontext(&all[i].start);
         all[i].start.uc_stack = {stacks + size_t(i) * STACK, 0, STACK};
         makecontext(&all[i].start, thread_main, 0);
-        all[i].block = blocks + i / threads, all[i].index = i % threads;
+        all[i].block = blocks + i / threads;
+        all[i].index = i % threads;
     }
     for (size_t first = 0; first < size_t(grid.x) * grid.y * grid.z && !failure; first += cluster) {
         for (int b = 0; b < cluster; b++) {
             memset(blocks[b].barriers, 0, sizeof blocks[b].barriers);
             for (Warp& warp : blocks[b].warps) warp.barrier = {};
-            blocks[b].running = threads,
+            blocks[b].running = threads;
             blocks[b].shared = (char*)memset(memory + (b << 18), 0xff, shared);  // NaN
         }
-        for (int i = 0; i < count; i++) all[i].finished = false, all[i].exchanges = 0;
+        for (int i = 0; i < count; i++) {
+            all[i].finished = false;
+            all[i].exchanges = 0;
+        }
+
+        // Run each thread until it waits, round after round. No one order is to be relied on, so
+        // every second cluster goes backwards.
         while (blocks[0].running + blocks[cluster - 1].running && !failure) {
             progressed = false;
             for (int turn = 0; turn < count && !failure; turn++) {
-                const int i = first / cluster % 2 ? count - 1 - turn
-                                                  : turn;  // no one order is to be relied on
+                const int i = first / cluster % 2 ? count - 1 - turn : turn;
                 const size_t block = first + i / threads;
                 threadIdx = {i % threads, 0, 0};
                 const unsigned rest = block / grid.x;
@@ -151,7 +172,9 @@ inline const char* launch(void (*kernel)(void**), void** args, Dim grid, unsigne
             if (!progressed && !failure) failure = "deadlock";
         }
     }
-    free(all), free(stacks), free(memory);
+    free(all);
+    free(stacks);
+    free(memory);
     return failure;
 }
 
