@@ -14,7 +14,7 @@ from kernels.device import BF16
 from model.config import Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2
-from model.optimizer import Trainer
+from model.optimizer import Recipe, Trainer
 from model.parameters import shapes
 
 from .sim import Sim
@@ -54,6 +54,16 @@ def modules_of(dtype, hopper, heads=(12, 6)):
     return device.wanted
 
 
+def modules_of_the_recipe(dtype):
+    """What Muon and dropout compile."""
+    device = DryRun(False)
+    config = Config(1, 12, 768, vocab=100)
+    model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
+    recipe = Recipe(optimizer="muon", dropout=0.1)
+    Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
+    return device.wanted
+
+
 def modules_of_the_library():
     """The types that only the stand-alone operations use."""
     device = DryRun(False)
@@ -81,9 +91,9 @@ def assert_clean(modules, arch):
 @pytest.mark.parametrize("arch", [60, 70, 75, 80, 89, 90, 120])
 def test_the_trainer_compiles_without_spills(arch):
     """In fp32 from the P100 on, and in bf16 from the A100 on."""
-    modules = modules_of(np.float32, False, heads=[12])
+    modules = modules_of(np.float32, False, heads=[12]) + modules_of_the_recipe(np.float32)
     if arch >= 80:
-        modules += modules_of(BF16, False)
+        modules += modules_of(BF16, False) + modules_of_the_recipe(BF16)
     if arch == 90:
         modules += modules_of(BF16, True)
     assert_clean(modules, arch)
@@ -96,7 +106,8 @@ def test_the_library_compiles_without_spills(arch):
 
 def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
-    compiled = {name for name, _ in modules + modules_of_the_library()}
+    modules += modules_of_the_recipe(BF16) + modules_of_the_library()
+    compiled = {name for name, _ in modules}
     assert compiled == {path.stem for path in compiler.SOURCES.glob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())
 
