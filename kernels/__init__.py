@@ -66,7 +66,9 @@ def open_backend(
     if gpu.arch < 80:
         obstacle = f"bf16 needs compute capability 8.0, and the {gpu.name} has {gpu.arch / 10}"
     elif head_size not in FUSED_HEAD_SIZES:
-        obstacle = f"bf16 attention needs heads of size 64 or 128, not {head_size}"
+        obstacle = (
+            f"bf16 attention needs a head size that is a multiple of 16, up to 128, not {head_size}"
+        )
     else:
         return CudaBackend(gpu, BF16)
     if dtype == "bf16":

@@ -1,40 +1,70 @@
-"""Causal attention on a GPU, twice: plain in fp32, to read and to change, and fused in bf16, to be fast."""
+"""Causal attention on a GPU: plain in fp32, fused in bf16, and with a cache for sampling.
 
-import heapq
-from functools import cache
+Each compiles the attention's formula into its kernels. `learned` and `dlearned` are (names, H) in
+fp32, or None where the formula learns nothing.
+"""
+
 from typing import Any
 
 import numpy as np
 
 from . import relu, rotary
-from .device import Device, ceil_div
-from .reference import Array, Attention, by_head
+from .device import TILE, TILE_BYTES, Device, Module, ceil_div
+from .formula_code import defines as formula_defines
+from .interface import Array, Attention
+from .jobs import job_list
+from .reference import by_head
 from .sums import column_sums
+from .weights import formula_of
 
-FUSED_HEAD_SIZES = (64, 128)
-TILE_BYTES = 64 * 64 * 2
-GROUPS = {"forward": 3, "dq": 2, "dkv": 2}  # warpgroups in a Hopper block at head size 64
+FUSED_HEAD_SIZES = tuple(range(16, 129, 16))
+GROUPS = {"forward": 3, "dq": 2, "dkv": 2}  # warpgroups in a Hopper block, for heads up to 64
 MAX_STAGES = 8
+NOTES = 3  # numbers that attention_dq leaves on each query for attention_dkv
+PLAIN_WARPS = 4
 
 
-def plain_weights(device: Device, q: Array, k: Array, kind: Attention) -> Array:
-    """(H, T, T) for one sequence. A new variant starts here, and in plain_backward."""
+def with_formula(device: Device, name: str, kind: Attention, fast: bool, **defines: Any) -> Module:
+    return device.module(name, FAST=fast, **formula_defines(formula_of(kind)), **defines)
+
+
+def is_relu(kind: Attention) -> bool:
+    """Whether it is the attention that relu.cu computes on its own."""
+    return kind.attention == "relu"
+
+
+# ---- Plain: batched products around one kernel, a sequence at a time ----
+
+
+def launch_plain(device: Device, name: str, kind: Attention, *arrays: Array | None) -> None:
+    assert arrays[0] is not None
+    H, T, _ = arrays[0].shape
+    module = with_formula(device, "attention_plain", kind, fast=False, WARPS=PLAIN_WARPS)
+    blocks = ceil_div(H * T, PLAIN_WARPS)
+    module.launch(name, blocks, 32 * PLAIN_WARPS, *arrays, H, T, kind.score_scale)
+
+
+def plain_weights(
+    device: Device, q: Array, k: Array, kind: Attention, learned: Array | None = None
+) -> Array:
+    """(H, T, T) for one sequence. Its q . k stay in the scratch memory named scores."""
     H, T, _ = q.shape
+    scores = device.scratch("scores", (H, T, T), np.float32)
     weights = device.scratch("weights", (H, T, T), np.float32)
-    device.matmul(weights, q, k.swapaxes(1, 2))
-    if kind.attention == "relu":
-        relu.forward(device, weights, weights, kind.score_scale, kind.alpha)
+    device.matmul(scores, q, k.swapaxes(1, 2))
+    if is_relu(kind):
+        relu.forward(device, weights, scores, kind.score_scale, kind.alpha)
     else:
-        device.module("softmax").launch(
-            "softmax_forward", ceil_div(H * T, 4), 128, weights, H * T, T, kind.score_scale
-        )
+        launch_plain(device, "weights_forward", kind, weights, scores, learned)
     return weights
 
 
-def plain_forward(device: Device, out: Array, qkv: Array, kind: Attention) -> None:
+def plain_forward(
+    device: Device, out: Array, qkv: Array, kind: Attention, learned: Array | None = None
+) -> None:
     B, T, _, H, D = qkv.shape
     for q, k, v, y in zip(*by_head(qkv), *by_head(out.reshape(B, T, 1, H, D)), strict=True):
-        device.matmul(y, plain_weights(device, q, k, kind), v)
+        device.matmul(y, plain_weights(device, q, k, kind, learned), v)
 
 
 def plain_backward(
@@ -46,75 +76,49 @@ def plain_backward(
     table: Array | None,
     kind: Attention,
     add: bool,
+    learned: Array | None = None,
+    dlearned: Array | None = None,
 ) -> None:
     B, T, _, H, D = qkv.shape
-    gradient = device.scratch(
-        "dweights", (H, T, T), np.float32
-    )  # of the weights, then of the scores
-    sequences = zip(
-        *by_head(qkv), *by_head(dqkv), *by_head(dout.reshape(B, T, 1, H, D)), strict=True
-    )
-    for q, k, v, dq, dk, dv, dy in sequences:
-        weights = plain_weights(
-            device, q, k, kind
-        )  # again, as keeping them would take B H T T numbers a layer
+    scores = device.scratch("scores", (H, T, T), np.float32)
+    sums = learned_sums(device, B * T, dlearned)
+    douts = by_head(dout.reshape(B, T, 1, H, D))
+    for b, (q, k, v, dq, dk, dv, dy) in enumerate(
+        zip(*by_head(qkv), *by_head(dqkv), *douts, strict=True)
+    ):
+        # The weights again, as keeping them would take B H T T numbers a layer.
+        weights = plain_weights(device, q, k, kind, learned)
         device.matmul(dv, weights.swapaxes(1, 2), dy)
+
+        # Their buffer takes their gradient, and then that of the scores.
+        gradient = weights
         device.matmul(gradient, dy, v.swapaxes(1, 2))
-        if kind.attention == "relu":
-            relu.backward(device, gradient, gradient, weights, kind.score_scale, kind.alpha)
+        if is_relu(kind):
+            relu.backward(device, gradient, gradient, scores, kind.score_scale, kind.alpha)
         else:
-            arguments = gradient, weights, H * T, T, kind.score_scale
-            device.module("softmax").launch("softmax_backward", ceil_div(H * T, 4), 128, *arguments)
+            own_sums = None if sums is None else sums[b * T : (b + 1) * T]
+            launch_plain(device, "weights_backward", kind, gradient, own_sums, scores, learned)
         device.matmul(dq, gradient, k)
         device.matmul(dk, gradient.swapaxes(1, 2), q)
     if table is not None:
         rotary.rotate_qkv(device, dqkv, table, -1)
     column_sums(device, [dbias], dqkv.reshape(B * T, -1), add)
+    add_up_learned(device, dlearned, sums, add)
 
 
-def is_relu(kind: Attention) -> bool:
-    if kind.attention not in ("softmax", "relu"):
-        raise ValueError(
-            f"{kind.attention} attention has no fused or cached kernel: use --dtype fp32 -s 0"
-        )
-    return kind.attention == "relu"
+def learned_sums(device: Device, shares: int, dlearned: Array | None) -> Array | None:
+    """Room for the shares of the learned scalars' gradient, which are added in a fixed order."""
+    if dlearned is None:
+        return None
+    return device.scratch("learned sums", (shares, dlearned.size), np.float32)
 
 
-@cache
-def job_list(
-    device: Device, B: int, H: int, tiles: int, groups: int, name: str
-) -> tuple[Array, int]:
-    """Rows of (batch, head, first tile, end of the stream), and how many blocks take turns in that list.
+def add_up_learned(device: Device, dlearned: Array | None, sums: Array | None, add: bool) -> None:
+    if dlearned is not None and sums is not None:
+        column_sums(device, [dlearned.reshape(-1)], sums, add)
 
-    Jobs differ in length, so the longest go first, each to the block with the least work so far; but only among as many
-    heads as give each block a few, so that a head's tiles are still in the L2 cache when its next job wants them.
-    """
-    by_key = name == "dkv"
-    spans = [
-        (at, tiles) if by_key else (tiles - at - groups, tiles - at)
-        for at in range(0, tiles, groups)
-    ]
-    heads = list(np.ndindex(B, H))[
-        :: 1 if name == "dq" else -1
-    ]  # from where the kernel before left off
-    rounds = max(len(heads) * len(spans) // (2 * device.multiprocessors), 1)
-    together = ceil_div(len(heads), rounds)
-    jobs = [
-        (*head, *span)
-        for at in range(0, len(heads), together)
-        for span in spans
-        for head in heads[at:][:together]
-    ]
-    blocks = min(len(jobs), device.multiprocessors) if device.hopper else len(jobs)
-    loads = [(0, block, 0) for block in range(blocks)]
-    placed = {}
-    for *head, first, end in jobs:
-        load, block, turn = loads[0]
-        placed[turn * blocks + block] = *head, first, end
-        heapq.heapreplace(loads, (load + (end - first if by_key else end) + 2, block, turn + 1))
-    table = device.empty((max(placed) + 1, 4), np.int32)
-    device.write(table, np.array([placed.get(slot, (0, 0, 0, 0)) for slot in range(len(table))]))
-    return table, blocks
+
+# ---- Fused: no T x T matrix is ever stored ----
 
 
 def launch_fused(
@@ -130,44 +134,40 @@ def launch_fused(
 ) -> None:
     """`products` counts those of T x T x D and `tensors` those of B x T x C, for the profile."""
     B, T, _, H, D = qkv.shape
-    groups = (GROUPS[name] if D == 64 else 2) if device.hopper else 1
-    stage_bytes, other_bytes = (
-        max(groups, 2) * D // 64 * TILE_BYTES + 512 + 16,
-        groups * TILE_BYTES,
-    )  # as attention.cuh
-    stages = (
-        min((device.shared_bytes - other_bytes) // stage_bytes, MAX_STAGES) if device.hopper else 2
-    )
-    shape = {
-        "HOPPER": device.hopper,
-        "D": D,
-        "RELU": is_relu(kind),
-        "GROUPS": groups,
-        "STAGES": stages,
-    }
-    jobs, blocks = job_list(device, B, H, ceil_div(T, 64), groups, name)
-    device.module(f"attention_{name}", **shape, **defines).launch(
-        f"attention_{name}",
-        blocks,
-        128 * (groups + device.hopper),
-        *arrays,
-        jobs,
-        len(jobs),
-        B,
-        T,
-        H,
-        *scalars,
-        shared=stages * stage_bytes + other_bytes,
-        flops=products * B * H * T * T * D,
-        traffic=tensors * qkv.nbytes // 3,
-    )
+    groups = 1
+    if device.hopper:
+        groups = GROUPS[name] if D <= TILE else 2
+
+    # Shared memory holds an output tile for each warpgroup, and as many stages as fit. A stage has
+    # two heads' tiles or one for each warpgroup, and brings its notes and two barriers.
+    stage_bytes = max(groups, 2) * ceil_div(D, TILE) * TILE_BYTES
+    per_stage = stage_bytes + NOTES * TILE * 4 + 16
+    outputs = groups * TILE_BYTES
+    stages = min((device.shared_bytes - outputs) // per_stage, MAX_STAGES) if device.hopper else 2
+    shared = stages * per_stage + outputs
+
+    kernel = f"attention_{name}"
+    shape = {"HOPPER": device.hopper, "D": D, "RAGGED": T % TILE > 0, "GROUPS": groups}
+    memory = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "NOTES": NOTES, "SHARED_BYTES": shared}
+    module = with_formula(device, kernel, kind, fast=True, **shape, **memory, **defines)
+    jobs, blocks = job_list(device, B, H, ceil_div(T, TILE), groups, name)
+    threads = 128 * (groups + device.hopper)
+    arguments = *arrays, jobs, len(jobs), B, T, H, *scalars
+    flops = products * B * H * T * T * D
+    traffic = tensors * qkv.nbytes // 3
+    module.launch(kernel, blocks, threads, *arguments, shared=shared, flops=flops, traffic=traffic)
 
 
-def fused_forward(device: Device, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
-    arrays = out, lse, qkv
-    launch_fused(
-        device, "forward", qkv, kind, arrays, (kind.score_scale, kind.alpha), products=2, tensors=4
-    )
+def fused_forward(
+    device: Device,
+    out: Array,
+    lse: Array,
+    qkv: Array,
+    kind: Attention,
+    learned: Array | None = None,
+) -> None:
+    arrays = out, lse, qkv, learned
+    launch_fused(device, "forward", qkv, kind, arrays, (kind.score_scale,), products=2, tensors=4)
 
 
 def fused_backward(
@@ -181,43 +181,43 @@ def fused_backward(
     table: Array | None,
     kind: Attention,
     add: bool,
+    learned: Array | None = None,
+    dlearned: Array | None = None,
 ) -> None:
     B, T, _, H, D = qkv.shape
-    tiles = ceil_div(T, 64)
-    sums = device.scratch("bias sums", (B * tiles, 3 * H * D), np.float32)
-    notes = device.scratch("notes", (B, H, tiles, 2, 64), np.float32)
-    arrays: tuple[Any, ...] = dqkv, sums, notes, dout, out, lse, qkv, table
-    launch_fused(
-        device,
-        "dq",
-        qkv,
-        kind,
-        arrays,
-        (tiles, kind.score_scale, kind.alpha),
-        products=3,
-        tensors=6,
-    )
-    for dk, dv in [(True, True)] if D == 64 else [(True, False), (False, True)]:
-        arrays, scalars = (dqkv, sums, notes, dout, qkv, table), (tiles, kind.score_scale)
-        launch_fused(
-            device,
-            "dkv",
-            qkv,
-            kind,
-            arrays,
-            scalars,
-            1 + 2 * dk + dv,
-            3 + 2 * dk + dv,
-            WANT_DK=dk,
-            WANT_DV=dv,
-        )
-    column_sums(device, [dbias], sums, add)
+    tiles = ceil_div(T, TILE)
+    scalars = tiles, kind.score_scale
+    bias_sums = device.scratch("bias sums", (B * tiles, 3 * H * D), np.float32)
+    sums = learned_sums(device, B * tiles * 4, dlearned)  # one share from each warp
+    notes = device.scratch("notes", (B, H, tiles, NOTES, TILE), np.float32)
+
+    for_dq = dqkv, bias_sums, sums, notes, dout, out, lse, qkv, table, learned
+    launch_fused(device, "dq", qkv, kind, for_dq, scalars, products=3, tensors=6)
+
+    # Wide heads take one launch for dk and one for dv.
+    for_dkv = dqkv, bias_sums, notes, dout, qkv, table, learned
+    for dk, dv in [(True, True)] if D <= TILE else [(True, False), (False, True)]:
+        cost = 1 + 2 * dk + dv, 3 + 2 * dk + dv
+        launch_fused(device, "dkv", qkv, kind, for_dkv, scalars, *cost, WANT_DK=dk, WANT_DV=dv)
+    column_sums(device, [dbias], bias_sums, add)
+    add_up_learned(device, dlearned, sums, add)
+
+
+# ---- Cached: a few new tokens against all before them ----
 
 
 def cached(
-    device: Device, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
+    device: Device,
+    out: Array,
+    cache: Array,
+    qkv: Array,
+    start: Array,
+    kind: Attention,
+    learned: Array | None = None,
 ) -> None:
     _, T, _, H, D = qkv.shape
-    module = device.module("attention_cached", floatX=qkv.dtype, D=D, RELU=is_relu(kind))
-    arguments = out, cache, qkv, start, len(cache), T, H, kind.score_scale, kind.alpha
-    module.launch("attention_cached", (T, H), 1024 if D <= 128 else 32, *arguments)
+    warps = 32 if D <= 128 else 1  # each warp has a row of D floats in shared memory
+    shape = {"floatX": qkv.dtype, "D": D, "WARPS": warps}
+    module = with_formula(device, "attention_cached", kind, fast=False, **shape)
+    arguments = out, cache, qkv, learned, start, len(cache), T, H, kind.score_scale
+    module.launch("attention_cached", (T, H), 32 * warps, *arguments)

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING or __package__ == "kernels":  # in a clone
     import formula
     from errors import Mistake
+    from formula import tree
 else:  # installed, as llmcupy.kernels
     from .. import formula
     from ..errors import Mistake
+    from ..formula import tree
 
-__all__ = ["Mistake", "formula"]
+__all__ = ["Mistake", "formula", "tree"]

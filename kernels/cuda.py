@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import attention, dropout, embedding, matmul, muon, residual, rotary
-from .device import BF16, Device, Module, ceil_div, pack_size
+from .device import BF16, TILE, Device, Module, ceil_div, pack_size
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
 from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Mask
@@ -50,8 +50,12 @@ class CudaBackend:
 
         return profile(self.device, self.dtype, work)
 
+    def fuses_products(self, width: int) -> bool:
+        """Whether matmul.cu runs, which takes whole tiles of the width."""
+        return self.hopper and width % TILE == 0
+
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
-        dgelu = 0 if self.hopper else batch * seq * 4 * width * self.dtype.itemsize
+        dgelu = 0 if self.fuses_products(width) else batch * seq * 4 * width * self.dtype.itemsize
         scores = 0 if self.fused else 2 * heads * seq * seq * 4
         partial_sums = batch * seq * width
         return dgelu + scores + partial_sums + (384 << 20)  # cuBLASLt's code and workspaces
@@ -152,7 +156,7 @@ class CudaBackend:
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
     ) -> None:
-        if self.hopper and len(x) >= 64:
+        if self.fuses_products(x.shape[1]) and len(x) >= 64:
             self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x))
         else:
             self.device.matmul(out, x, weight.T, bias)
@@ -170,7 +174,7 @@ class CudaBackend:
     ) -> None:
         device = self.device
         N, hidden = slope.shape
-        if self.hopper:  # the product also leaves the column sums of every 64 rows
+        if self.fuses_products(dout.shape[1]):  # it also leaves the column sums of every 64 rows
             sums = device.scratch("bias sums", (ceil_div(N, 64), hidden), np.float32)
             arguments = (slope, sums, dout, weight, N)
             traffic = 2 * slope.nbytes + dout.nbytes
@@ -193,11 +197,13 @@ class CudaBackend:
         if table is not None:
             rotary.rotate_qkv(self.device, qkv, table, 1)
 
-    def attention_forward(self, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
+    def attention_forward(
+        self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
+    ) -> None:
         if self.fused:
-            attention.fused_forward(self.device, out, lse, qkv, kind)
+            attention.fused_forward(self.device, out, lse, qkv, kind, learned)
         else:
-            attention.plain_forward(self.device, out, qkv, kind)
+            attention.plain_forward(self.device, out, qkv, kind, learned)
 
     def attention_backward(
         self,
@@ -210,18 +216,25 @@ class CudaBackend:
         table: Array | None,
         kind: Attention,
         add: bool,
+        learned: Array | None = None,
+        dlearned: Array | None = None,
     ) -> None:
+        rest = (qkv, table, kind, add, learned, dlearned)
         if self.fused:
-            attention.fused_backward(
-                self.device, dqkv, dbias, dout, out, lse, qkv, table, kind, add
-            )
+            attention.fused_backward(self.device, dqkv, dbias, dout, out, lse, *rest)
         else:
-            attention.plain_backward(self.device, dqkv, dbias, dout, qkv, table, kind, add)
+            attention.plain_backward(self.device, dqkv, dbias, dout, *rest)
 
     def attention_cached(
-        self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
+        self,
+        out: Array,
+        cache: Array,
+        qkv: Array,
+        start: Array,
+        kind: Attention,
+        learned: Array | None = None,
     ) -> None:
-        attention.cached(self.device, out, cache, qkv, start, kind)
+        attention.cached(self.device, out, cache, qkv, start, kind, learned)
 
     def cross_entropy(
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float

@@ -175,6 +175,7 @@ class Device(ABC):
     def __init__(self) -> None:
         self.modules: dict[object, Module] = {}
         self.buffers: dict[str, list[Array]] = {}
+        self.tables: dict[object, tuple[Array, int]] = {}  # of jobs.py, written once
 
     def module(self, name: str, **defines: Any) -> Module:
         """kernels/src/NAME.cu, compiled once for each set of defines.

@@ -28,6 +28,8 @@ class Attention(Protocol):
     def score_scale(self) -> float: ...
     @property
     def alpha(self) -> float: ...
+    @property
+    def learn(self) -> tuple[tuple[str, float], ...]: ...
 
 
 class Mask(Protocol):
@@ -150,8 +152,14 @@ class Backend(Protocol):
     ) -> None:
         """qkv (B, T, 3, H, D) = x @ weight.T + bias, with q and k turned by the rotary table."""
 
-    def attention_forward(self, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
-        """out = causal attention. `lse` (B, H, T) is for the back end's own backward."""
+    def attention_forward(
+        self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
+    ) -> None:
+        """out = causal attention, with the weights that the formula of `kind` gives.
+
+        `lse` (B, H, T) keeps each row's divisor for the back end's own backward. `learned` has the
+        formula's scalars, (names, H) in `wide`.
+        """
 
     def attention_backward(
         self,
@@ -164,11 +172,19 @@ class Backend(Protocol):
         table: Array | None,
         kind: Attention,
         add: bool,
+        learned: Array | None = None,
+        dlearned: Array | None = None,
     ) -> None:
         """Back through attention, the rotation and qkv's bias."""
 
     def attention_cached(
-        self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
+        self,
+        out: Array,
+        cache: Array,
+        qkv: Array,
+        start: Array,
+        kind: Attention,
+        learned: Array | None = None,
     ) -> None:
         """Put one sequence's k and v in cache (positions, 2, H, D) from start[0], and attend."""
 

@@ -13,6 +13,8 @@ from .host import host_memory
 from .interface import CHUNK, LAYERNORM_EPSILON, NEWTON_SCHULZ, Mask
 from .interface import Array as Array
 from .interface import Attention as Attention
+from .weights import Weights
+from .weights import attention_weights as attention_weights
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
@@ -35,20 +37,6 @@ def rotate(qkv: Array, table: Array, sign: int) -> None:
 def by_head(packed: Array) -> Array:
     """(B, T, n, H, D) seen as n tensors (B, H, T, D)."""
     return packed.transpose(2, 0, 3, 1, 4)
-
-
-def attention_weights(q: Array, k: Array, kind: Attention) -> tuple[Array, Array]:
-    """The last queries' weights over all keys, and softmax's log denominator or ReLU's factor."""
-    keys = np.arange(k.shape[-2])
-    positions = keys[-q.shape[-2] :, None]
-    scores = np.where(keys <= positions, q @ k.mT * kind.score_scale, -np.inf)
-    if kind.attention == "relu":
-        factor = ((positions + 1.0) ** -kind.alpha).astype(q.dtype)
-        return np.maximum(scores, 0) * factor, factor
-    peak = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - peak)
-    total = weights.sum(-1, keepdims=True)
-    return weights / total, peak + np.log(total)
 
 
 def orthogonalize(x: Array) -> Array:
@@ -94,7 +82,7 @@ class NumpyBackend:
         return host_memory()
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
-        per_row = max(4 * heads * seq, 20 * width)  # attention's temporaries, or the MLP's
+        per_row = max(8 * heads * seq, 20 * width)  # attention's temporaries, or the MLP's
         return batch * seq * per_row * self.dtype.itemsize
 
     def encoder_forward(
@@ -201,9 +189,12 @@ class NumpyBackend:
         if table is not None:
             rotate(qkv, table, 1)
 
-    def attention_forward(self, out: Array, lse: Array, qkv: Array, kind: Attention) -> None:
+    def attention_forward(
+        self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
+    ) -> None:
         q, k, v = by_head(qkv)
-        out[...] = (attention_weights(q, k, kind)[0] @ v).swapaxes(1, 2).reshape(out.shape)
+        y = Weights(q, k, kind, learned).w @ v
+        out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
     def attention_backward(
         self,
@@ -216,31 +207,38 @@ class NumpyBackend:
         table: Array | None,
         kind: Attention,
         add: bool,
+        learned: Array | None = None,
+        dlearned: Array | None = None,
     ) -> None:
-        (q, k, v), (dq, dk, dv) = by_head(qkv), by_head(dqkv)
+        q, k, v = by_head(qkv)
+        dq, dk, dv = by_head(dqkv)
         dy = dout.reshape(qkv[:, :, 0].shape).swapaxes(1, 2)
-        weights, factor = attention_weights(q, k, kind)
-        dweights = dy @ v.mT
-        if kind.attention == "relu":
-            dscores = dweights * factor * (weights > 0)
-        else:
-            dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
-        dq[...], dk[...], dv[...] = (
-            dscores @ k * kind.score_scale,
-            dscores.mT @ q * kind.score_scale,
-            weights.mT @ dy,
-        )
+        weights = Weights(q, k, kind, learned)  # again, rather than keep them
+        dscores, dscalars = weights.backward(dy @ v.mT)
+        dq[...] = dscores @ k * kind.score_scale
+        dk[...] = dscores.mT @ q * kind.score_scale
+        dv[...] = weights.w.mT @ dy
+        if dlearned is not None:
+            store(dlearned, dscalars, add)
         if table is not None:
             rotate(dqkv, table, -1)
         store(dbias, dqkv.sum((0, 1)).reshape(-1), add)
 
     def attention_cached(
-        self, out: Array, cache: Array, qkv: Array, start: Array, kind: Attention
+        self,
+        out: Array,
+        cache: Array,
+        qkv: Array,
+        start: Array,
+        kind: Attention,
+        learned: Array | None = None,
     ) -> None:
         end = start[0] + qkv.shape[1]
         cache[start[0] : end] = qkv[0, :, 1:]
-        q, (k, v) = by_head(qkv)[0], by_head(cache[None, :end])
-        out[...] = (attention_weights(q, k, kind)[0] @ v).swapaxes(1, 2).reshape(out.shape)
+        q = by_head(qkv)[0]
+        k, v = by_head(cache[None, :end])
+        y = Weights(q, k, kind, learned).w @ v
+        out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
     def cross_entropy(
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float

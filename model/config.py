@@ -3,16 +3,21 @@
 import math
 from dataclasses import dataclass
 
-DEFAULT_TEMPERATURE = {"softmax": 1.0, "relu": 4.0}  # of every attention, in the order of -r
+from . import Mistake
+from . import formula as language
+
+# Of every attention that has a name, in the order of -r.
+DEFAULT_TEMPERATURE = {name: row.temperature for name, row in language.NAMED.items()}
 GPT2_WIDTHS = {6: 384, 12: 768, 24: 1024, 36: 1280, 48: 1600}  # by depth; every head is 64 wide
 MAX_WIDTH = 8192  # the LayerNorm kernels hold a row in one block's registers
 
 
 def named_size(name: str) -> tuple[int, int, int] | None:
     """(layers, heads, width) of d6, d12, d24, d36 or d48."""
-    return {f"d{depth}": (depth, width // 64, width) for depth, width in GPT2_WIDTHS.items()}.get(
-        name
-    )
+    for depth, width in GPT2_WIDTHS.items():
+        if name == f"d{depth}":
+            return depth, width // 64, width
+    return None
 
 
 @dataclass(frozen=True)
@@ -22,31 +27,37 @@ class Config:
     width: int
     vocab: int = 50257
     context: int = 1024
-    attention: str = "softmax"
+    attention: str = "softmax"  # a name or a formula
     temperature: float = 1.0
-    alpha: float = 0.5  # ReLU only
+    alpha: float = 0.5  # of the attention named relu only
     rope: bool = True
+    learn: language.Learned = ()  # the formula's learned scalars, with their first values
 
     def __post_init__(self) -> None:
         for name in ("layers", "heads", "width", "vocab", "context"):
-            if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise ValueError(f"a model's {name} must be a whole number from 1, not {size!r}")
+            size = getattr(self, name)
+            if not isinstance(size, int) or size < 1:
+                raise Mistake(f"a model's {name} must be a whole number from 1, not {size!r}")
         if self.width > MAX_WIDTH:
-            raise ValueError(f"--width is at most {MAX_WIDTH}, not {self.width}")
+            raise Mistake(f"--width is at most {MAX_WIDTH}, not {self.width}")
         if self.width % self.heads:
-            raise ValueError(f"--width {self.width} must be a multiple of --heads {self.heads}")
+            raise Mistake(f"--width {self.width} must be a multiple of --heads {self.heads}")
         if self.rope and self.head_size % 2:
-            raise ValueError(
-                f"rotary positions need an even --width / --heads, not {self.head_size}; or use --rope 0"
-            )
-        if self.attention not in DEFAULT_TEMPERATURE:
-            raise ValueError(
-                f"attention must be {' or '.join(DEFAULT_TEMPERATURE)}, not {self.attention!r}"
+            raise Mistake(
+                f"rotary positions need an even --width / --heads, not {self.head_size}; "
+                "or use --rope 0"
             )
         if not (0 < self.temperature < math.inf and 0 <= self.alpha < math.inf):
-            raise ValueError(
-                "--temperature must be above 0 and --relu-alpha at least 0, both finite"
-            )
+            raise Mistake("--temperature must be above 0 and --relu-alpha at least 0, both finite")
+        if not isinstance(self.attention, str):
+            raise Mistake(f"attention must be a name or a formula, not {self.attention!r}")
+
+        # A named attention brings its own scalars. JSON brings lists, which cannot be hashed.
+        named = language.NAMED.get(self.attention)
+        starts = dict(named.learn if named else ())
+        starts |= {str(name): float(start) for name, start in self.learn}
+        object.__setattr__(self, "learn", tuple(starts.items()))
+        language.formula_of(self.attention, tuple(starts), self.alpha)  # refuses a wrong one
 
     @property
     def head_size(self) -> int:
@@ -54,15 +65,31 @@ class Config:
 
     @property
     def padded_vocab(self) -> int:
-        return -(-self.vocab // 128) * 128  # whole tensor-core tiles
+        return math.ceil(self.vocab / 128) * 128  # whole tensor-core tiles
 
     @property
     def score_scale(self) -> float:
         return 1 / (math.sqrt(self.head_size) * self.temperature)
 
     @property
+    def weighting(self) -> language.Formula:
+        """Attention's formula as a tree."""
+        return language.formula_of(self.attention, tuple(dict(self.learn)), self.alpha)
+
+    @property
+    def attention_flags(self) -> str:
+        """The attention as it can be typed again."""
+        flags = f'--attention "{self.weighting.text}" --temperature {self.temperature:.15g}'
+        if self.learn:
+            flags += " --learn " + ",".join(f"{name}={start:.15g}" for name, start in self.learn)
+        return flags
+
+    @property
     def formula(self) -> str:
+        """The attention for a reader."""
         score = f"q.k / (sqrt({self.head_size}) * {self.temperature:g})"
-        return f"{self.attention}({score})" + f" / (i + 1)^{self.alpha:g}" * (
-            self.attention == "relu"
-        )
+        if self.attention == "softmax":
+            return f"softmax({score})"
+        if self.attention == "relu":
+            return f"relu({score}) / (i + 1)^{self.alpha:g}"
+        return f"{self.weighting.text} with s = {score}"

@@ -49,10 +49,11 @@ class GPT2:
             # Attention.
             add_and_norm(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b, a.x_mask)  # (N, C)
             ops.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
+            learned = self.master.layers[layer].learned  # never rounded to bf16
             if cache is None:
-                ops.attention_forward(a.att, a.lse, a.qkv, self.config)  # (N, C)
+                ops.attention_forward(a.att, a.lse, a.qkv, self.config, learned)  # (N, C)
             else:
-                ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config)
+                ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config, learned)
             ops.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
             # The MLP.
             add_and_norm(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b, a.mid_mask)
@@ -121,9 +122,9 @@ class GPT2:
             # Attention. Its output's gradient borrows dln, which is free until the next product.
             datt = dln
             ops.matmul_backward(datt, g.attprojw, dbranch, a.att, p.attprojw, add)
-            ops.attention_backward(
-                dqkv, g.qkvb, datt, a.att, a.lse, a.qkv, acts.rotary, self.config, add
-            )
+            saved = (a.att, a.lse, a.qkv, acts.rotary, self.config)
+            learned = self.master.layers[layer].learned
+            ops.attention_backward(dqkv, g.qkvb, datt, *saved, add, learned, g.learned)
             ops.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
             done(grads.buckets[layer + 1])
             norm_backward(

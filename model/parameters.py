@@ -27,7 +27,7 @@ class Tensor:
 
     shape: tuple[int, ...]
     group: Literal["embedding", "matrix", "vector"]  # which says how the optimizer treats it
-    mean: float = 0.0
+    mean: float | tuple[float, ...] = 0.0  # or one for each row
     deviation: float = 0.0
     padding: int = 0  # rows of zeros that follow it in memory
     parts: int = 1  # how many matrices are stacked in it
@@ -39,6 +39,10 @@ class Tensor:
     @property
     def chunks(self) -> int:
         return math.ceil(math.prod(self.padded_shape) / CHUNK)
+
+    def filled(self) -> NDArray[np.float32]:
+        """With its mean everywhere."""
+        return np.full(self.shape[::-1], self.mean, np.float32).T.copy()
 
 
 def tensors(config: Config) -> dict[str, Tensor]:
@@ -62,6 +66,9 @@ def tensors(config: Config) -> dict[str, Tensor]:
         "fcprojw": Tensor((C, 4 * C), "matrix", deviation=small),
         "fcprojb": bias,
     }
+    if config.learn:
+        starts = tuple(start for _, start in config.learn)
+        layer["learned"] = Tensor((len(starts), config.heads), "vector", mean=starts)
     padding = config.padded_vocab - config.vocab
     table = {"wte": Tensor((config.vocab, C), "embedding", deviation=0.02, padding=padding)}
     if not config.rope:
@@ -87,6 +94,7 @@ class Layer:
     fcb: Array
     fcprojw: Array  # from the MLP back to the residual stream
     fcprojb: Array
+    learned: Array | None = None  # the scalars of attention's formula, for each head
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -96,7 +104,7 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
 def initial_weights(config: Config, seed: int) -> Weights:
     def draw(name: str, tensor: Tensor) -> NDArray[np.float32]:
         if not tensor.deviation:
-            return np.full(tensor.shape, tensor.mean, np.float32)
+            return tensor.filled()
         # A stream per name: the draws run in parallel, and --rope changes no other tensor.
         stream = np.random.default_rng([seed, zlib.crc32(name.encode())])
         values = stream.standard_normal(tensor.shape, np.float32)
@@ -106,6 +114,19 @@ def initial_weights(config: Config, seed: int) -> Weights:
     table = tensors(config)
     with ThreadPoolExecutor() as pool:
         return dict(zip(table, pool.map(draw, table, table.values()), strict=True))
+
+
+def carry_learned(weights: Weights, old: Config, new: Config) -> Weights:
+    """The weights of `old` for the formula of `new`. Scalars are matched by name."""
+    carried = dict(weights)
+    table = tensors(new)
+    for number in range(new.layers):
+        name = f"h.{number}.learned"
+        known = dict(zip(dict(old.learn), carried.pop(name, ()), strict=True))
+        if new.learn:
+            rows = zip(dict(new.learn), table[name].filled(), strict=True)
+            carried[name] = np.stack([known.get(scalar, start) for scalar, start in rows])
+    return carried
 
 
 def layout(config: Config) -> tuple[dict[str, tuple[int, tuple[int, ...]]], int]:
@@ -165,10 +186,10 @@ class Parameters(Group):
         self.wpe = self.padded.get("wpe")  # the positions' embeddings, unless they are rotary
         self.lnfw = self.padded["lnfw"]  # the final LayerNorm
         self.lnfb = self.padded["lnfb"]
-        self.layers = [
-            Layer(*(self.padded[f"h.{number}.{field.name}"] for field in fields(Layer)))
-            for number in range(config.layers)
-        ]
+        self.layers = []
+        for number in range(config.layers):
+            names = (f"h.{number}.{field.name}" for field in fields(Layer))
+            self.layers.append(Layer(*(self.padded[name] for name in names if name in self.padded)))
         # Ranks sum their gradients a bucket at a time. Bucket l + 1 runs from layer l's first
         # matrix to the next layer's, which is what one turn of the backward's loop completes.
         # Bucket 0, with the embeddings, is finished last.

@@ -1,75 +1,122 @@
-"""Plain, fused and cached attention against the float64 reference."""
+"""Plain, fused and cached attention against the float64 reference, for many formulas."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import formula
+from kernels import attention as launchers
 from kernels.device import BF16
-from kernels.reference import attention_weights, by_head, rotate
+from kernels.reference import by_head, rotate
+from kernels.weights import Weights
 from model.activations import rotary_table
-from model.config import DEFAULT_TEMPERATURE, Config
 
+from .formulas import ALIBI, kind_of, randoms
 from .test_operations import FP32, Twins, dtypes
 
 attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
+# Infinite or NaN for future keys and for the zeros beyond a sequence's end; -inf for far keys.
+AWKWARD = [
+    "sigmoid(s + 0.1 * log(s * s)) / sqrt(i - j + 1)",
+    "softmax(where(i - j < 5, s, -1e30) + log(i - j < 20))",
+]
 
 
-def kind_of(attention, H, D):
-    return Config(1, H, H * D, attention=attention, temperature=0.7, alpha=0.6, rope=False)
+def learned_of(t, kind):
+    """Each head's scalars, near their first values."""
+    if not kind.learn:
+        return None
+    starts = np.array([[start] for _, start in kind.learn])
+    return t.given(starts * t.rng.uniform(0.8, 1.2, (len(starts), kind.heads)), FP32)
 
 
 def forward_and_backward(t, attention, B, T, H, D, rope):
-    kind, C = kind_of(attention, H, D), H * D
-    qkv, dout, table = (
-        t.random(B, T, 3, H, D),
-        t.random(B * T, C),
-        t.given(rotary_table(0, T, D), FP32) if rope else None,
+    """With `rope`, the gradients of the bias and the scalars are also added to what was there."""
+    C = H * D
+    case = SimpleNamespace(
+        kind=(kind := kind_of(attention, H, D)),
+        qkv=t.random(B, T, 3, H, D),
+        dout=t.random(B * T, C),
+        table=t.given(rotary_table(0, T, D), FP32) if rope else None,
+        learned=learned_of(t, kind),
+        out=t.poisoned(B * T, C),
+        dqkv=t.poisoned(B, T, 3, H, D),
+        dbias=t.gradient(3 * C, add=rope),
+        dlearned=t.gradient(len(kind.learn), H, add=rope) if kind.learn else None,
     )
-    out, lse = t.poisoned(B * T, C), t.poisoned(B, H, T, dtype=FP32)
-    dqkv, dbias = t.poisoned(B, T, 3, H, D), t.gradient(3 * C, add=rope)
-    t.run("attention_forward", out, lse, qkv, kind)
-    t.run("attention_backward", dqkv, dbias, dout, out, lse, qkv, table, kind, rope)
-    return (out, dqkv, dbias), (qkv.exact, dout.exact, table, kind)
+    lse = t.poisoned(B, H, T, dtype=FP32)
+    t.run("attention_forward", case.out, lse, case.qkv, kind, case.learned)
+    given = case.dout, case.out, lse, case.qkv, case.table, kind, rope
+    t.run("attention_backward", case.dqkv, case.dbias, *given, case.learned, case.dlearned)
+    return case
 
 
-def in_plain_bf16(qkv, dout, table, kind):
-    """Exact arithmetic, with each tensor between the steps kept in bf16: the error that bf16 itself brings."""
+def in_plain_bf16(case):
+    """Exact arithmetic, with each tensor between the steps in bf16: the error that bf16 brings.
+
+    Also, for each learned scalar, the root of the sum of its gradient's squared terms.
+    """
 
     def rounded(x):
         return x.astype(BF16).astype(float)
 
-    (q, k, v), dy = by_head(qkv), dout.reshape(qkv[:, :, 0].shape).swapaxes(1, 2)
-    weights, factor = attention_weights(q, k, kind)
-    weights, dweights = rounded(weights), rounded(dy @ v.mT)
+    kind = case.kind
+    q, k, v = by_head(case.qkv.exact)
+    dy = case.dout.exact.reshape(case.qkv.exact[:, :, 0].shape).swapaxes(1, 2)
+    exact = Weights(q, k, kind, case.learned and case.learned.exact)
+    weights = rounded(exact.w)
     y = rounded(weights @ v)
-    relu = kind.attention == "relu"
-    ds = rounded(
-        dweights * factor * (weights > 0)
-        if relu
-        else weights * (dweights - (dy * y).sum(-1, keepdims=True))
-    )
-    dqkv = np.stack(
-        [ds @ k * kind.score_scale, ds.mT @ q * kind.score_scale, weights.mT @ dy]
-    ).transpose(1, 3, 0, 2, 4)
-    if table:
-        rotate(dqkv, table.exact, -1)
-    return y.swapaxes(1, 2).reshape(dout.shape), rounded(dqkv)
+    dbody = rounded(dy @ v.mT)
+    expected = (dy * y).sum(-1, keepdims=True)
+    if exact.formula.form == "softmax":
+        dbody = (dbody - expected) * weights
+    if exact.formula.form == "sum":
+        dbody = (dbody - expected) / exact.divisor
+
+    def slope(leaf):
+        return exact.of_the_past(exact.value(formula.slope(exact.formula.body, leaf)))
+
+    ds = rounded(dbody * slope(formula.tree.SCORE)) * kind.score_scale
+    dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
+    if case.table:
+        rotate(dqkv, case.table.exact, -1)
+
+    # The kernels take E from the rounded y, so each row's terms share an error of that size.
+    sizes = []
+    for leaf in map(formula.tree.learned, range(len(kind.learn))):
+        squares = ((dbody * slope(leaf)) ** 2).sum(-1, keepdims=True)
+        if exact.formula.form != "bare":
+            chain = exact.w if exact.formula.form == "softmax" else 1 / exact.divisor
+            by_expected = (chain * slope(leaf)).sum(-1, keepdims=True)
+            by_expected += (leaf == exact.formula.offset) / exact.divisor
+            squares += by_expected**2 * ((dy * y) ** 2).sum(-1, keepdims=True)
+        sizes.append(np.sqrt(squares.sum((0, 2, 3))))
+    return y.swapaxes(1, 2).reshape(case.dout.exact.shape), rounded(dqkv), np.array(sizes)
 
 
 def check_fused(device, attention, B, T, H, D, rope):
     t = Twins(device, BF16)
-    (out, dqkv, dbias), inputs = forward_and_backward(t, attention, B, T, H, D, rope)
-    (plain_out, plain_dqkv), actual = in_plain_bf16(*inputs), t.arena.get(dqkv.device)
-    cases = {"out": (t.arena.get(out.device), plain_out, out.exact)}
-    cases |= {
-        name: [x[:, :, i] for x in (actual, plain_dqkv, dqkv.exact)]
-        for i, name in enumerate(["dq", "dk", "dv"])
-    }
-    for name, (ours, plain, exact) in cases.items():
+    case = forward_and_backward(t, attention, B, T, H, D, rope)
+    plain_out, plain_dqkv, sizes = in_plain_bf16(case)
+    dqkv = t.arena.get(case.dqkv.device)
+    tensors = {"out": (t.arena.get(case.out.device), plain_out, case.out.exact)}
+    for part, name in enumerate(["dq", "dk", "dv"]):
+        tensors[name] = [x[:, :, part] for x in (dqkv, plain_dqkv, case.dqkv.exact)]
+    for name, (ours, plain, exact) in tensors.items():
+        if T > 1:  # a wrong yardstick would pass anything
+            assert np.mean(abs(plain - exact)) < 2**-6 * np.mean(abs(exact)), "the yardstick"
         for measure in (np.max, np.mean):
             assert measure(abs(ours - exact)) <= 2 * measure(abs(plain - exact)) + 1e-5, name
-    summed = dbias.exact + (actual - dqkv.exact).sum((0, 1)).reshape(-1)  # of the rounded gradient
-    np.testing.assert_allclose(t.arena.get(dbias.device), summed, atol=1e-5 * abs(summed).max())
-    return actual
+
+    summed = case.dbias.exact + (dqkv - case.dqkv.exact).sum((0, 1)).reshape(-1)  # as rounded
+    np.testing.assert_allclose(
+        t.arena.get(case.dbias.device), summed, atol=1e-5 * abs(summed).max()
+    )
+    if case.dlearned:
+        error = abs(t.arena.get(case.dlearned.device) - case.dlearned.exact)
+        assert (error <= 2**-6 * sizes + 1e-5).all(), "dlearned"
+    return dqkv
 
 
 @attentions
@@ -88,66 +135,118 @@ def test_fused(tensor_cores, attention, shape):
     check_fused(tensor_cores, attention, *shape)
 
 
+@pytest.mark.parametrize("attention", ["relu2", AWKWARD[0], AWKWARD[1], *randoms([0])])
+def test_fused_formulas(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
+
+
+@pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
+def test_fused_head_sizes(tensor_cores, attention, D):
+    check_fused(tensor_cores, attention, 1, 70, 3, D, True)
+
+
 @pytest.mark.gpu
-@attentions
+@pytest.mark.parametrize("D", launchers.FUSED_HEAD_SIZES)
+@pytest.mark.parametrize("form", ["bare", "sum", "softmax"])
+def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
+    check_fused(card, f"{form}-{D}", 2, 256 + D % 32, 3, D, D % 3 > 0)
+
+
+@pytest.mark.parametrize("attention", randoms([0]))
+def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
+    def halved(parsed):
+        defines = right(parsed)
+        return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
+
+    right = launchers.formula_defines
+    monkeypatch.setattr(launchers, "formula_defines", halved)
+    with pytest.raises(AssertionError, match="dq"):
+        check_fused(device, attention, 1, 70, 1, 64, False)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(8, 450, 12, 64, True), (1, 2049, 1, 64, False), (6, 300, 12, 128, True)], ids=str
+    ("attention", "shape"),
+    [
+        *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, ALIBI]),
+        *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu"]),
+        *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu"]),
+        *(("softmax", (4, 448, 12, D, True)) for D in (32, 96)),
+    ],
+    ids=str,
 )
 def test_fused_with_the_card_full(card, attention, shape):
     first = check_fused(card, attention, *shape)
-    t, (B, T, H, D, rope) = Twins(card, BF16), shape
-    qkv, dout, kind = (
-        t.random(B, T, 3, H, D).device,
-        t.random(B * T, H * D).device,
-        kind_of(attention, H, D),
-    )
+    B, T, H, D, rope = shape
+    t = Twins(card, BF16)  # which draws the same numbers again
+    kind = kind_of(attention, H, D)
+    qkv = t.random(B, T, 3, H, D).device
+    dout = t.random(B * T, H * D).device
     table = t.given(rotary_table(0, T, D), FP32).device if rope else None
-    out, lse, dbias = (
-        t.poisoned(B * T, H * D).device,
-        card.empty((B, H, T), FP32),
-        card.empty(3 * H * D, FP32),
-    )
+    learned = learned_of(t, kind).device if kind.learn else None
+    dlearned = card.empty(learned.shape, FP32) if kind.learn else None
+    out = t.poisoned(B * T, H * D).device
+    lse = card.empty((B, H, T), FP32)
+    dbias = card.empty(3 * H * D, FP32)
     for _ in range(20):  # a race shows as other bits
         dqkv = card.zeros(qkv.shape, BF16)
-        t.ops.attention_forward(out, lse, qkv, kind)
-        t.ops.attention_backward(dqkv, dbias, dout, out, lse, qkv, table, kind, False)
+        t.ops.attention_forward(out, lse, qkv, kind, learned)
+        given = dout, out, lse, qkv, table, kind, False
+        t.ops.attention_backward(dqkv, dbias, *given, learned, dlearned)
         assert np.array_equal(t.arena.get(dqkv), first)
 
 
-@pytest.mark.parametrize("attention", DEFAULT_TEMPERATURE)
+def check_plain(device, attention, *shape):
+    t = Twins(device, FP32)
+    case = forward_and_backward(t, attention, *shape)
+    t.check(out=case.out, dqkv=case.dqkv, dbias=case.dbias)
+    if case.dlearned:
+        t.check(dlearned=case.dlearned)
+
+
+@attentions
 @pytest.mark.parametrize(
     "shape", [(2, 1, 2, 1, False), (2, 37, 3, 6, True), (1, 70, 1, 64, False)], ids=str
 )
 def test_plain(device, attention, shape):
-    t = Twins(device, FP32)
-    (out, dqkv, dbias), _ = forward_and_backward(t, attention, *shape)
-    t.check(out=out, dqkv=dqkv, dbias=dbias)
+    check_plain(device, attention, *shape)
 
 
-@attentions
+@pytest.mark.parametrize("attention", ["relu2", "consmax", AWKWARD[1], *randoms(range(3))])
+def test_plain_formulas(device, attention):
+    check_plain(device, attention, 2, 37, 3, 6, True)
+
+
+@pytest.mark.parametrize("attention", ["softmax", "relu", "relu2"])
 def test_a_nan_score_stays_nan_and_the_past_is_spared(tensor_cores, attention):
     t = Twins(tensor_cores, BF16)
     qkv = t.rng.normal(size=(1, 70, 3, 1, 64))
     qkv[0, 40, 1, 0, 5] = np.nan
-    out, lse = t.poisoned(70, 64).device, t.poisoned(1, 1, 70, dtype=FP32).device
+    out = t.poisoned(70, 64).device
+    lse = t.poisoned(1, 1, 70, dtype=FP32).device
     t.ops.attention_forward(out, lse, t.given(qkv).device, kind_of(attention, 1, 64))
     assert np.isfinite(t.arena.get(out)[:40]).all() and np.isnan(t.arena.get(out)[40:]).all()
+
+
+def check_cached(device, attention, dtype, H, D):
+    t = Twins(device, dtype)
+    kind = kind_of(attention, H, D)
+    cache = t.random(140, 2, H, D)
+    learned = learned_of(t, kind)
+    for start, T in [(0, 3), (3, 1), (135, 2)]:
+        out = t.poisoned(T, H * D)
+        qkv = t.random(1, T, 3, H, D)
+        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), kind, learned)
+        t.check(out=out, cache=cache)
 
 
 @attentions
 @dtypes
 def test_cached(device, attention, dtype):
     H, D = (2, 64) if dtype == BF16 else (3, 6 if attention == "relu" else 130)
-    t = Twins(device, dtype)
-    cache = t.random(140, 2, H, D)
-    for start, T in [(0, 3), (3, 1), (135, 2)]:
-        out = t.poisoned(T, H * D)
-        t.run(
-            "attention_cached",
-            out,
-            cache,
-            t.random(1, T, 3, H, D),
-            t.given([start], np.int32),
-            kind_of(attention, H, D),
-        )
-        t.check(out=out, cache=cache)
+    check_cached(device, attention, dtype, H, D)
+
+
+@pytest.mark.parametrize("attention", ["relu2", AWKWARD[1], *randoms([0, 1])])
+def test_cached_formulas(device, attention):
+    check_cached(device, attention, FP32, 3, 40)

@@ -18,7 +18,8 @@ from model.decoder import Decoder
 from model.gpt2 import GPT2, Scorer
 from model.step import Trainer
 
-from .test_model import exact_model, random_batch, rough_weights, step, variants
+from .formulas import randoms
+from .test_model import exact_model, random_batch, rough_weights, step, tiny, variants
 
 ONE_RANK = SimpleNamespace(
     size=1, rank=0, bcast=lambda value: value, allgather=lambda value: [value]
@@ -85,6 +86,17 @@ def test_cached_logits_are_those_of_the_whole_sequence(device, config, dtype, to
         )
 
 
+@pytest.mark.parametrize("name", randoms([0]))
+def test_steps_and_the_cache_with_a_learned_formula(device, name):
+    config = tiny(name, rope=True)
+    check_steps(device, np.float32, config, 7, 1e-5)
+    test_cached_logits_are_those_of_the_whole_sequence(device, config, np.float32, 1e-5)
+
+
+def test_bf16_steps_with_a_learned_formula_and_a_width_of_no_whole_tile(tensor_cores):
+    check_steps(tensor_cores, BF16, wide(tiny("consmax", True), width=96, heads=2), 67, 2**-5)
+
+
 def test_the_plain_path_launches_each_source_kernel_on_its_own(device, monkeypatch):
     config, launched = Config(2, 2, 12, vocab=37, attention="relu"), []
     monkeypatch.setattr(device, "timed", lambda name, *cost: launched.append(name) or nullcontext())
@@ -101,7 +113,7 @@ def test_the_plain_path_launches_each_source_kernel_on_its_own(device, monkeypat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("attention", ["softmax", "relu"])
+@pytest.mark.parametrize("attention", ["softmax", "relu", "consmax"])
 def test_the_same_bits_on_every_run_and_through_nccl(card, attention):
     config, results = Config(2, 4, 256, vocab=1000, attention=attention), []
     for with_nccl in (False, False, True):
@@ -150,7 +162,7 @@ def test_an_unusable_gpu_is_an_error_that_names_the_cure(monkeypatch, driver, cu
 
 @pytest.mark.parametrize(
     ("arch", "head_size", "obstacle"),
-    [(75, 64, "capability 8.0"), (80, 32, "64 or 128"), (80, 128, "")],
+    [(75, 64, "capability 8.0"), (80, 24, "multiple of 16"), (80, 96, "")],
 )
 def test_fp32_is_chosen_with_a_notice_where_bf16_cannot_run(
     device, monkeypatch, arch, head_size, obstacle

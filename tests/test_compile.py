@@ -1,5 +1,6 @@
 """Every kernel compiles for every card, with no GPU, and keeps its numbers in registers."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -11,12 +12,13 @@ import pytest
 from kernels import compiler, embedding, hadamard, relu, residual, rotary
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
-from model.config import Config
+from model.config import DEFAULT_TEMPERATURE, Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2
 from model.optimizer import Recipe, Trainer
 from model.parameters import shapes
 
+from .formulas import ALIBI
 from .sim import Sim
 
 pytest.importorskip("cupy")
@@ -40,12 +42,10 @@ class DryRun(Sim):
         pass
 
 
-def modules_of(dtype, hopper, heads=(12, 6)):
+def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
     """What training and sampling compile at GPT-2's width."""
     device = DryRun(hopper)
-    for attention, count in (
-        (attention, count) for attention in ("softmax", "relu") for count in heads
-    ):
+    for attention, count in itertools.product(attentions, heads):
         config = Config(1, count, 768, vocab=100, attention=attention)
         model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
         Trainer(model, 1, 64, 0.0).micro_step(True, True)
@@ -99,6 +99,12 @@ def test_the_trainer_compiles_without_spills(arch):
     assert_clean(modules, arch)
 
 
+def test_the_other_names_compile_without_spills():
+    names = [*list(DEFAULT_TEMPERATURE)[2:], ALIBI]
+    modules = modules_of(BF16, True, [12], names) + modules_of(BF16, True, [8, 24], ["softmax"])
+    assert_clean([module for module in modules if "FORM" in module[1]], 90)
+
+
 @pytest.mark.parametrize("arch", [60, 75, 80, 89, 90, 120])
 def test_the_library_compiles_without_spills(arch):
     assert_clean(modules_of_the_library(), arch)
@@ -113,7 +119,7 @@ def test_no_source_is_left_out_or_includes_a_system_header():
 
 
 def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
-    """The guard for the compiler's fault that `keep` in attention.cuh works around."""
+    """The guard for the compiler's fault that `keep` in attention_stream.cuh works around."""
     nvidia = pytest.importorskip("nvidia")
     found = [path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm*")]
     nvdisasm = next(iter(found), shutil.which("nvdisasm")) or pytest.skip("no nvdisasm")

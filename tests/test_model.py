@@ -6,38 +6,43 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernels.reference import NumpyBackend
+from kernels.reference import NumpyBackend, attention_weights
 from model import activations
 from model.config import DEFAULT_TEMPERATURE, Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2, Scorer
 from model.optimizer import Recipe, learning_rate
-from model.parameters import initial_weights, shapes
+from model.parameters import carry_learned, initial_weights, tensors
 from model.step import Trainer
 
-VARIANTS = [
-    Config(
-        2, 2, 12, vocab=37, context=9, attention=attention, temperature=1.7, alpha=0.6, rope=rope
-    )
-    for attention in DEFAULT_TEMPERATURE
-    for rope in (False, True)
-]
+from .formulas import attention_of, randoms
+
+
+def tiny(name, rope):
+    sizes = {"vocab": 37, "context": 9, "temperature": 1.7, "alpha": 0.6}
+    return Config(2, 2, 12, rope=rope, **sizes, **attention_of(name))
+
+
+VARIANTS = [tiny(name, rope) for name in ("softmax", "relu") for rope in (False, True)]
 variants = pytest.mark.parametrize(
     "config", VARIANTS, ids=lambda c: f"{c.attention}-rope{c.rope:d}"
+)
+FORMULAS = [*list(DEFAULT_TEMPERATURE)[2:], *randoms(range(2))]
+with_formulas = pytest.mark.parametrize(
+    "config",
+    VARIANTS + [tiny(name, True) for name in FORMULAS],
+    ids=[f"{c.attention}-rope{c.rope:d}" for c in VARIANTS] + FORMULAS,
 )
 
 
 def rough_weights(config, seed=0):
     """Far from the first values, whose zero biases and unit gains would hide mistakes."""
     rng = np.random.default_rng(seed)
-    return {
-        name: rng.normal(
-            len(shape) == 1 and name.endswith("w"),
-            shape[-1] ** -0.5 if len(shape) == 2 else 0.2,
-            shape,
-        )
-        for name, shape in shapes(config).items()
-    }
+    weights = {}
+    for name, tensor in tensors(config).items():
+        deviation = 0.2 if tensor.group == "vector" else tensor.shape[-1] ** -0.5
+        weights[name] = rng.normal(tensor.filled(), deviation)
+    return weights
 
 
 def random_batch(config, batch, seq, seed=1):
@@ -54,7 +59,7 @@ def step(trainer, inputs, targets, number=0, lr=0.0):
     return trainer.finish_step()
 
 
-@variants
+@with_formulas
 def test_finite_differences_for_every_parameter(config, monkeypatch):
     monkeypatch.setattr(activations, "HEAD_ROWS", 8)  # 21 rows: two whole chunks and a short one
     model, batch = exact_model(config), random_batch(config, 3, 7)
@@ -100,7 +105,7 @@ def test_attention_follows_its_formula(config):
         np.testing.assert_allclose(out.reshape(T, H, D)[i, head], w @ v[: i + 1], atol=1e-12)
 
 
-@variants
+@with_formulas
 def test_a_prefix_and_the_cache_give_the_logits_of_the_whole_sequence(config):
     model, (inputs, targets) = exact_model(config), random_batch(config, 1, 9)
 
@@ -117,6 +122,53 @@ def test_a_prefix_and_the_cache_give_the_logits_of_the_whole_sequence(config):
         )
     with pytest.raises(ValueError, match="cache of 9"):
         decoder.feed([1])
+
+
+@pytest.mark.parametrize(
+    ("name", "weigh"),
+    [
+        ("relu2", lambda s, n, h: np.maximum(s, 0) ** 2 / (1 + (np.maximum(s, 0) ** 2).sum())),
+        ("sigmoid", lambda s, n, h: 1 / (1 + n * np.exp(-s))),
+        ("softplus", lambda s, n, h: np.log1p(np.exp(s)) / (1 + np.log1p(np.exp(s)).sum())),
+        ("consmax", lambda s, n, h: np.exp(s - (2 + h)) / (100 + h)),
+        ("(h + 1) / H * j / (i + 2)", lambda s, n, h: (h + 1) / 2 * np.arange(n) / (n + 1)),
+    ],
+)
+def test_each_name_means_its_own_weights(name, weigh):
+    config = tiny(name, rope=False)
+    q, k = np.random.default_rng(0).normal(size=(2, 2, 5, 6))
+    learned = np.array([[2.0, 3.0], [100.0, 101.0]]) if config.learn else None
+    weights, _ = attention_weights(q, k, config, learned)
+    for head, i in np.ndindex(2, 5):
+        s = k[head, : i + 1] @ q[head, i] / (math.sqrt(6) * 1.7)
+        np.testing.assert_allclose(weights[head, i, : i + 1], weigh(s, i + 1, head))
+        assert not weights[head, i, i + 1 :].any()
+
+
+def test_learned_scalars_count_in_the_norm_and_are_not_decayed():
+    config = tiny("consmax", rope=True)
+    batch = random_batch(config, 2, 7)
+    after = []
+    for decay in (0.0, 0.5):
+        trainer = Trainer(exact_model(config), 2, 7, decay)
+        _, norm = step(trainer, *batch, 0, 0.01)
+        assert norm == pytest.approx(np.linalg.norm(trainer.grads.flat), rel=1e-12)
+        after.append(trainer.model.master.read()["h.1.learned"])
+    np.testing.assert_array_equal(*after)
+    np.testing.assert_allclose(
+        abs(after[0] - rough_weights(config)["h.1.learned"]), 0.01, rtol=0.01
+    )
+
+
+def test_a_loaded_model_keeps_scalars_by_name_and_starts_the_new_ones():
+    old = tiny("consmax", rope=True)
+    new = replace(old, attention="sigmoid(a * s + b)", learn=(("a", 1), ("b", -6)))
+    weights = rough_weights(old)
+    a, b = carry_learned(weights, old, new)["h.1.learned"]
+    assert (a == 1).all() and (b == weights["h.1.learned"][0]).all()
+    plain = tiny("softmax", rope=True)
+    assert carry_learned(weights, old, plain).keys() == tensors(plain).keys()
+    assert (carry_learned(rough_weights(plain), plain, new)["h.0.learned"][1] == -6).all()
 
 
 def test_micro_batches_add_up_to_the_whole_batch():

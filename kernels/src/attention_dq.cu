@@ -1,78 +1,169 @@
-// The first half of attention's backward: dq = ds k for 64 queries at a time. Each half computes
-// the scores anew, which costs two more products than one kernel would, but nothing is summed
-// across blocks, so every run gives the same bits. It leaves two numbers on each query for
-// attention_dkv: lse and dy . y for softmax, or the row's factor for ReLU.
+// The first half of attention's backward, for 64 queries at a time:
+//
+//     dw[i,j] = dy[i] . v[j]            E[i] = dy[i] . y[i], or 0 where there is no divisor
+//     df[i,j] = (dw[i,j] - E[i]) / Z[i]
+//     dq[i]   = sum over j of df[i,j] df/dx k[j]
+//     dtheta  = sum over i and j of df[i,j] df/dtheta, for each learned scalar
+//
+// Each half computes the scores anew, which costs two more products than one kernel would. But
+// nothing is summed across blocks, so every run gives the same bits.
 #include "attention.cuh"
 
+// What a thread knows of one of its two queries. Beyond the sequence's end all of it is 0.
+struct Query {
+    Place at;
+    bool exists;
+    float log_divisor;            // softmax's; its weights come out already divided
+    float inverse;                // 1 / Z for the other forms
+    float expected;               // E
+    float dlearned[LEARNED + 1];  // this thread's share, before the row's factors
+};
+
+INLINE Query read_query(const Place& head, const float* divisors, int t, int T) {
+    Query query = {place_of_query(head, t), t < T};
+    if (query.exists) {
+        query.log_divisor = FORM == SOFTMAX ? divisors[t] : 0;
+        query.inverse = FORM == SUM ? divisors[t] : 1;
+    }
+    return query;
+}
+
+INLINE float over_divisor(float factor, const Query& query) {
+    return query.exists ? factor * query.inverse : 0;
+}
+
+// E = dy . y, of which four lanes hold a quarter each.
+INLINE void find_expected(Query (&queries)[2], const HeadOperand& dy, const HeadOperand& y) {
+    UNROLL for (int p = 0; p < D / 4; p++) {
+        const u32 a = y[p / 16][p % 16];
+        const u32 b = dy[p / 16][p % 16];
+        queries[p % 2].expected += low_of(a) * low_of(b) + high_of(a) * high_of(b);
+    }
+    UNROLL for (Query& query : queries) query.expected = warp_reduce<4>(query.expected);
+}
+
+INLINE void write_notes(float* notes, const Query& query) {
+    if constexpr (FORM == SOFTMAX) {
+        notes[64 * WEIGHT] = query.log_divisor;
+        notes[64 * EXPECTED] = query.expected;
+    } else {
+        const float factor = over_divisor(slope_factor(query.at), query);
+        notes[64 * WEIGHT] = over_divisor(numerator_factor(query.at), query);
+        notes[64 * EXPECTED] = query.expected * factor;
+        notes[64 * FACTOR] = factor;
+    }
+}
+
+// Writes a warp's share of each learned scalar's gradient, H floats apart.
+INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
+    float sums[LEARNED + 1] = {};
+    UNROLL for (const Query& query : queries) {
+        float factors[LEARNED + 1];
+        learned_factors(factors, query.at);
+        UNROLL for (int n = 0; n < LEARNED; n++) {
+            sums[n] += over_divisor(query.dlearned[n] * factors[n], query);
+            // dC = -E / Z, once for each row.
+            if (n == LEARNED_OFFSET && lane() % 4 == 0) sums[n] -= query.expected * query.inverse;
+        }
+    }
+    UNROLL for (int n = 0; n < LEARNED; n++) {
+        const float sum = warp_reduce(sums[n]);
+        if (lane() == 0) out[n * H] = sum;
+    }
+}
+
 KERNEL(THREADS, 1)
-attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* sums /* B, tiles, 3, H, D */,
-             float* notes /* B, H, tiles, 2, 64 */, TILES dout /* B, T, H*D */,
-             TILES out /* B, T, H*D */, const float* lse /* B, H, T */, TILES qkv /* B, T, 3*H*D */,
-             const float* __restrict__ rotary /* T, D/2, 2 */,
+attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H, D */,
+             float* learned_sums /* B, tiles, 4, LEARNED, H */,
+             float* notes /* B, H, tiles, NOTES, 64 */, TILES dout /* B, T, H*D */,
+             TILES out /* B, T, H*D */, const float* divisors /* B, H, T */,
+             TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
+             const float* __restrict__ learned /* LEARNED, H */,
              const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
-             float scale, float alpha) {
+             float scale) {
     auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step == -3)
-            stage.fetch_own(out, job);
-        else if (step == -2)
-            stage.fetch_own(dout, job);
-        else if (step == -1)
-            stage.fetch_own(qkv, job);
-        else
-            stage.fetch(0, qkv, job, step, K, H), stage.fetch(1, qkv, job, step, V, H);
+        if (step == -3) return stage.fetch_own(out, job);
+        if (step == -2) return stage.fetch_own(dout, job);
+        if (step == -1) return stage.fetch_own(qkv, job);
+        stage.fetch(0, qkv, job, step, K, H);
+        stage.fetch(1, qkv, job, step, V, H);
     };
-    for_each_job<RELU ? 2 : 3, false>(
-        jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
-            const i64 head = i64(job.batch) * H + job.head;
-            float note[2], expected[2] = {};  // expected: the weights' mean of dw, which is dy . y
-            UNROLL for (int side = 0; side < 2; side++) {
-                const int t = 64 * tile + row_of(2 * side);
-                note[side] = RELU ? relu_factor(t, scale, alpha) : t < T ? lse[head * T + t] : 0;
-            }
-            HeadOperand y, dy, q;
-            if constexpr (!RELU) stream.take_own(y);
-            stream.take_own(dy);
-            if constexpr (!RELU) {
-                UNROLL for (int p = 0; p < 16 * PANELS; p++) {
-                    const u32 a = y[p / 16][p % 16], b = dy[p / 16][p % 16];
-                    expected[p % 2] += low_of(a) * low_of(b) + high_of(a) * high_of(b);
+    constexpr int OWN_STEPS = FORM == BARE ? 2 : 3;
+    for_each_job<OWN_STEPS, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
+        const Place head = place_of_head(job.head, H, scale, learned);
+        const i64 head_index = i64(job.batch) * H + job.head;
+        Query queries[2];
+        UNROLL for (int side = 0; side < 2; side++) {
+            const int t = 64 * tile + row_of(2 * side);
+            queries[side] = read_query(head, divisors + head_index * T, t, T);
+        }
+
+        // Take the queries' own rows, and leave notes on them for attention_dkv.
+        HeadOperand y, dy, q;
+        if constexpr (FORM != BARE) stream.take_own(y);
+        stream.take_own(dy);
+        if constexpr (FORM != BARE) find_expected(queries, dy, y);
+        stream.take_own(q);
+        float* tile_notes = notes + (head_index * tiles + tile) * NOTES * 64;
+        UNROLL for (int side = 0; side < 2; side++) {
+            if (lane() % 4 == 0) write_notes(tile_notes + note_at(row_of(2 * side)), queries[side]);
+        }
+
+        HeadBlock dq = {};
+        for (int key_tile = 0; key_tile <= tile; key_tile++) {
+            const u32 k = stream.take().address;
+            const u32 v = k + HEAD_BYTES;
+            Block x, dw;
+            start_scores(x, q, k);
+            start_scores(dw, dy, v);
+            await<1>(x);
+            if (key_tile > 0) stream.give_back();
+
+            // The slopes, which need not wait for dw. Softmax's f = exp(F) brings in its weight.
+            if constexpr (LEARNED > 0) await<0>(dw);
+            Block dx;
+            UNROLL for (int i = 0; i < 32; i++) {
+                Query& query = queries[side_of(i)];
+                const Place at = place_of<false>(head, i, tile, key_tile);
+                float chain = 1;
+                if constexpr (FORM == SOFTMAX) {
+                    chain = fast_exp2(in_log2(numerator(x[i], at), at) - query.log_divisor);
                 }
-                UNROLL for (int side = 0; side < 2; side++) expected[side] =
-                    warp_reduce<4>(expected[side]);
-            }
-            stream.take_own(q);
-            UNROLL for (int side = 0; side < 2; side++) {
-                float* to = notes + 128 * (head * tiles + tile) + note_at(row_of(2 * side));
-                if (lane() % 4 == 0) to[0] = note[side], to[64] = expected[side];
-            }
-            HeadBlock dq = {};
-            for (int key_tile = 0; key_tile <= tile; key_tile++) {
-                const u32 k = stream.take().address, v = k + HEAD_BYTES;
-                Block s, dw;
-                start_scores(s, q, k);
-                start_scores(dw, dy, v);
-                await<1>(s);
-                if (key_tile > 0) stream.give_back();
-                if (key_tile == tile) hide_future<false>(s);
-                if constexpr (!RELU) {
-                    UNROLL for (int i = 0; i < 32; i++) s[i] =
-                        fast_exp2(s[i] * (scale * LOG2E) - note[side_of(i)]);
+                dx[i] = chain * slope(x[i], at);
+
+                float slopes[LEARNED + 1];
+                learned_slopes(slopes, x[i], at);
+                const bool counts = key_tile < tile || is_past<false>(i);
+                UNROLL for (int n = 0; n < LEARNED; n++) {
+                    if (counts) query.dlearned[n] += chain * (dw[i] - query.expected) * slopes[n];
                 }
-                await<0>(dw);
-                UNROLL for (int i = 0; i < 32; i++) {
-                    s[i] = RELU ? (s[i] > 0 ? dw[i] : 0) : s[i] * (dw[i] - expected[side_of(i)]);
-                }
-                Operand ds;
-                round_to(ds, s);
-                start_sum(dq, ds, k);
-                if (D > 64) await<0>(dq);  // the next scores need ds's registers
             }
-            stream.keep(q), stream.keep(dy);
-            const auto rotation = rotation_of(rotary, tile, T);
-            await<0>(dq);
-            stream.give_back();
-            scale_rows(dq, RELU ? note[0] : scale, RELU ? note[1] : scale);
-            if (rotary) rotation.turn(dq[0], -1);
-            write_gradient(dqkv, sums, dq, job, tile, Q, T, H);
-        });
+            if (key_tile == tile) mask(dx, is_past<false>);
+            if (RAGGED) mask(dx, [&](int i) { return queries[side_of(i)].exists; });
+
+            // dx = df times the slope, and dq += dx k. The divisor waits for the finished row.
+            await<0>(dw);
+            UNROLL for (int i = 0; i < 32; i++) dx[i] *= dw[i] - queries[side_of(i)].expected;
+            Operand rounded;
+            round_to(rounded, dx);
+            start_sum(dq, rounded, k);
+            if (D > 64) await<0>(dq);  // the next scores need these registers
+        }
+        stream.keep(q);
+        stream.keep(dy);
+
+        // Finish the rows: their factors, then back through the rotation.
+        const auto rotation = rotation_of(rotary, tile, T);
+        const i64 warp_index = (i64(job.batch) * tiles + tile) * 4 + warp();
+        write_dlearned(learned_sums + warp_index * LEARNED * H + job.head, queries, H);
+        float factor[2];
+        UNROLL for (int side = 0; side < 2; side++) {
+            factor[side] = over_divisor(slope_factor(queries[side].at), queries[side]);
+        }
+        await<0>(dq);
+        stream.give_back();
+        scale_rows(dq, factor);
+        if (rotary) rotation.turn(dq[0], -1);
+        write_gradient(dqkv, bias_sums, dq, job, tile, Q, T, H);
+    });
 }

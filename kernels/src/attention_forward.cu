@@ -1,68 +1,91 @@
-// y = weights(q k') v for 64 queries at a time. Softmax keeps a running maximum and total for each
-// query, and rescales what it has summed when the maximum grows. ReLU needs none of that: its scale
-// is one factor on the finished row.
+// y[i] = sum over j <= i of f[i,j] v[j] / Z[i], for 64 queries at a time. f is the formula's
+// numerator, and the divisor Z is known only at the end of a row, so it scales the finished row.
 #include "attention.cuh"
 
+// Softmax's numerators are exp(F - peak), with the highest F of the row so far as the peak. When
+// that grows, what has been summed shrinks to match.
+INLINE void exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total)[2],
+                         const Place& head) {
+    float highest[2] = {f[0], f[2]};
+    UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] = fmaxf(highest[side_of(i)], f[i]);
+    float shrink[2];
+    UNROLL for (int side = 0; side < 2; side++) {
+        const float of_row = in_log2(warp_reduce<4>(highest[side], Max()), head);
+        const float new_peak = fmaxf(peak[side], of_row);
+        shrink[side] = fast_exp2(peak[side] - new_peak);
+        peak[side] = new_peak;
+        total[side] *= shrink[side];
+    }
+    UNROLL for (int i = 0; i < 32; i++) f[i] = fast_exp2(in_log2(f[i], head) - peak[side_of(i)]);
+    scale_rows(y, shrink);
+}
+
+// `divisors` is for the backward: log2 of Z under a softmax, and 1 / Z under a sum.
 KERNEL(THREADS, 1)
-attention_forward(bf16* out /* B, T, H, D */, float* lse /* B, H, T */, TILES qkv /* B, T, 3*H*D */,
+attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
+                  TILES qkv /* B, T, 3*H*D */, const float* __restrict__ learned /* LEARNED, H */,
                   const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-                  float scale, float alpha) {
+                  float scale) {
     auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step < 0)
-            stage.fetch_own(qkv, job);
-        else
-            stage.fetch(0, qkv, job, step, K, H), stage.fetch(1, qkv, job, step, V, H);
+        if (step < 0) return stage.fetch_own(qkv, job);
+        stage.fetch(0, qkv, job, step, K, H);
+        stage.fetch(1, qkv, job, step, V, H);
     };
     for_each_job<1, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
+        const Place head = place_of_head(job.head, H, scale, learned);
         HeadOperand q;
         stream.take_own(q);
         HeadBlock y = {};
-        float peak[2] = {-INF, -INF}, total[2] = {};  // peak and lse are in units of log 2
+        float peak[2] = {LOWEST, LOWEST};  // in units of log 2
+        float total[2] = {};               // this thread's share of each row's sum of f
+
         for (int key_tile = 0; key_tile <= tile; key_tile++) {
-            const u32 k = stream.take().address, v = k + HEAD_BYTES;
-            Block s;
-            start_scores(s, q, k);
-            await<0>(s, y);
+            const u32 k = stream.take().address;
+            const u32 v = k + HEAD_BYTES;
+
+            // f = numerator(q . k). The wait also ends the last step's use of its stage.
+            Block f;
+            start_scores(f, q, k);
+            await<0>(f, y);
             if (key_tile > 0) stream.give_back();
-            if (key_tile == tile) hide_future<false>(s);
-            Operand weights;
-            if constexpr (RELU) {
-                UNROLL for (int p = 0; p < 16; p++) weights[p] =
-                    pack_bf16_relu(s[2 * p], s[2 * p + 1]);
-            } else {
-                float highest[2] = {s[0], s[2]}, shrink[2];
-                UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] =
-                    fmaxf(highest[side_of(i)], s[i]);
-                UNROLL for (int side = 0; side < 2; side++) {
-                    const float new_peak =
-                        fmaxf(peak[side], warp_reduce<4>(highest[side], Max()) * (scale * LOG2E));
-                    shrink[side] = fast_exp2(peak[side] - new_peak);
-                    peak[side] = new_peak, total[side] *= shrink[side];
-                }
-                UNROLL for (int i = 0; i < 32; i++) {
-                    s[i] = fast_exp2(s[i] * (scale * LOG2E) - peak[side_of(i)]);
-                    total[side_of(i)] += s[i];
-                }
-                scale_rows(y, shrink[0], shrink[1]);
-                round_to(weights, s);
+            UNROLL for (int i = 0; i < 32; i++) {
+                f[i] = numerator(f[i], place_of<false>(head, i, tile, key_tile));
             }
-            start_sum(y, weights, v);
+
+            // The future has no weight, and no share of the divisor.
+            if (key_tile == tile) mask(f, is_past<false>, FORM == SOFTMAX ? -INF : 0);
+            if constexpr (FORM == SOFTMAX) exponentiate(f, y, peak, total, head);
+            UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += f[i];
+
+            // y += f v
+            Operand rounded;
+            round_to(rounded, f);
+            start_sum(y, rounded, v);
         }
+
+        // Each row's factor, over its divisor.
         float factor[2];
         UNROLL for (int side = 0; side < 2; side++) {
             const int t = 64 * tile + row_of(2 * side);
-            if constexpr (RELU) {
-                factor[side] = relu_factor(t, scale, alpha);
-            } else {
+            factor[side] = numerator_factor(place_of_query(head, t));
+            if constexpr (FORM != BARE) {
                 const float sum = warp_reduce<4>(total[side]);
-                factor[side] = __fdividef(1, sum);
-                const i64 head = i64(job.batch) * H + job.head;
-                if (t < T && lane() % 4 == 0) lse[head * T + t] = peak[side] + fast_log2(sum);
+                float divisor;
+                if constexpr (FORM == SOFTMAX) {
+                    divisor = peak[side] + fast_log2(sum);
+                    factor[side] = __fdividef(1, sum);
+                } else {
+                    divisor = fast_reciprocal(offset(head) + factor[side] * sum);
+                    factor[side] *= divisor;
+                }
+                const i64 row = (i64(job.batch) * H + job.head) * T + t;
+                if (t < T && lane() % 4 == 0) divisors[row] = divisor;
             }
         }
         await<0>(y);
-        stream.give_back(), stream.keep(q);
-        scale_rows(y, factor[0], factor[1]);
+        stream.give_back();
+        stream.keep(q);
+        scale_rows(y, factor);
         write_rows<false>(out, nullptr, y, job.batch, tile, job.head * D, T, H * D);
     });
 }

@@ -21,11 +21,10 @@ INLINE u32 pack_bf16(float low, float high) {
 #endif
 }
 
-// The same with ReLU at no cost, from compute capability 8.0. Unlike fmaxf, it keeps a NaN.
-INLINE u32 pack_bf16_relu(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
+// Unlike fmaxf, it keeps a NaN. From compute capability 8.0.
+INLINE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
 }
 
 INLINE u16 float_to_half(float x) {
@@ -40,6 +39,10 @@ INLINE float half_to_float(u16 x) {
 }
 
 // The hardware's approximations, one instruction each.
+INLINE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

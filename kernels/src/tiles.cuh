@@ -60,18 +60,18 @@ INLINE u64 deeper(u64 operand, int k) {
     return operand + k * (DEEP_ROWS ? 128 : 2);
 }
 
-// d = a b if DEEP_ROWS, else a times b transposed; plus d if `add`. b is a tile. The depth of 64 is
-// taken in four steps of 16. On Hopper the product is still under way until `await`.
+// d = a b if DEEP_ROWS, else a times b transposed; plus d if `add`. b is a tile. The depth, up to
+// 64, is taken in steps of 16. On Hopper the product is still under way until `await`.
 template <bool DEEP_ROWS>
-INLINE void multiply(Block& d, const Operand& a, u32 b, bool add) {
+INLINE void multiply(Block& d, const Operand& a, u32 b, bool add, int depth = 64) {
     if constexpr (HOPPER) {
         const u64 operand = wgmma_operand(b);
-        UNROLL for (int k = 0; k < 4; k++)
+        UNROLL for (int k = 0; k < 4 && 16 * k < depth; k++)
             wgmma<DEEP_ROWS>(d, a + 4 * k, deeper<DEEP_ROWS>(operand, k), add || k);
     } else {
         // Each warp multiplies its own 16 rows by one 16 x 16 part of b after the other.
         UNROLL for (int i = 0; i < 32; i++) d[i] = add ? d[i] : 0;
-        UNROLL for (int k = 0; k < 4; k++) {
+        UNROLL for (int k = 0; k < 4 && 16 * k < depth; k++) {
             UNROLL for (int n = 0; n < 4; n++) {
                 u32 part[4];
                 if constexpr (DEEP_ROWS) {
@@ -129,8 +129,8 @@ struct Rotation {
     }
 };
 
-// The 64 sums of a tile's columns: its share of a bias's gradient.
-INLINE void sum_columns(float* sums, u32 tile) {
+// The sums of a tile's first `columns`: its share of a bias's gradient.
+INLINE void sum_columns(float* sums, u32 tile, int columns = 64) {
     // Four lanes, eight apart, share a pair of columns. Each sums 16 of its rows.
     const int pair = 8 * warp() + lane() % 8;
     Pack<float, 2> sum = {};
@@ -143,7 +143,7 @@ INLINE void sum_columns(float* sums, u32 tile) {
     UNROLL for (int i = 0; i < 4; i++) {
         sum[i % 2] += __shfl_xor_sync(ALL_LANES, sum[i % 2], 8 << i / 2);  // 8, then 16 apart
     }
-    if (lane() < 8) store(sums + 2 * pair, sum);
+    if (lane() < 8 && (columns >= 64 || 2 * pair < columns)) store(sums + 2 * pair, sum);
 }
 
 // A place in a ring of stages: buffers in shared memory that Hopper's copy engine fills and

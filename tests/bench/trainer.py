@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kernels.attention import launch_plain
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from model.activations import HEAD_ROWS, Mask
@@ -56,7 +57,7 @@ def attention(bench, name, T, backward):
 
 
 for T in (1024, 4096, 8192):
-    for name in ("softmax", "relu"):
+    for name in ("softmax", "relu", "relu2"):
         for way in ("forward", "backward"):
             case(
                 f"attention {way}, {name}, B={N // T} T={T}",
@@ -79,18 +80,14 @@ def cached_attention(bench):
     return Work(lambda: ops.attention_cached(*arguments), arguments[1].nbytes)
 
 
-@case("softmax backward fp32 [96,1024,1024]", backward=True)
-@case("softmax forward fp32 [96,1024,1024]", backward=False)
-def softmax(bench, backward, rows=96 * 1024, T=1024):
-    arrays, module = (
-        [bench.random((rows, T), np.float32) for _ in range(1 + backward)],
-        bench.device.module("softmax"),
-    )
-    name, traffic = (
-        "softmax_backward" if backward else "softmax_forward",
-        arrays[0].nbytes * (3 + backward) // 2,
-    )
-    return Work(lambda: module.launch(name, rows // 4, 128, *arrays, rows, T, 0.125), traffic)
+@case("plain softmax backward fp32 [96,1024,1024]", backward=True)
+@case("plain softmax forward fp32 [96,1024,1024]", backward=False)
+def softmax(bench, backward):
+    out, scores = (bench.random((96, 1024, 1024), np.float32) for _ in range(2))
+    name = "weights_backward" if backward else "weights_forward"
+    arrays = (out, None, scores, None) if backward else (out, scores, None)
+    traffic = out.nbytes * (3 + backward) // 2
+    return Work(lambda: launch_plain(bench.device, name, Config(1, H, C), *arrays), traffic)
 
 
 @case("layernorm backward with residual", backward=True)

@@ -8,11 +8,10 @@ inline u32 pack_bf16(float low, float high) {
     };
     return round(low) | round(high) << 16;
 }
-inline u32 pack_bf16_relu(float low, float high) {
-    return pack_bf16(low < 0 ? 0 : low, high < 0 ? 0 : high);
-}
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 inline float half_to_float(u16 x) { return __builtin_bit_cast(_Float16, x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }

@@ -1,0 +1,197 @@
+// How the three fused attention kernels get their data. In each, a warpgroup keeps 64 rows of one
+// head in registers while the other side of the product streams through shared memory, 64 rows a
+// step, so nothing T x T is ever stored.
+//
+// On Hopper a block stays on its multiprocessor and works through a list of jobs with GROUPS
+// warpgroups, which share the stream. One more thread keeps the copy engine STAGES steps ahead,
+// into the next job too, since at T = 1024 a job is too short to pay for a cold start. Elsewhere a
+// block is one warpgroup with one job, and loads one step ahead.
+//
+// A head is PANELS tiles wide. Where D is no multiple of 64, the last tile has spare columns, which
+// no score reads and no output gets.
+//
+// Defines: HOPPER; D, the head size; GROUPS; STAGES; STAGE_BYTES; NOTES, the numbers on each query;
+// SHARED_BYTES.
+#pragma once
+#include "tiles.cuh"
+
+constexpr int PANELS = ceil_div(D, 64);
+constexpr int HEAD_BYTES = PANELS * TILE_BYTES;
+constexpr int THREADS = 128 * (GROUPS + HOPPER);
+constexpr int NOTE_BYTES = NOTES * 64 * sizeof(float);
+
+// Shared memory: the stages, a tile for each warpgroup's output, each stage's notes, the barriers.
+constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
+constexpr int NOTES_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
+constexpr int BARRIERS_AT = NOTES_AT + STAGES * NOTE_BYTES;
+
+static_assert(D % 16 == 0, "a tensor-core product is 16 deep");
+static_assert(HOPPER ? GROUPS == 2 || GROUPS == 3 : GROUPS == 1 && STAGES == 2);
+static_assert(STAGE_BYTES >= 2 * HEAD_BYTES && STAGE_BYTES >= GROUPS * HEAD_BYTES);
+static_assert(BARRIERS_AT + Ring::BYTES <= SHARED_BYTES);
+
+enum Part { Q, K, V };
+typedef Operand HeadOperand[PANELS];
+typedef Block HeadBlock[PANELS];
+
+// Warpgroup g owns tile `first` + g of a head's rows, if there is one. The stream ends before tile
+// `end`.
+struct alignas(16) Job {
+    int batch, head, first, end;
+};
+
+// One step's data in shared memory, and the ways to ask for it.
+struct Stage {
+    u32 address, notes, barrier;
+    int bytes = 0;  // asked of the copy engine so far
+
+    // 64 rows of a head, from `part` of a tensor in which each part has `heads` heads.
+    INLINE void fetch(int slot, const Tiles& from, const Job& job, int tile, int part = 0,
+                      int heads = 0) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+            const u32 to = address + slot * HEAD_BYTES + panel * TILE_BYTES;
+            const int column = (part * heads + job.head) * D + 64 * panel;
+            if constexpr (HOPPER) {
+                tma_load(to, from, job.batch, 64 * tile, column, barrier);
+                bytes += TILE_BYTES;
+                continue;
+            }
+            // Without a copy engine, each thread copies one chunk of four rows.
+            const int chunk = threadIdx.x % 8;
+            if (D % 64 && 64 * panel + 8 * chunk >= D) continue;
+            UNROLL for (int i = 0; i < 4; i++) {
+                const int row = 16 * i + threadIdx.x / 8;
+                const i64 t = 64 * tile + row;
+                const i64 start = (job.batch * from.rows + min(t, from.rows - 1)) * from.width;
+                const u16* source = from.data + start + column + 8 * chunk;
+                copy_async(chunk_at(to, row, chunk), source, t < from.rows);
+            }
+        }
+    }
+    // The rows that each warpgroup keeps for the whole job.
+    INLINE void fetch_own(const Tiles& from, const Job& job, int part = 0, int heads = 0) {
+        UNROLL for (int group = 0; group < GROUPS; group++) {
+            fetch(group, from, job, job.first + group, part, heads);
+        }
+    }
+    INLINE void fetch_notes(const float* from) {
+        if constexpr (HOPPER) {
+            tma_load_bytes(notes, from, NOTE_BYTES, barrier);
+            bytes += NOTE_BYTES;
+        } else if (threadIdx.x < NOTE_BYTES / 16) {
+            copy_async(notes + 16 * threadIdx.x, from + 4 * threadIdx.x, true);
+        }
+    }
+};
+
+// fetch(stage, job, step) fills a stage. Steps below 0 are the warpgroups' own rows; step 0 is the
+// stream's first tile.
+template <class Fetch>
+struct Stream {
+    Fetch fetch;
+    Ring ahead, behind;  // the next stage to take, and to give back
+    Job job;
+    int group, step, steps;
+
+    static INLINE Stage stage_at(const Ring& ring) {
+        const u32 address = dynamic_shared() + ring.stage * STAGE_BYTES;
+        const u32 notes = dynamic_shared() + NOTES_AT + ring.stage * NOTE_BYTES;
+        return {address, notes, ring.full()};
+    }
+    // Waits for the next step's data.
+    INLINE Stage take() {
+        const Stage stage = stage_at(ahead);
+        if constexpr (HOPPER) {
+            ahead.wait_until_full();
+        } else {
+            wait_for_copies();
+            __syncthreads();
+        }
+        ahead.advance();
+        step++;
+        if (!HOPPER && step < steps) load_step();
+        return stage;
+    }
+    // Lets the copy engine refill the oldest stage that was taken.
+    INLINE void give_back() {
+        if constexpr (HOPPER) {
+            __syncwarp();
+            if (lane() == 0) barrier_arrive(behind.empty());
+            behind.advance();
+        }
+    }
+    INLINE void take_own(HeadOperand& rows) {
+        const u32 slot = take().address + group * HEAD_BYTES;
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+            load_operand(rows[panel], slot + panel * TILE_BYTES);
+        }
+        // Without the fence the arrival overtakes the loads, and the next copy does too.
+        if constexpr (HOPPER) tma_fence();
+        give_back();
+    }
+    // ptxas 12.8 to 13.0 reuses the registers of an operand that only wgmma reads, though the loop
+    // comes round to it again. A use after the loop, which never runs, keeps them.
+    // tests/test_compile.py checks the machine code.
+    INLINE void keep(const HeadOperand& rows) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+            if (HOPPER && job.batch < 0) store_operand(0, rows[panel]);
+        }
+    }
+    INLINE void skip_to(int wanted) {
+#pragma unroll 1
+        while (step < wanted) {
+            take();
+            give_back();
+        }
+    }
+    INLINE void load_step() {
+        Stage stage = stage_at(ahead);
+        if constexpr (HOPPER) ahead.wait_until_empty();
+        fetch(stage, job, step);
+        if constexpr (HOPPER) {
+            barrier_expect(stage.barrier, stage.bytes);
+            ahead.advance();
+            step++;
+        }
+    }
+};
+
+// Calls work(stream, job, tile) in each warpgroup for each of this block's jobs. The stream starts
+// at tile 0, or if FROM_DIAGONAL at the job's first.
+template <int OWN_STEPS, bool FROM_DIAGONAL, class Fetch, class Work>
+INLINE void for_each_job(const int* list, int count, Fetch fetch, Work work) {
+    const Ring ring = {dynamic_shared() + BARRIERS_AT};
+    Stream<Fetch> stream = {fetch, ring, ring};
+    stream.group = warpgroup();
+    // Turns the stream to the job in a slot of the list, if there is one.
+    auto start = [&](int slot) {
+        if (slot >= count) return false;
+        stream.job = reinterpret_cast<const Job*>(list)[slot];
+        stream.step = -OWN_STEPS;
+        stream.steps = stream.job.end - (FROM_DIAGONAL ? stream.job.first : 0);
+        return stream.job.end > 0;
+    };
+    if constexpr (!HOPPER) {
+        start(blockIdx.x);
+        stream.load_step();
+        work(stream, stream.job, stream.job.first);
+    } else {
+        if (threadIdx.x == 0) ring.init(4 * GROUPS);
+        __syncthreads();
+        if (stream.group == GROUPS) {
+            // The last warpgroup only loads, and leaves its registers to the others.
+            release_registers<GROUPS == 2 ? 40 : 32>();
+            const bool loads = threadIdx.x == 128 * GROUPS;
+            for (int slot = blockIdx.x; loads && start(slot); slot += gridDim.x) {
+                while (stream.step < stream.steps) stream.load_step();
+            }
+        } else {
+            claim_registers<GROUPS == 2 ? 232 : 160>();
+            for (int slot = blockIdx.x; start(slot); slot += gridDim.x) {
+                const int tile = stream.job.first + stream.group;
+                if (0 <= tile && tile < stream.job.end) work(stream, stream.job, tile);
+                stream.skip_to(stream.steps);
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+"""Attention's weights and their backward in NumPy, for any formula: what the kernels must give.
+
+q is (..., H, queries, D) and k (..., H, keys, D); the queries are the last positions. `learned` is
+(names, H).
+"""
+
+import numpy as np
+
+from .base import formula as language
+from .base import tree
+from .formula_code import SCALE, split
+from .interface import Array, Attention
+
+
+def formula_of(kind: Attention) -> language.Formula:
+    names = tuple(dict(getattr(kind, "learn", ())))
+    return language.formula_of(kind.attention, names, kind.alpha)
+
+
+class Weights:
+    def __init__(self, q: Array, k: Array, kind: Attention, learned: Array | None = None) -> None:
+        self.formula = formula_of(kind)
+
+        # The formula's variables, shaped to broadcast over (H, queries, keys).
+        heads = q.shape[-3] if q.ndim > 2 else 1
+        j = np.arange(k.shape[-2])
+        i = j[-q.shape[-2] :, None]
+        h = np.arange(heads)[:, None, None]
+        s = q @ k.mT * kind.score_scale
+        self.variables = {"s": s, "i": i, "j": j, "n": i + 1, "h": h, "H": heads}
+        self.learned = [] if learned is None else list(learned[:, :, None, None])
+        self.past = j <= i
+
+        # w = f / Z. Softmax takes off each row's peak, so that exp cannot overflow.
+        if self.formula.form == "softmax":
+            exponents = self.of_the_past(self.value(self.formula.body), -np.inf)
+            self.peak = exponents.max(-1, keepdims=True)
+            f = np.exp(exponents - self.peak)
+        else:
+            f = self.of_the_past(self.value(self.formula.body))
+        self.w = f
+        if self.formula.form != "bare":
+            self.divisor = self.value(self.formula.offset) + f.sum(-1, keepdims=True)
+            self.w = f / self.divisor
+
+    def value(self, node: tree.Node) -> Array:
+        return language.evaluate(node, self.variables, self.learned)
+
+    def of_the_past(self, values: Array, future: float = 0) -> Array:
+        """Whatever a formula gives for a future key is dropped, NaN too."""
+        return np.where(self.past, np.broadcast_to(values, self.variables["s"].shape), future)
+
+    def backward(self, dw: Array) -> tuple[Array, Array]:
+        """From the weights' gradient (B, H, T, T) to the scores' and the learned scalars'."""
+        formula = self.formula
+
+        # Through the divisor, which a whole row shares, to the formula's F.
+        dbody = dw
+        if formula.form != "bare":
+            expected = (dw * self.w).sum(-1, keepdims=True)
+            centred = dw - expected
+            dbody = self.w * centred if formula.form == "softmax" else centred / self.divisor
+
+        def along(leaf: tree.Node) -> Array:
+            return self.of_the_past(dbody * self.value(language.slope(formula.body, leaf)))
+
+        dlearned = np.zeros((len(formula.learned), dw.shape[1]), dw.dtype)
+        for index, gradient in enumerate(dlearned):
+            gradient += along(tree.learned(index)).sum((0, 2, 3))
+            if formula.offset == tree.learned(index):
+                gradient -= (expected / self.divisor).sum((0, 2, 3))
+        return along(tree.SCORE), dlearned
+
+
+def attention_weights(
+    q: Array, k: Array, kind: Attention, learned: Array | None = None
+) -> tuple[Array, Array]:
+    """The weights, and for each query softmax's log Z, a sum's Z, or else the row's factor."""
+    weights = Weights(q, k, kind, learned)
+    if weights.formula.form == "softmax":
+        return weights.w, weights.peak + np.log(weights.divisor)
+    if weights.formula.form == "sum":
+        return weights.w, weights.divisor
+    weights.variables[SCALE.name] = 1
+    return weights.w, weights.value(split(weights.formula.body)[0])
