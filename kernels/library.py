@@ -1,4 +1,4 @@
-"""Five operations and their gradients, on your own CuPy or NumPy arrays.
+"""Six operations and their gradients, on your own CuPy or NumPy arrays.
 
 docs/operations.md has the formulas. Arrays must be C-contiguous and all of one kind. CuPy's run
 CUDA kernels on the current stream, and NumPy's run on the CPU. A call that raises has written
@@ -13,18 +13,23 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import embedding, hadamard, plain, relu, rotary
+from .attention import FUSED_HEAD_SIZES
 from .base import Mistake
+from .base import formula as language
+from .cuda import CudaBackend
 from .device import BF16, Device
 from .interface import Array
 from .residual import backward as residual_backward
 from .residual import forward as residual_forward
 
 __all__ = [
+    "causal_attention",
+    "causal_attention_backward",
     "causal_relu",
     "causal_relu_backward",
     "cross_hadamard",
@@ -43,6 +48,55 @@ F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
 # The kernels count indices, a table's rows and a summary's columns in 32 bits.
 MAX_COUNT = 2**29
+
+
+def causal_attention(
+    qkv: Array, formula: str = "softmax", *, temperature: float | None = None, **learned: Array
+) -> tuple[Array, Array]:
+    """Attention by a name or a formula, for qkv (B, T, 3, H, D). Each learned scalar is (H).
+
+    Returns the output (B, T, H, D), and the rows' divisors for the backward.
+    """
+    call, kind, scalars = attention_call(qkv, formula, temperature, learned)
+    B, T, _, H, D = qkv.shape
+    out = call.new((B, T, H, D))
+    divisors = call.new((B, H, T), call.wide)
+    divisors.fill(0)  # only the fused kernels use them
+    if call.device and qkv.size:
+        ops = CudaBackend(call.device, call.dtype)
+        ops.attention_forward(out, divisors, call.aligned(qkv), kind, scalars)
+    elif qkv.size:
+        plain.attention_forward(out, qkv, kind, scalars)
+    return out, divisors
+
+
+def causal_attention_backward(
+    dout: Array,
+    out: Array,
+    divisors: Array,
+    qkv: Array,
+    formula: str = "softmax",
+    *,
+    temperature: float | None = None,
+    **learned: Array,
+) -> tuple[Array, dict[str, Array]]:
+    """The gradient of qkv, and by name those of the learned scalars."""
+    call, kind, scalars = attention_call(qkv, formula, temperature, learned)
+    B, T, _, H, D = qkv.shape
+    call.check((B, T, H, D), dout=dout, out=out)
+    call.check((B, H, T), [call.wide], divisors=divisors)
+    dqkv = call.new()
+    dscalars = call.new((len(learned), H), call.wide)
+    dscalars.fill(0)
+    if call.device and qkv.size:
+        ops = CudaBackend(call.device, call.dtype)
+        dbias = call.new((3 * H * D,), F32)  # which only the trainer wants
+        given = (call.aligned(dout), call.aligned(out), divisors, call.aligned(qkv))
+        dlearned = dscalars if learned else None
+        ops.attention_backward(dqkv, dbias, *given, None, kind, False, scalars, dlearned)
+    elif qkv.size:
+        plain.attention_backward(dqkv, dscalars, dout, qkv, kind, scalars)
+    return dqkv, dict(zip(dict(kind.learn), dscalars, strict=True))
 
 
 def causal_relu(scores: Array, *, temperature: float = 4.0, alpha: float = 0.5) -> Array:
@@ -297,6 +351,10 @@ class Call:
         empty = self.device.empty if self.device else np.empty
         return empty(shape or self.shape, self.dtype if dtype is None else dtype)
 
+    def aligned(self, array: Array) -> Array:
+        """The array, or a copy, at a multiple of 16 bytes."""
+        return array.copy() if self.device and self.device.address(array) % 16 else array
+
     def run(
         self,
         launcher: Callable[..., None],
@@ -310,6 +368,39 @@ class Call:
             launcher(self.device, *args, **keywords)
         else:
             numpy_form(*args, **keywords)
+
+
+class AttentionKind(NamedTuple):
+    attention: str
+    score_scale: float
+    learn: language.Learned
+    alpha: float = 0.5
+
+
+def attention_call(
+    qkv: Array, formula: str, temperature: float | None, learned: dict[str, Array]
+) -> tuple[Call, AttentionKind, Array | None]:
+    """The call, its formula, and the learned scalars as one array (names, H)."""
+    call = Call([F32, BF16] if device_of(qkv) else [], qkv=qkv)
+    if qkv.ndim != 5 or qkv.shape[2] != 3 or not qkv.shape[4]:
+        raise Mistake(f"qkv must have a shape (B, T, 3, H, D), not {qkv.shape}")
+    H, D = qkv.shape[3:]
+    if call.device and call.dtype == BF16 and D not in FUSED_HEAD_SIZES:
+        raise Mistake(f"in bf16, D must be a multiple of 16 up to 128, not {D}: use fp32")
+    if temperature is None:
+        temperature = language.default_temperature(formula)
+    if not 0 < temperature < math.inf:
+        raise Mistake(f"temperature must be positive and finite, not {temperature}")
+    names = language.formula_of(formula, tuple(learned)).learned
+    if len(names) > len(learned):
+        raise Mistake(f"{formula} learns {' and '.join(names)}: pass each as a keyword")
+    call.check((H,), [call.wide], **learned)
+    scalars = call.new((len(names), H), call.wide)
+    for row, name in zip(scalars, names, strict=True):
+        row[...] = learned[name]
+    scale = 1 / (math.sqrt(D) * float(temperature))
+    kind = AttentionKind(formula, scale, tuple((name, 0.0) for name in names))
+    return call, kind, scalars if names else None
 
 
 def relu_call(temperature: float, alpha: float, **arrays: Array) -> Call:

@@ -9,13 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from .interface import Array
+from .interface import Array, Attention
+from .reference import NumpyBackend, by_head
 from .residual import shares
+from .weights import Weights
 
 
 def wide(array: Array) -> Array:
     """A copy in fp64."""
     return array.astype(np.float64)
+
+
+def attention_forward(out: Array, qkv: Array, kind: Attention, learned: Array | None) -> None:
+    q, k, v = by_head(wide(qkv))
+    out[...] = (Weights(q, k, kind, learned).w @ v).swapaxes(1, 2)
+
+
+def attention_backward(
+    dqkv: Array, dlearned: Array, dout: Array, qkv: Array, kind: Attention, learned: Array | None
+) -> None:
+    exact = np.empty(qkv.shape)
+    unused = np.empty(qkv[0, 0].size)  # for the bias's gradient, and what only a GPU reads
+    given = (wide(dout), unused, unused, wide(qkv), None, kind, False, learned, dlearned)
+    NumpyBackend(np.float64).attention_backward(exact, unused, *given)
+    dqkv[...] = exact
 
 
 def relu_forward(weights: Array, scores: Array, scale: float, alpha: float) -> None:

@@ -54,7 +54,9 @@ def convert(args, change):
 
 
 def as_list(results):
-    return list(results) if isinstance(results, tuple) else [results]
+    """Without attention's dict of learned scalars."""
+    results = results if isinstance(results, tuple) else [results]
+    return [result for result in results if not isinstance(result, dict)]
 
 
 def compare(arena, function, *args, **keywords):
@@ -110,7 +112,10 @@ def assert_refused(arena, error, message, function, *args, change=lambda args: a
 def example(name, dtype=np.float32):
     """Valid arguments for a public function."""
     x, head, row, summary = (2, 4, 4), (2, 3, 4, 4), (4,), np.full((3, 14), 2, dtype)
+    qkv = (2, 3, 3, 4, 4)
     shapes = {
+        "causal_attention": [qkv],
+        "causal_attention_backward": [head, head, (2, 4, 3), qkv],
         "causal_relu": [x],
         "causal_relu_backward": [x, x],
         "rotary_embedding": [x, head, head, head, head],
@@ -155,7 +160,7 @@ def test_each_argument_is_checked(arena, name):
             function,
             *having(arg.tolist(), args),
         )
-        if name != "residual_add_backward":  # which takes any shape
+        if name != "residual_add_backward" and label != "qkv":  # which take any last axis
             assert_refused(
                 arena, ValueError, "must have (a|the) shape", function, *having(arg[..., 1:], args)
             )
@@ -218,9 +223,9 @@ def test_numpys_small_numbers_do_not_wrap(arena):
 def test_the_manual_names_every_function_and_its_examples_run_without_cupy():
     page = (ROOT / "docs" / "operations.md").read_text()
     assert [name for name in library.__all__ if f"{name}(" not in page] == []
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace(
-        "llmcupy.kernels", "kernels"
-    )
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code = "\n".join(block for block in blocks if "torch" not in block)  # which has its own test
+    code = code.replace("llmcupy.kernels", "kernels")
     code = f"import sys; sys.modules['cupy'] = None\n{code}"
     printed = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
