@@ -38,8 +38,8 @@ def train(run: Run, signals: list[Exception]) -> None:
 
     while step < settings.steps and not stop:
         # Forward and backward on each micro-batch, then the update. A GPU only begins here.
-        lr = run.learning_rate(step)
-        trainer.start_step(inputs, targets, step, lr)
+        lr, muon_lr = run.learning_rates(step)
+        trainer.start_step(inputs, targets, step, lr, muon_lr)
 
         # While it works: log the last step, load the next, and agree whether to stop.
         try:

@@ -41,6 +41,7 @@ COUNT_OR_ALL = ranged(int, "-1 or a whole number from 1", lambda n: n == -1 or 1
 POSITIVE = ranged(float, "a finite number above 0", lambda x: 0 < x < math.inf)
 FROM_ZERO = ranged(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = ranged(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+BELOW_ONE = ranged(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 PATH = ranged(str, "a name or path", bool)
 # A shell leaves the ~ of --output=~/run as it is.
 DESTINATION = ranged(os.path.expanduser, "a path", bool)
@@ -121,6 +122,12 @@ class Settings:
     samples: int = flag("", COUNT, 1, "the number of samples")
     stop_at_end: int = flag("", SWITCH, 0, "1 ends a sample at the end of a document")
     by_position: int = flag("", SWITCH, 0, "1 also gives the loss by position")
+    optimizer: str = flag("", one_of("adamw", "muon"), "adamw", "adamw, or muon for the matrices")
+    muon_lr: float = flag("", POSITIVE, None, "Muon's peak learning rate; -l is AdamW's")
+    dropout: float = flag("", BELOW_ONE, 0.0, "the share of values that training drops")
+    beta1: float = flag("", BELOW_ONE, 0.9, "AdamW's memory of the gradient")
+    beta2: float = flag("", BELOW_ONE, 0.95, "AdamW's memory of its square")
+    clip: float = flag("", FROM_ZERO, 1.0, "the gradient's largest norm; 0 is no limit")
 
 
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from . import Backend, Config, Mistake, dataset, records, tokenizer
-from .flags import CHANGEABLE, TRAINING, Flags, Settings, flag_name, with_defaults
+from .flags import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, with_defaults
 from .progress import note
 from .ranks import Ranks
 
@@ -17,6 +17,11 @@ CPU_SIZE: Flags = {"layers": 2, "heads": 2, "width": 64, "batch": 4, "seq": 64, 
 SHORT_RUN: Flags = {"steps": 300, "final_fraction": 0.1, "val_every": 50}
 GPU_SCHEDULE = SHORT_RUN | {"learning_rate": 1e-3, "warmup": 30}
 CPU_SCHEDULE = SHORT_RUN | {"learning_rate": 5e-3, "warmup": 10}
+
+# What --optimizer muon brings for the flags left out, with any model. AdamW's 3e-4 would starve
+# the embeddings.
+MUON_SCHEDULE: Flags = {"learning_rate": 1e-2, "muon_lr": 1e-2, "warmup": 20}
+MUON_SCHEDULE |= {"schedule": "linear", "final_fraction": 0.0}
 
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
@@ -196,10 +201,15 @@ def show(
         shape += f" x {micro_batches} micro-batches"
     epochs = s.steps * s.step_tokens / len(data.train)
     schedule = f"-l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g}"
+    name = "Muon" if s.optimizer == "muon" else "AdamW"
+    changes = ""
+    for rare in ("muon_lr", "beta1", "beta2", "clip", "dropout"):
+        if getattr(s, rare) != FLAGS[rare].default:
+            changes += f" {flag_name(rare)} {getattr(s, rare):g}"
 
     note(f"model      {sizes}: {size:,} parameters")
     note(f"attention  {config.formula}, {positions} positions")
     note(f"data       {data.train.name}: {len(data.train):,} tokens; {validation}")
     note(f"steps      {s.steps:,} of {s.step_tokens:,} tokens ({shape}): {epochs:.2f} epochs")
-    note(f"optimizer  AdamW, {schedule} -c {s.weight_decay:g}")
+    note(f"optimizer  {name}, {schedule} -c {s.weight_decay:g}{changes}")
     note(f"device     {device}")

@@ -1,4 +1,4 @@
-"""What the loop in train.py works on. A step needs only `batch` and `learning_rate`."""
+"""What the loop in train.py works on. A step needs only `batch` and `learning_rates`."""
 
 import math
 from collections.abc import Iterator
@@ -41,11 +41,13 @@ class Run:
         first = count * (step * self.world.size + self.world.rank)
         return loader.training_batch(self.data.train, first, count, s.seq, s.seed, bool(s.shuffle))
 
-    def learning_rate(self, step: int) -> float:
+    def learning_rates(self, step: int) -> tuple[float, float]:
+        """AdamW's and Muon's, which follow one schedule."""
         s = self.settings
-        return optimizer.learning_rate(
-            step, s.steps, s.learning_rate, s.warmup, s.schedule, s.final_fraction
-        )
+        schedule = (s.warmup, s.schedule, s.final_fraction)
+        lr = optimizer.learning_rate(step, s.steps, s.learning_rate, *schedule)
+        muon_lr = optimizer.learning_rate(step, s.steps, s.muon_lr or 0, *schedule)
+        return lr, muon_lr
 
     def has_validated(self, step: int) -> bool:
         """A run that stopped between a checkpoint and that step's validation makes up for it."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from . import Backend, Config, Mistake, Trainer, checkpoint, collective, dataset, files, gpt2
-from . import gpu_count, models, open_backend, parameters, plan, training_bytes
+from . import gpu_count, models, open_backend, optimizer, parameters, plan, training_bytes
 from .flags import Flags, Settings
 from .folder import RunFolder
 from .progress import note
@@ -37,6 +37,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     first_step = saved.step if saved else 0
     chosen = plan.resumed(before["flags"], given, first_step) if before else given
     asked = Settings(**chosen)
+    if asked.muon_lr and asked.optimizer != "muon":
+        raise Mistake("--muon-lr needs --optimizer muon")
     is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
     if not is_gpu and asked.dtype == "bf16" and "dtype" not in given:
         chosen = chosen | {"dtype": None}  # a GPU's run can go on on the CPU
@@ -60,6 +62,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         defaults: Flags = {"seq": loaded.config.context}
     else:
         defaults = plan.preset(chosen, is_gpu, is_text=not shards)
+    if asked.optimizer == "muon":
+        defaults = defaults | plan.MUON_SCHEDULE
     settings = Settings(**defaults | chosen)
     plan.fit_step(settings, given, world.size, len(data.train), resuming=bool(before))
     if loaded:
@@ -86,7 +90,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     size = sum(map(math.prod, parameters.shapes(config).values()))
     require_memory(setup, size, world)
     if settings.save and first_step < settings.steps:
-        copies = 4 if keeps_best else 3  # the weights, two moments, and best/
+        copies = 4 if keeps_best else 3  # the weights, up to two moments, and best/
         folder.require_room(4 * size * copies)
     plan.show(settings, config, size, data, ops.description, world.size)
     if before:
@@ -138,6 +142,10 @@ def fingerprint(model: files.StoredModel) -> str:
     return f"{checksum:08x}"
 
 
+def recipe(s: Settings) -> optimizer.Recipe:
+    return optimizer.Recipe(s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed)
+
+
 def require_memory(setup: Setup, size: int, world: Ranks) -> None:
     """`size` is the number of weights."""
     s = setup.settings
@@ -145,7 +153,7 @@ def require_memory(setup: Setup, size: int, world: Ranks) -> None:
     best_bytes = size * ops.dtype.itemsize if setup.keeps_best else 0
 
     def needed(batch: int) -> int:
-        return training_bytes(setup.config, ops, batch, s.seq) + best_bytes
+        return training_bytes(setup.config, ops, batch, s.seq, recipe(s)) + best_bytes
 
     plan.require_memory(s, needed, ops, world.size)
     if ops.is_gpu and not setup.loaded:  # the first weights are drawn on the host
@@ -160,7 +168,7 @@ def new_trainer(setup: Setup, world: Ranks) -> Trainer:
         weights = parameters.initial_weights(setup.config, s.seed)
     model = gpt2.GPT2(setup.config, setup.ops, weights)
     across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
-    trainer = Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks)
+    trainer = Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks, recipe(s))
     if across_ranks:
         world.on_leaving = trainer.close
     if setup.saved:

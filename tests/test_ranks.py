@@ -63,6 +63,14 @@ def test_two_ranks_then_three_then_one_match_one_process():
 
 
 @needs_mpi
+def test_muon_and_dropout_on_two_ranks_match_one_process():
+    line = f"{LINE} --optimizer muon --dropout 0.2 -u 0 -x 4"
+    call(f"{line} -o single")
+    launch(f"{line} -o run", ranks(2))
+    assert_close_runs("run", "single")
+
+
+@needs_mpi
 def test_hellaswag_is_shared_out():
     endings = ["QZ", "XJ#@ Q", "the cat sat on a mat.", "9"]
     labels = [2, 2, 0, 2, 1]
