@@ -12,23 +12,25 @@ progress.py  the terminal and signals; ranks.py the processes of one run
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "cli":  # in a clone
+    import formula
     from data import dataset, hellaswag, loader, prepare, records, shards, tokenizer
     from errors import Mistake
     from kernels import Backend, collective, gpu_count, open_backend
     from model import checkpoint, decoder, files, gpt2, huggingface, llmc, load
     from model import optimizer, parameters, sampling
-    from model.config import DEFAULT_TEMPERATURE, Config
+    from model.config import Config
     from model.step import Trainer, training_bytes
 else:  # installed, as llmcupy.cli
+    from .. import formula
     from ..data import dataset, hellaswag, loader, prepare, records, shards, tokenizer
     from ..errors import Mistake
     from ..kernels import Backend, collective, gpu_count, open_backend
     from ..model import checkpoint, decoder, files, gpt2, huggingface, llmc, load
     from ..model import optimizer, parameters, sampling
-    from ..model.config import DEFAULT_TEMPERATURE, Config
+    from ..model.config import Config
     from ..model.step import Trainer, training_bytes
 
 __all__ = ["dataset", "hellaswag", "loader", "prepare", "records", "shards", "tokenizer"]
 __all__ += ["Backend", "Trainer", "collective", "gpu_count", "open_backend", "training_bytes"]
 __all__ += ["checkpoint", "decoder", "files", "gpt2", "huggingface", "llmc", "load"]
-__all__ += ["DEFAULT_TEMPERATURE", "Config", "Mistake", "optimizer", "parameters", "sampling"]
+__all__ += ["Config", "Mistake", "formula", "optimizer", "parameters", "sampling"]

@@ -45,6 +45,9 @@ class Run:
     def settings(self) -> dict[str, Any]:
         flags = with_defaults(self.stored["flags"])
         settings = {flag_name(name): flags[name] for name in COMPARED}
+        if flags["attention"]:  # whole, as it can be typed again
+            settings["--attention"] = self.stored["typed"].removeprefix("--attention ")
+            settings |= {"--temperature": None, "--learn": None}
         settings["weights"] = self.stored.get("weights")
         settings["data"] = self.stored["data"]["train"][:8]
         settings["on"] = self.stored["hardware"]

@@ -66,7 +66,7 @@ class Settings:
     layers: int = flag("", LAYERS, None, "layers of a new model")
     heads: int = flag("", COUNT, None, "attention heads of a new model")
     width: int = flag("", COUNT, None, "width of a new model")
-    relu: int = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
+    relu: int | None = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
     temperature: float = flag("", POSITIVE, None, "divides attention's scores (ReLU's is 4)")
     relu_alpha: float = flag("", FROM_ZERO, None, "-r 1 divides by (i + 1)^X (default: 0.5)")
     rope: int = flag("", SWITCH, None, "1 rotary positions (default), 0 GPT-2's learned table")
@@ -128,13 +128,15 @@ class Settings:
     beta1: float = flag("", BELOW_ONE, 0.9, "AdamW's memory of the gradient")
     beta2: float = flag("", BELOW_ONE, 0.95, "AdamW's memory of its square")
     clip: float = flag("", FROM_ZERO, 1.0, "the gradient's largest norm; 0 is no limit")
+    attention: str | None = flag("", NAME, None, "a name, as relu2, or a formula: sigmoid(s - 6)")
+    learn: str | None = flag("", NAME, None, "the formula's trained scalars, as a=1,b=-6")
 
 
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
 TRAINING = [name for name in FLAGS if name not in ("format", "by_position")]
 SAMPLING = "prompt sample_tokens sample_temperature top_k top_p samples stop_at_end"
 READING = "tokenizer text_field separator"
-LOADING = "relu temperature relu_alpha rope device dtype kernels"
+LOADING = "attention learn relu temperature relu_alpha rope device dtype kernels"
 SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position"
 
 # These may differ when a run is resumed; all others decide its losses. Data is checked by content.

@@ -4,27 +4,39 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import DEFAULT_TEMPERATURE, Backend, Config, Mistake, files, load, open_backend, tokenizer
+from . import Backend, Config, Mistake, files, formula, load, open_backend, parameters, tokenizer
 from .flags import Settings
 from .progress import note
 from .sizes import SIZES, Size
 
 Description = tokenizer.Description
-ATTENTIONS = list(DEFAULT_TEMPERATURE)  # in the order of -r
+ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
+ANY_SIZE = Config(1, 1, 2)  # for a look at the attention alone
 
 
 def with_attention(config: Config, s: Settings) -> Config:
     """What the flags leave open stays, except that another attention brings its own temperature."""
-    if s.relu is not None and ATTENTIONS[s.relu] != config.attention:
-        attention = ATTENTIONS[s.relu]
-        config = replace(config, attention=attention, temperature=DEFAULT_TEMPERATURE[attention])
-    if s.temperature is not None:
-        config = replace(config, temperature=s.temperature)
     if s.relu_alpha is not None:
         config = replace(config, alpha=s.relu_alpha)
     if s.rope is not None:
         config = replace(config, rope=bool(s.rope))
-    return config
+
+    attention = s.attention or config.attention
+    learn = config.learn if attention == config.attention else ()
+    if s.learn:
+        learn = formula.parse_learned(s.learn)
+    new = replace(config, attention=attention, learn=learn)
+    if s.relu is not None:
+        named = replace(config, attention=ATTENTIONS[s.relu], learn=learn if s.learn else ())
+        if s.attention and named.weighting != new.weighting:
+            raise Mistake(f"-r {s.relu} and --attention {s.attention} disagree: drop one")
+        new = named
+
+    if new.weighting == config.weighting:  # the same in other words
+        new = replace(new, attention=config.attention)
+    else:
+        new = replace(new, temperature=formula.default_temperature(new.attention))
+    return replace(new, temperature=s.temperature or new.temperature)
 
 
 def new_config(s: Settings, vocab: int) -> Config:
@@ -51,8 +63,11 @@ def spelled_out(s: Settings, config: Config, description: Description | None) ->
     """The settings with the model's own value for each flag that describes it."""
     s = replace(s, layers=config.layers, heads=config.heads, width=config.width)
     s = replace(s, tokenizer=description["name"] if description else None)
-    s = replace(s, temperature=config.temperature, relu_alpha=config.alpha)
-    return replace(s, relu=ATTENTIONS.index(config.attention), rope=int(config.rope))
+    s = replace(s, temperature=config.temperature, relu_alpha=config.alpha, rope=int(config.rope))
+    if config.attention in ATTENTIONS:
+        return replace(s, relu=ATTENTIONS.index(config.attention), attention=None)
+    learn = ",".join(f"{name}={start}" for name, start in config.learn)
+    return replace(s, relu=None, attention=config.attention, learn=learn or None)
 
 
 def choose_tokenizer(s: Settings, own: Description | None) -> Description | None:
@@ -80,6 +95,7 @@ def open_model(s: Settings) -> files.StoredModel:
             )
 
     config = with_attention(own, s)
+    weights = parameters.carry_learned(weights, own, config)
     if config.formula != own.formula:
         note(
             f"warning: {s.model} was trained with {own.formula}, and now runs with {config.formula}"

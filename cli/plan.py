@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from . import Backend, Config, Mistake, dataset, records, tokenizer
 from .flags import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, with_defaults
+from .models import ANY_SIZE, with_attention
 from .progress import note
 from .ranks import Ranks
 
@@ -37,6 +38,16 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
     """The flags of a run that has come to `step`, with those changes that it can take."""
     stored = with_defaults(stored)
     run = f"the run in {given.get('output')}"
+
+    # One attention has many spellings, so it is compared as a formula.
+    old = with_attention(ANY_SIZE, Settings(**stored))
+    spelling = {name: given[name] for name in ("relu", "attention", "learn") if name in given}
+    new = with_attention(old, Settings(**spelling))
+    if (new.weighting, new.learn) != (old.weighting, old.learn):
+        shown = " ".join(f"{flag_name(name)} {value}" for name, value in spelling.items())
+        raise Mistake(f"{shown} contradicts {run} ({old.attention_flags}): drop that")
+    given = {name: value for name, value in given.items() if name not in spelling}
+
     for name, value in given.items():
         if name not in CHANGEABLE.split() and value != stored[name]:
             flag = flag_name(name)
@@ -209,6 +220,7 @@ def show(
 
     note(f"model      {sizes}: {size:,} parameters")
     note(f"attention  {config.formula}, {positions} positions")
+    note(f"           {config.attention_flags}")
     note(f"data       {data.train.name}: {len(data.train):,} tokens; {validation}")
     note(f"steps      {s.steps:,} of {s.step_tokens:,} tokens ({shape}): {epochs:.2f} epochs")
     note(f"optimizer  {name}, {schedule} -c {s.weight_decay:g}{changes}")

@@ -72,9 +72,12 @@ class Run:
         self.save_best()
         self.folder.mark_diverged(step)
         shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
-        self.world.agreed = FloatingPointError(  # all ranks see the same values
-            f"step {step} is not finite ({shown}): start again with a lower -l or a longer -u"
-        )
+        cure = "start again with a lower -l or a longer -u"
+        if self.settings.attention:
+            formula = self.trainer.model.config.weighting.text
+            cure = f"{formula} likely overflows. Bound it, raise --temperature, or {cure}"
+        # All ranks see the same values, and so stop together.
+        self.world.agreed = FloatingPointError(f"step {step} is not finite ({shown}): {cure}")
         raise self.world.agreed
 
     def save(self, step: int, prune: bool = True) -> None:

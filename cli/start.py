@@ -37,6 +37,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     first_step = saved.step if saved else 0
     chosen = plan.resumed(before["flags"], given, first_step) if before else given
     asked = Settings(**chosen)
+    if asked.attention:  # a wrong formula shows before any data is read
+        models.with_attention(models.ANY_SIZE, asked)
     if asked.muon_lr and asked.optimizer != "muon":
         raise Mistake("--muon-lr needs --optimizer muon")
     is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
@@ -79,7 +81,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
 
     ops = models.backend(settings, config, world.local_rank)
     stored = plan.to_store(settings, before, data, world)
-    stored |= {"attention": config.formula, "hardware": ops.description}
+    stored |= {"attention": config.formula, "typed": config.attention_flags}
+    stored["hardware"] = ops.description
     if saved and before:
         stored["weights"] = before.get("weights")
     elif loaded:

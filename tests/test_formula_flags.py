@@ -1,0 +1,104 @@
+"""--attention and --learn: what they train, show, store and refuse."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from formula import NAMED
+
+from .running import (
+    FOR_GPU,
+    TINY,
+    assert_same_run,
+    call,
+    logged,
+    refusal,
+    tensors,
+    workspace,  # noqa: F401
+)
+
+LEARNING = "--attention sigmoid(a*s+b) --learn a=1,b=-2"
+
+
+def typed_flags(banner):
+    (line,) = (line for line in banner.splitlines() if line.lstrip().startswith("--attention"))
+    return shlex.split(line)
+
+
+@pytest.mark.parametrize(
+    "flags", [*(f"--attention {name}" for name in NAMED), LEARNING, "-r 1 --relu-alpha 0.3"]
+)
+def test_the_banner_can_be_typed_again(flags):
+    typed = typed_flags(call(f"{TINY} -x 3 {flags} -o first").stderr)
+    call(f"{TINY} -x 3 -o second", *typed)
+    np.testing.assert_allclose(logged("first"), logged("second"), rtol=1e-6)
+    assert shlex.split(json.loads(Path("first/settings.json").read_text())["typed"]) == typed
+    call(f"{TINY} -x 3 -y 1 -o first", *typed)
+    call(f"{TINY} -x 3 -y 1 -o first {flags}")
+
+
+@pytest.mark.parametrize("flags", ["--attention relu", "-r 1 --attention relu(s)/n**0.5"])
+def test_the_attention_of_r_1_by_other_names(flags):
+    call(f"{TINY} -x 3 -r 1 -o plain")
+    call(f"{TINY} -x 3 {flags} -o other")
+    assert_same_run("plain", "other")
+    assert "(all alike)" in call("compare plain other").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-r 0 --attention relu", "disagree"),
+        ("-r 1 --attention relu2", "disagree"),
+        ("--attention rellu", "relu2"),
+        ("--attention sigmoid(a*s)", "--learn"),
+        ("--attention __import__('os')", "softplus"),
+        ("--attention sigmoid(a*s) --learn a", "NAME=START"),
+    ],
+)
+def test_a_mistake_shows_before_the_data_is_read(flags, words):
+    assert words in call(f"{TINY} -i missing.txt {flags}", status=2).stderr
+    assert not list(Path().glob("runs/*"))
+
+
+@pytest.mark.parametrize("line", [TINY, pytest.param(FOR_GPU, marks=pytest.mark.gpu)])
+def test_learned_scalars_are_trained_and_resumed(line):
+    call(f"{line} {LEARNING} -x 8 -n 4 -o unbroken")
+    assert (tensors("unbroken")["weights.h.0.learned"] != [[1], [-2]]).all()
+    shutil.copytree("unbroken", "run")
+    Path("run/step_000008.safetensors").unlink()
+    for other in ("-r 0", "--attention relu2", "--learn a=2,b=-2"):
+        assert "contradicts" in refusal(f"{line} -y 1 -o run {other}")
+    call(f"-y 1 -o run --device {line.split()[-1]}")
+    assert_same_run("run", "unbroken")
+
+
+def test_a_loaded_model_takes_another_formula():
+    call(f"{TINY} -x 3 -o base")
+    assert "now runs with sigmoid" in call(f"{TINY} -e base -x 0 {LEARNING} -o new").stderr
+    assert (tensors("new")["weights.h.1.learned"] == [[1], [-2]]).all()
+
+    # With no flag it keeps its formula and what it learnt, and with -r 0 it drops them.
+    call(f"{TINY} -e new -x 3 -o trained")
+    assert "warning" not in call(f"{TINY} -e trained -x 0 -o same").stderr
+    assert logged("same", "val_loss")[0][1] == logged("trained", "val_loss")[-1][1]
+    assert "now runs with softmax" in call("eval -e trained -r 0 --device cpu").stderr
+    call("sample -e base -g 3 --attention consmax --device cpu")
+
+
+def test_compare_carries_the_formula():
+    call(f"{TINY} -x 3 -o softmax")
+    banner = call(f"{TINY} -x 3 {LEARNING} -o other").stderr
+    rows = call("compare softmax other").stdout.splitlines()[1:]
+    labels = sorted(shlex.split(row.split("  ")[0]) for row in rows)
+    assert labels[0] == typed_flags(banner) and labels[1][:2] == ["-r", "0"]
+
+
+@pytest.mark.parametrize("validation", ["", "-v 0"])
+def test_a_formula_that_overflows_is_named_at_step_0(validation):
+    message = call(f"{TINY} {validation} --attention exp(s+100)", status=1).stderr.splitlines()[-1]
+    assert "step 0 is not finite" in message and "exp(s" in message
