@@ -69,13 +69,9 @@ def save_checkpoint(
     for leftover in folder.glob(".step_*.partial"):  # of a killed run
         leftover.unlink()
 
-    metadata = {
-        "llmcupy_format": str(FORMAT),
-        "step": str(step),
-        "config": json.dumps(asdict(config)),
-        "tokenizer": json.dumps(tokenizer),
-        "state": json.dumps(state),
-    }
+    facts = {"step": step, "config": asdict(config), "tokenizer": tokenizer, "state": state}
+    metadata = {key: json.dumps(fact) for key, fact in facts.items()}
+    metadata["llmcupy_format"] = str(FORMAT)
     table = {}
     for prefix, group in groups.items():
         for name, array in group.unpadded.items():

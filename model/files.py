@@ -4,7 +4,7 @@ and the check that a format can hold a model."""
 import json
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from . import Mistake
+from . import Mistake, formula
 from .config import Config
 from .parameters import Weights
 
@@ -24,9 +24,10 @@ Description = dict[str, Any]  # of a tokenizer: see data/tokenizer.py
 GPT2_TOKENIZER: Description = {"name": "gpt2", "vocab": 50257}
 GPT2_VOCABS = (50257, 50304)  # nanoGPT counts the padding
 
-# The fields of Config that every export accounts for. Any other must have its default.
+# The fields of Config that each export either writes or checks. Any other must have its default.
 SIZES = ("layers", "heads", "width", "vocab", "context")
-EXPORTED_FIELDS = (*SIZES, "attention", "temperature", "alpha", "rope")
+ATTENTION_FIELDS = ("attention", "temperature", "alpha", "rope", "learn")
+SOFTMAX = formula.parse("softmax(s)")
 
 
 class StoredModel(NamedTuple):
@@ -95,19 +96,10 @@ def safetensors_parts(
         yield np.ascontiguousarray(tensor, "<f4").reshape(shape).data
 
 
-def pickle_mistake(path: Path) -> Mistake:
-    problem = f"{path} is a zip or a PyTorch pickle, which is not read, as it could run code"
-    if path.name.startswith("pytorch_model"):
-        convert = "AutoModelForCausalLM.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-        return Mistake(f"{problem}; convert it with transformers: {convert}")
-    return Mistake(f"{problem}; docs/formats.md shows how to convert nanoGPT's checkpoint")
-
-
 def refuse_pickles(folder: Path) -> None:
     """For a folder that has no weights that we read: say why, if it has some that we do not."""
-    pickles = [*folder.glob("pytorch_model*.bin"), *folder.glob("*.pt")]
-    if pickles:
-        raise pickle_mistake(min(pickles))
+    for path in [*folder.glob("pytorch_model*.bin"), *folder.glob("*.pt")]:
+        first_bytes(path)
 
 
 def first_bytes(path: Path) -> bytes:
@@ -121,7 +113,12 @@ def first_bytes(path: Path) -> bytes:
     if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise Mistake(f"{path} is an HTML page, not a model; download it again")
     if head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):  # torch.save's two formats
-        raise pickle_mistake(path)
+        cure = "docs/formats.md shows how to convert nanoGPT's checkpoint"
+        if path.name.startswith("pytorch_model"):
+            cure = (
+                "run transformers' AutoModelForCausalLM.from_pretrained(DIR).save_pretrained(DIR)"
+            )
+        raise Mistake(f"{path} is a zip, or a PyTorch pickle, which could run code; {cure}")
     return head
 
 
@@ -158,11 +155,11 @@ def classic_config(
         raise Mistake(f"{path} has sizes that cannot run here: {error}") from None
 
 
-def require_exportable(config: Config, target: str, written: Collection[str]) -> None:
-    """Refuse a model with a setting that is not `written`: the target would ignore it."""
+def require_exportable(config: Config, target: str) -> None:
+    """Refuse a model with a setting that is not listed above: the target would ignore it."""
     for field in fields(config):
         value = getattr(config, field.name)
-        if field.name not in written and value != field.default:
+        if field.name not in SIZES + ATTENTION_FIELDS and value != field.default:
             raise Mistake(f"{target} has no place for this model's {field.name} = {value}")
 
 
@@ -184,9 +181,9 @@ def fold_temperature(model: StoredModel, target: str) -> Weights:
 def classic_weights(model: StoredModel, target: str) -> Weights:
     """The weights for a program that knows only OpenAI's GPT-2, and would run any other model
     wrong without a word."""
-    if model.config.attention != "softmax":
+    if model.config.weighting != SOFTMAX:
         raise Mistake(f"{target} knows only softmax, not ReLU or other attention; train with -r 0")
     if model.config.rope:
         raise Mistake(f"{target} has no rotary positions; train with --rope 0")
-    require_exportable(model.config, target, EXPORTED_FIELDS)
+    require_exportable(model.config, target)
     return fold_temperature(model, target)

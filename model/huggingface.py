@@ -1,4 +1,4 @@
-"""GPT-2 as Hugging Face's transformers stores it."""
+"""A model as a folder for Hugging Face's transformers, in and out."""
 
 import json
 from pathlib import Path
@@ -6,172 +6,146 @@ from typing import Any
 
 import numpy as np
 
-from .files import (
-    GPT2_TOKENIZER,
-    GPT2_VOCABS,
-    Description,
-    StoredModel,
-    TensorFile,
-    classic_config,
-    classic_weights,
-    safetensors_parts,
-    write_whole,
-)
+from . import Mistake, files, hub
+from .architectures import GPT2, NEOX, OURS, Architecture, is_transposed, rearrange, their_name
+from .config import Config
+from .files import Description, StoredModel
+from .hub import HUB_NAMES, download, folder_tokenizer, read_json
 from .parameters import shapes
+from .pytorch_text import model_file
 
-HUB_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
-MODULES = {
-    **{"ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj"},
-    **{"ln2": "ln_2", "fc": "mlp.c_fc", "fcproj": "mlp.c_proj", "lnf": "ln_f"},
-}
-SIZES = {
-    "n_layer": 12,
-    "n_head": 12,
-    "n_embd": 768,
-    "vocab_size": 50257,
-    "n_positions": 1024,
-}  # in Config's order
-REQUIRED: dict[
-    str, list[Any]
-] = {  # the values that mean our arithmetic, transformers' default first
-    "model_type": ["gpt2"],
-    "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
-    "layer_norm_epsilon": [1e-5],
-    "scale_attn_weights": [True],
-    "scale_attn_by_inverse_layer_idx": [False],
-}
+__all__ = ["HUB_NAMES", "download", "folder_tokenizer", "read_json", "their_name"]
+
+BY_MODEL_TYPE = {architecture.model_type: architecture for architecture in (GPT2, NEOX, OURS)}
 
 
-def their_name(name: str) -> str:
-    if name in ("wte", "wpe"):
-        return name + ".weight"
-    layer, dot, kind = name.rpartition(".")
-    return f"{layer}{dot}{MODULES[kind[:-1]]}.{'weight' if kind.endswith('w') else 'bias'}"
+def read_config(folder: Path) -> tuple[Architecture, Config]:
+    """From config.json, refusing a model whose arithmetic is not ours."""
+    settings = read_json(folder / "config.json")
+    architecture = BY_MODEL_TYPE.get(str(settings.get("model_type", "gpt2")))
+    if not architecture:
+        raise Mistake(f"{folder} has model_type = {settings['model_type']}; only GPT-2 runs here")
+    settings = architecture.defaults | settings
 
+    # transformers 5 gathers the rotary settings in one place.
+    rotary = settings.get("rope_parameters") or {}
+    settings["rotary_pct"] = rotary.get("partial_rotary_factor", settings.get("rotary_pct"))
+    settings["rotary_emb_base"] = rotary.get("rope_theta", settings.get("rotary_emb_base", 10000))
+    if rotary.get("rope_type", "default") != "default":
+        settings["rope_scaling"] = rotary["rope_type"]
 
-def read_json(path: Path) -> dict[str, Any]:
+    # GPT-2 takes GPT-NeoX's names for its sizes too, and prefers them.
+    values: dict[str, Any] = {"rope": architecture is NEOX}
+    for size in files.SIZES:
+        values[size] = settings.get(NEOX.names[size], settings.get(architecture.names[size]))
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise ValueError(f"{path} is not a JSON object; download it again") from None
+        if architecture is OURS:
+            values |= settings["llmcupy"]
+        config = Config(**values)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Mistake(f"{folder} has settings that cannot run here: {error}") from None
+
+    required = architecture.required | {architecture.names["mlp_width"]: [4 * config.width, None]}
+    for key, allowed in required.items():
+        if settings.get(key, allowed[0]) not in allowed:
+            limit = f"only GPT-2's arithmetic, with {allowed[0]}, runs here"
+            raise Mistake(f"{folder} has {key} = {settings[key]}; {limit}")
+    return architecture, config
 
 
-def download(name: str) -> Path:
-    from huggingface_hub import (
-        get_hf_file_metadata,
-        hf_hub_download,
-        hf_hub_url,
-        try_to_load_from_cache,
-    )
-
-    repository = f"openai-community/{name}"
-    try:
-        for file in ("config.json", "model.safetensors"):
-            if not isinstance(
-                path := try_to_load_from_cache(repository, file), str
-            ):  # these models never change
-                get_hf_file_metadata(
-                    hf_hub_url(repository, file), timeout=10
-                )  # offline, a download retries for long
-                path = hf_hub_download(repository, file)
-    except Exception as error:  # the HTTP client's errors share no base with the hub's
-        cause = str(error).strip().partition("\n")[0]
-        raise ConnectionError(
-            f"cannot download {repository} ({cause}); connect, or give -e a local copy"
-        ) from None
-    return Path(str(path)).parent
-
-
-def folder_tokenizer(folder: Path, vocab: int) -> Description | None:
-    """GPT-2's, unless the folder has another: models for other languages often have just as many tokens."""
-    words = {"Ġthe": 262, "Ġgazed": 50255}
-    if (folder / "vocab.json").exists():
-        theirs = read_json(folder / "vocab.json")
-    elif (folder / "tokenizer.json").exists():
-        theirs = read_json(folder / "tokenizer.json").get("model", {}).get("vocab")
-    else:
-        theirs = words if vocab in GPT2_VOCABS else {}
-    return GPT2_TOKENIZER if isinstance(theirs, dict) and words.items() <= theirs.items() else None
+def read_tokenizer(folder: Path, vocab: int) -> Description | None:
+    """The folder's tokenizer, or the one that an export noted in config.json."""
+    found = folder_tokenizer(folder, vocab)
+    noted = read_json(folder / "config.json").get("llmcupy_tokenizer", found)
+    if not found or not hub.has_tokenizer(folder):
+        return noted or None
+    # The files of our own small tokenizers stand for them, unless someone has added tokens.
+    is_small = noted and noted.get("name") in ("bytes", "characters")
+    unchanged = found["name"] is None or (noted and noted.get("vocab") == found["vocab"])
+    return noted if is_small and unchanged else found
 
 
 def load_huggingface(folder: Path) -> StoredModel:
-    settings = read_json(folder / "config.json")
-    for key, allowed in REQUIRED.items():
-        if settings.get(key, allowed[0]) not in allowed:
-            raise ValueError(
-                f"{folder} has {key} = {settings[key]}; only plain GPT-2, with {allowed[0]}, runs here"
-            )
-    config = classic_config(folder, *(settings.get(key, default) for key, default in SIZES.items()))
-    if (inner := settings.get("n_inner")) not in (None, 4 * config.width):
-        raise ValueError(
-            f"{folder} has n_inner = {inner}; only plain GPT-2, with {4 * config.width}, runs here"
-        )
-    files = [TensorFile(path) for path in sorted(folder.glob("model*.safetensors"))]
-    stored = {
-        name.removeprefix("transformer."): (file, name) for file in files for name in file.names
-    }
+    """No code in the folder is run."""
+    architecture, config = read_config(folder)
+    stored = {}  # each tensor's file, and its name there
+    for file in hub.weight_files(folder):
+        for key in file.names:
+            stored[key.removeprefix(architecture.prefix)] = file, key
 
-    if f"h.{config.layers}.ln_1.weight" in stored:
-        raise ValueError(
-            f"{folder} holds more layers than the n_layer of its config.json; correct that"
-        )
+    layers = len([name for name in stored if name.endswith(architecture.names["ln1"] + ".bias")])
+    if layers != config.layers:
+        problem = f"holds {layers} layers, and its config.json says {config.layers}"
+        raise Mistake(f"{folder} {problem}; correct that")
 
-    def read(name: str, shape: tuple[int, ...]) -> Any:
-        if name not in stored:
-            raise ValueError(
-                f"{folder} has no {name} in model.safetensors; save it with transformers' save_pretrained"
-            )
-        file, key = stored[name]
-        return file.read(key, shape)
+    weights = {}
+    for name, shape in shapes(config).items():
+        theirs = their_name(name, architecture)
+        if theirs not in stored:
+            raise Mistake(f"{folder} has no {theirs}; save it with transformers' save_pretrained")
+        file, key = stored[theirs]
+        tensor = file.read(key, shape[::-1] if is_transposed(name, architecture) else shape)
+        tensor = rearrange(name, tensor, config, architecture, to_ours=True)
+        weights[name] = np.ascontiguousarray(tensor)
 
-    weights = {  # a block's matrices are (in, out) there
-        name: read(their_name(name), shape[::-1]).T.copy()
-        if name.startswith("h.")
-        else read(their_name(name), shape)
-        for name, shape in shapes(config).items()
-    }
-    if "lm_head.weight" in stored and not np.array_equal(
-        read("lm_head.weight", weights["wte"].shape), weights["wte"]
-    ):
-        raise ValueError(
-            f"{folder} has an output head apart from its embedding; only tied weights run here"
-        )
-    return StoredModel(
-        config, weights, settings.get("llmcupy_tokenizer", folder_tokenizer(folder, config.vocab))
-    )
+    for head in stored.keys() & {"lm_head.weight", "embed_out.weight"}:
+        file, key = stored[head]
+        if not np.array_equal(file.read(key, weights["wte"].shape), weights["wte"]):
+            problem = "has an output head apart from its embedding"
+            raise Mistake(f"{folder} {problem}; only tied weights run here")
+    return StoredModel(config, weights, read_tokenizer(folder, config.vocab))
+
+
+def config_json(model: StoredModel, architecture: Architecture) -> bytes:
+    config = model.config
+    settings: dict[str, Any] = {"model_type": architecture.model_type, "tie_word_embeddings": True}
+    settings["architectures"] = [architecture.class_name]
+    settings[architecture.names["mlp_width"]] = 4 * config.width
+    settings |= {architecture.names[size]: getattr(config, size) for size in files.SIZES}
+    settings |= {key: allowed[0] for key, allowed in architecture.required.items()}
+    if architecture is not NEOX:  # whose dropout is 0 already
+        settings |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    if architecture is OURS:
+        settings["llmcupy"] = {name: getattr(config, name) for name in files.ATTENTION_FIELDS}
+        classes = {"AutoConfig": "LlmcupyConfig", "AutoModelForCausalLM": OURS.class_name}
+        settings["auto_map"] = {auto: f"modeling_llmcupy.{name}" for auto, name in classes.items()}
+
+    tokenizer = model.tokenizer or {}
+    end = {"gpt2": 50256, "bytes": 256}.get(tokenizer.get("name", ""), tokenizer.get("end_of_text"))
+    settings |= {"bos_token_id": end, "eos_token_id": end, "llmcupy_tokenizer": model.tokenizer}
+    if "json" in tokenizer:  # it is a file of its own: should that be lost, nothing may stand in
+        settings["llmcupy_tokenizer"] = {"name": None, "vocab": config.vocab}
+    return json.dumps(settings, indent=2).encode()
 
 
 def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[str, bytes]) -> None:
     """`tokenizer_files` is the tokenizer's huggingface_files(), or empty."""
-    config, weights = model.config, classic_weights(model, "transformers")
+    config = model.config
+    files.require_exportable(config, "transformers")
+    small_files = dict(tokenizer_files)
+    if "vocab.json" in small_files:  # else the architecture would choose the tokenizer's rules
+        small_files.setdefault("tokenizer_config.json", b'{"tokenizer_class": "GPT2Tokenizer"}')
+
+    if config.weighting == files.SOFTMAX:
+        architecture = NEOX if config.rope else GPT2
+        weights = files.fold_temperature(model, "transformers")
+    else:
+        architecture = OURS
+        weights = model.weights
+        small_files["modeling_llmcupy.py"] = model_file(config.weighting).encode()
+    # config.json comes last: without it the folder is no model.
+    small_files["config.json"] = config_json(model, architecture)
+
+    tensors = {}
+    for name in shapes(config):
+        key = architecture.prefix + their_name(name, architecture)
+        tensors[key] = rearrange(name, weights[name], config, architecture, to_ours=False)
+    table = {key: tensor.shape for key, tensor in tensors.items()}
+
     if folder.is_file() or any(folder.glob("[!.]*")):
         raise FileExistsError(f"{folder} is in use; give -o a new or empty folder")
-    end_of_text = {"gpt2": 50256, "bytes": 256}.get((model.tokenizer or {}).get("name", ""))
-    settings = {
-        "architectures": ["GPT2LMHeadModel"],
-        **{key: allowed[0] for key, allowed in REQUIRED.items()},
-        **dict(
-            zip(
-                SIZES,
-                (config.layers, config.heads, config.width, config.vocab, config.context),
-                strict=True,
-            )
-        ),
-        **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
-        **dict.fromkeys(["bos_token_id", "eos_token_id"], end_of_text),
-        "llmcupy_tokenizer": model.tokenizer,
-    }
-    tensors = {
-        f"transformer.{their_name(name)}": w.T if name.startswith("h.") else w
-        for name, w in weights.items()
-    }
-    table = {name: tensor.shape for name, tensor in tensors.items()}
-    write_whole(
-        folder / "model.safetensors", safetensors_parts(table, tensors.values(), {"format": "pt"})
-    )
-    for name, content in (
-        tokenizer_files | {"config.json": json.dumps(settings, indent=2).encode()}
-    ).items():
-        write_whole(
-            folder / name, [content]
-        )  # config.json comes last: without it the folder is no model
+    paths = [folder / name for name in ["model.safetensors", *small_files]]
+    with files.whole_files(*paths) as [first, *others]:
+        first.writelines(files.safetensors_parts(table, tensors.values(), {"format": "pt"}))
+        for file, content in zip(others, small_files.values(), strict=True):
+            file.write(content)

@@ -1,13 +1,15 @@
 """From whatever -e names to a model."""
 
+import re
 from pathlib import Path
 
 from .checkpoint import Checkpoint, latest_checkpoint
-from .files import StoredModel, first_bytes
-from .huggingface import HUB_NAMES, download, load_huggingface
+from .files import StoredModel, first_bytes, refuse_pickles
+from .hub import HUB_NAMES, download
+from .huggingface import load_huggingface, read_config
 from .llmc import load_llmc
 
-SOURCES = "a run, a checkpoint, an llm.c .bin, a Hugging Face folder or " + ", ".join(HUB_NAMES)
+SOURCES = "a run, a checkpoint, an llm.c .bin, a Hugging Face folder, or gpt2 or owner/name there"
 
 
 def load_model(name: str) -> StoredModel:
@@ -24,8 +26,14 @@ def load_model(name: str) -> StoredModel:
         return Checkpoint(latest).model()
     if (path / "config.json").is_file():
         return load_huggingface(path)
-    short_name = name.removeprefix("openai-community/")
-    if short_name in HUB_NAMES:
-        return load_huggingface(download(short_name))
+    refuse_pickles(path)
+
+    # "runs/typo" is a wrong path, not a model of the owner "runs", if there is such a folder.
+    hub_name = name.removeprefix("openai-community/")
+    if hub_name in HUB_NAMES:
+        return load_huggingface(download(hub_name))
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists():
+        read_config(download(name, ["config.json"]))  # refuses another kind before the weights
+        return load_huggingface(download(name))
     problem = "holds no checkpoint and no config.json" if path.is_dir() else "does not exist"
     raise FileNotFoundError(f"-e {name} {problem}; name {SOURCES}")

@@ -16,7 +16,12 @@ class Sampler:
     all kept."""
 
     def __init__(
-        self, vocab: int, seed: int, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
+        self,
+        vocab: int,
+        seed: int | None,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
     ) -> None:
         self.vocab = vocab
         self.temperature = temperature

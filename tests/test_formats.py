@@ -14,6 +14,7 @@ import pytest
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
+import api
 from data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
 from data.download import fetch
 from data.loader import training_batch, validation_batches
@@ -39,7 +40,9 @@ from model.optimizer import Trainer
 from model.parameters import shapes
 
 ROOT = Path(__file__).parents[1]
-FORMAT_1 = ROOT / "tests/fixtures/format1.safetensors"  # never write this file again
+# Never write these files again.
+FORMAT_1 = ROOT / "tests/fixtures/format1.safetensors"
+FORMAT_2 = ROOT / "tests/fixtures/format2.safetensors"
 CLASSIC = Config(layers=2, heads=2, width=8, vocab=257, context=6, rope=False)
 IDS = np.array([[0, 1, 2, 1, 1, 0, 2]], np.int32)
 BATCH = IDS[:, :-1], IDS[:, 1:]
@@ -52,11 +55,18 @@ def random_model(config=CLASSIC, tokenizer=None):
     weights = {
         name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes(config).items()
     }
+    for name in weights:
+        if name.endswith("learned"):  # they may be divisors
+            weights[name] = 1 + abs(weights[name])
     return StoredModel(config, weights, tokenizer)
 
 
 def running(stored):
     return GPT2(stored.config, open_backend("cpu"), stored.weights)
+
+
+def on_cpu(stored):
+    return api.Model(stored, open_backend("cpu"))
 
 
 def losses(stored):
@@ -116,18 +126,37 @@ def test_a_group_is_saved_and_restored_with_just_its_own_tensors(tmp_path):
     assert scales.unpadded["head"].tolist() == [1, 2, 3]
 
 
-def test_format_1_still_opens_and_means_the_same():
-    checkpoint, trainer = resume(FORMAT_1)
-    assert checkpoint.config == Config(1, 1, 4, 3, 6, "relu", 4.0, 0.5, True)
+WITH_SCALARS = {"attention": "sigmoid(a * s) / (c + sum)", "learn": (("a", 1.0), ("c", 0.5))}
+
+
+@pytest.mark.parametrize(
+    ("path", "config"),
+    [
+        (FORMAT_1, Config(1, 1, 4, 3, 6, "relu", 4.0, 0.5, True)),
+        (FORMAT_2, Config(1, 2, 4, 3, 6, temperature=2.0, **WITH_SCALARS)),
+    ],
+)
+def test_each_format_still_opens_and_means_the_same(path, config):
+    checkpoint, trainer = resume(path)
+    assert checkpoint.config == config
+    assert bool(checkpoint.file.checksums) == (path == FORMAT_2)
     assert (checkpoint.step, load_tokenizer(checkpoint.tokenizer).encode("cab")) == (2, [2, 0, 1])
     assert [train(trainer, step) for step in (2, 3)] == pytest.approx(
         checkpoint.state["next_losses"], abs=1e-6
     )
 
 
+def test_a_formula_in_a_checkpoint_is_parsed_and_never_run(tmp_path):
+    metadata = Checkpoint(FORMAT_1).file.metadata
+    metadata["config"] = metadata["config"].replace('"relu"', '"exit(3)"')
+    save_file(load_file(FORMAT_1), tmp_path / "odd.safetensors", metadata)
+    with pytest.raises(Mistake, match=r"(?s)odd.safetensors.*exit"):
+        load_model(str(tmp_path / "odd.safetensors"))
+
+
 def test_a_newer_format_is_refused(tmp_path):
     save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "3"})
-    with pytest.raises(ValueError, match=r"format 3.* upgrade"):
+    with pytest.raises(Mistake, match=r"format 3.* upgrade"):
         load_model(str(tmp_path / "new.safetensors"))
 
 
@@ -271,13 +300,17 @@ def test_an_export_folds_the_temperature_and_overwrites_nothing(tmp_path, export
         export(model, tmp_path / "out")
 
 
-@pytest.mark.parametrize("export", EXPORTS)
 @pytest.mark.parametrize(
-    ("change", "reason"),
-    [({"attention": "relu"}, "ReLU"), ({"rope": True}, "rotary"), ({"temperature": 1e-40}, "temp")],
+    ("export", "change", "reason"),
+    [
+        (export_llmc, {"attention": "relu"}, "ReLU"),
+        (export_llmc, {"attention": "softmax(2 * s)"}, "only softmax"),
+        (export_llmc, {"rope": True}, "rotary"),
+        *((export, {"temperature": 1e-40}, "temperature") for export in EXPORTS),
+    ],
 )
 def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, reason):
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(Mistake, match=reason):
         export(random_model(replace(CLASSIC, **change)), tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
@@ -289,64 +322,9 @@ def test_a_setting_that_an_export_does_not_know_must_have_its_default(tmp_path, 
         window: int = 0
 
     export(random_model(Later(**asdict(CLASSIC))), tmp_path / "default")
-    with pytest.raises(ValueError, match="window = 4"):
+    with pytest.raises(Mistake, match="window = 4"):
         export(random_model(Later(**asdict(CLASSIC), window=4)), tmp_path / "changed")
     assert [path.name for path in tmp_path.iterdir()] == ["default"]
-
-
-def test_huggingface_folders_as_others_save_them(tmp_path):
-    model = random_model(tokenizer=NAMED["bytes"])
-    export_huggingface(model, tmp_path, {})
-    assert_same(load_model(str(tmp_path)), model)
-    tensors = load_file(tmp_path / "model.safetensors")
-    (tmp_path / "model.safetensors").unlink()
-    tensors = {
-        name.removeprefix("transformer."): tensor.astype(bfloat16)
-        for name, tensor in tensors.items()
-    }
-    save_file(tensors, tmp_path / "model-00001-of-00002.safetensors")
-    extras = {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": np.ones((1, 1, 6, 6), bool)}
-    save_file(extras, tmp_path / "model-00002-of-00002.safetensors")
-    rounded = {
-        name: tensor.astype(bfloat16).astype(np.float32) for name, tensor in model.weights.items()
-    }
-    assert_same(load_model(str(tmp_path)), model._replace(weights=rounded))
-    save_file(
-        {"lm_head.weight": -tensors["wte.weight"]}, tmp_path / "model-00002-of-00002.safetensors"
-    )
-    with pytest.raises(ValueError, match="only tied weights"):
-        load_model(str(tmp_path))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"model_type": "llama"},
-        {"activation_function": "gelu"},
-        {"scale_attn_by_inverse_layer_idx": True},
-        {"n_inner": 8},
-        {"n_layer": 1},
-        {"n_layer": 3},
-        {"n_head": 3},
-        {"n_embd": 16},
-    ],
-)
-def test_a_huggingface_model_with_other_arithmetic_is_refused(tmp_path, change):
-    export_huggingface(random_model(), tmp_path, {})
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(ValueError, match=re.escape(str(tmp_path))):
-        load_model(str(tmp_path))
-
-
-def test_another_vocabulary_of_gpt2s_size_is_not_taken_for_gpt2s(tmp_path):
-    export_huggingface(random_model(replace(CLASSIC, vocab=50257)), tmp_path, {})
-    assert load_model(str(tmp_path)).tokenizer is None
-    path = tmp_path / "config.json"
-    path.write_text(path.read_text().replace("llmcupy_tokenizer", "unused"))
-    assert load_model(str(tmp_path)).tokenizer == NAMED["gpt2"]
-    (tmp_path / "vocab.json").write_text(json.dumps({"Ġder": 262}))
-    assert load_model(str(tmp_path)).tokenizer is None
 
 
 def test_a_bad_model_file_is_refused_by_name(tmp_path):
@@ -364,7 +342,7 @@ def test_a_bad_model_file_is_refused_by_name(tmp_path):
         (np.array([20240520, 1] + [0] * 254, "<i4").tobytes(), "shards and text go to -i"),
     ]:
         path.write_bytes(content)
-        with pytest.raises(ValueError, match=rf"model\.bin .*{message}"):
+        with pytest.raises(Mistake, match=rf"model\.bin .*{message}"):
             load_model(str(path))
     for name, message in [(tmp_path, "holds no checkpoint"), (tmp_path / "gone", "does not exist")]:
         with pytest.raises(FileNotFoundError, match=message):

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from .running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 
-FOLDERS = ["cli", "data", "kernels", "model"]
+FOLDERS = ["cli", "data", "formula", "kernels", "model"]
 SOURCES = [
     path
     for name in FOLDERS
@@ -21,23 +22,40 @@ SOURCES = [
 ]
 
 
-def test_the_folders_import_each_other_only_for_types():
-    """Such an import works in a clone, and fails only once installed."""
+def imports(node):
+    """The modules that run-time code imports, with the dots of a relative import."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield "." * node.level + (node.module or "")
+    # Where the test names TYPE_CHECKING, the other branch is the one that an installed copy runs.
+    for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
+    for child in node.orelse if for_types else ast.iter_child_nodes(node):
+        yield from imports(child)
 
-    def imports(node):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield "." * node.level + (node.module or "")
-        for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-        for child in node.orelse if for_types else ast.iter_child_nodes(node):
-            yield from imports(child)
 
-    for path in (path for path in SOURCES if path.suffix == ".py"):
-        for name in imports(ast.parse(path.read_bytes())):
-            assert name.split(".")[0] not in [*FOLDERS, "train", "llmcupy"] and name.split(".")[
-                -1
-            ] not in (FOLDERS if name.startswith("..") else []), path
+def python_sources():
+    for path in [*ROOT.glob("*.py"), *SOURCES]:
+        if path.suffix == ".py":
+            yield path, list(imports(ast.parse(path.read_bytes())))
+
+
+def test_imports_run_down_and_work_once_installed():
+    """`import model` works in a clone, and fails only once installed."""
+    for path, names in python_sources():
+        for name in names:
+            top = name.lstrip(".").split(".")[0]
+            if not name.startswith("."):
+                assert top not in [*FOLDERS, "api", "errors", "train", "llmcupy"], path
+            elif name.startswith("..") and path.parent.name != "cli":
+                assert top in ("", "errors", "formula"), path
+
+
+def test_only_the_file_that_an_export_writes_imports_pytorch():
+    for path, names in python_sources():
+        assert not any("modeling_llmcupy" in name for name in names), path
+        if path.name != "modeling_llmcupy.py":
+            assert not {"torch", "transformers"} & {name.split(".")[0] for name in names}, path
 
 
 def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
@@ -59,17 +77,26 @@ def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
         f"llmcupy/{path.relative_to(ROOT).as_posix()}" for path in [*ROOT.glob("*.py"), *SOURCES]
     }
 
+    # The command, three times in one process, which is quicker; then the API, by its example.
     script = """if True:
-        import sys
+        import runpy, sys
         from importlib.metadata import entry_points
         main = entry_points(group="console_scripts")["llmcupy"].load()
         assert main.__code__.co_filename.startswith(sys.path[1])
-        sys.exit(main())
+        example, *lines = sys.argv[1:]
+        for line in lines:
+            assert main(line.split()) == 0
+        sys.argv = [example, "exported", "softmax", "--text", "a $cat$"]
+        runpy.run_path(example)
     """
+    lines = [f"{TINY} -x 2 -s 1 -r 1 -o relu", f"{TINY} -x 2 -r 0 -o softmax"]
+    lines.append("export -e relu --format hf -o exported")
+    command = [sys.executable, "-c", script, ROOT / "examples/attention_maps.py", *lines]
     environment = os.environ | {"PYTHONPATH": str(Path("site").resolve())}
-    subprocess.run(
-        [sys.executable, "-c", script, *f"{TINY} -x 2 -s 1 -o run".split()],
-        env=environment,
-        check=True,
-    )
-    assert saved_steps("run") == [2] and Path("run/loss.png").exists()
+    shown = subprocess.check_output(command, env=environment, text=True)
+    assert saved_steps("relu") == [2] and Path("relu/loss.png").exists()
+    assert "torch.relu(s)" in Path("exported/modeling_llmcupy.py").read_text()
+
+    relu_zeros, softmax_zeros = map(int, re.findall(r"(\d+)% of the weights are 0", shown))
+    assert 10 < relu_zeros < 90 and softmax_zeros == 0
+    assert Path("attention.png").read_bytes().startswith(b"\x89PNG")

@@ -68,7 +68,8 @@ def test_half_a_character_is_never_printed(capsys):
 def test_a_model_recites_what_it_learnt_far_past_its_context(line, flags, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefgé " * 200, "utf-8")
     call(f"{line} {flags} -x 200 -b 8 -u 10 -q 0 -v 0 -o run")
-    greedy = f"sample -e run -g 60 --sample-temperature 0 --device {line.split('--device ')[-1].split()[0]} --prompt"
+    device = "cuda" if "cuda" in line else "cpu"
+    greedy = f"sample -e run -g 60 --sample-temperature 0 --device {device} --prompt"
     shown = call(greedy, "abc")
     assert shown.stdout == "abcdefgé " * 6 + "abc\n" and "tokens/s" in shown.stderr
     shown = call(greedy, "abcdefgé " * 3)
@@ -76,6 +77,16 @@ def test_a_model_recites_what_it_learnt_far_past_its_context(line, flags, tmp_pa
         shown.stdout == "abcdefgé " * 9 + "\n"
         and "only the last 16 of the prompt's 30" in shown.stderr
     )
+
+
+def test_top_k_and_top_p_reach_the_sampler():
+    call(f"{TINY} -x 5 -o run")
+
+    def sample(flags):
+        return call(f"sample -e run --device cpu -g 40 {flags}").stdout
+
+    greedy = sample("--sample-temperature 0")
+    assert sample("--top-k 1") == sample("--top-p 0.001") == greedy != sample("")
 
 
 def test_the_seed_decides_a_sample():

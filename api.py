@@ -1,0 +1,141 @@
+"""A trained model from Python: `load`, and the six methods of the `Model` that it gives.
+
+from llmcupy.api import load
+
+model = load("gpt2")
+model.attention(model.encode("The ferry left at dawn."))  # (layers, heads, T, T)
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING or not __package__:  # in a clone
+    from data import tokenizer
+    from kernels import Backend, open_backend, reference
+    from model import Mistake, activations, decoder, files, gpt2, sampling
+    from model.load import load_model
+else:  # installed, as llmcupy
+    from .data import tokenizer
+    from .kernels import Backend, open_backend, reference
+    from .model import Mistake, activations, decoder, files, gpt2, sampling
+    from .model.load import load_model
+
+__all__ = ["Model", "load"]
+
+Ids = Sequence[int] | NDArray[np.integer[Any]]
+Floats = NDArray[np.float32]
+
+
+def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32") -> Model:
+    """The model that `-e name` would load. `device` is auto, cpu or cuda; `dtype` fp32 or bf16."""
+    if device not in ("auto", "cpu", "cuda") or dtype not in ("fp32", "bf16"):
+        choices = "device is auto, cpu or cuda, and dtype is fp32 or bf16"
+        raise Mistake(f"{choices}, not {device!r} and {dtype!r}")
+    stored = load_model(os.fspath(name))
+    return Model(stored, open_backend(device, dtype, stored.config.head_size))
+
+
+class Model:
+    """Each call computes in buffers of its own, and returns a copy on the host."""
+
+    def __init__(self, stored: files.StoredModel, ops: Backend) -> None:
+        self.config = stored.config
+        self._ops = ops
+        self._network = gpt2.GPT2(stored.config, ops, stored.weights)
+        self._description = stored.tokenizer
+        self._learned = {name: w for name, w in stored.weights.items() if name.endswith("learned")}
+
+    def encode(self, text: str) -> list[int]:
+        """The text's token ids, with nothing put before or after them."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, ids: Ids) -> str:
+        return self._tokenizer.decode(checked(ids, self._tokenizer.vocab, at_least=0))
+
+    def logits(self, ids: Ids) -> Floats:
+        """(T, vocabulary): row t predicts the token after ids[t]."""
+        acts = self._forward(ids, keep_layers=False)
+        logits = self._ops.zeros((len(ids), self.config.padded_vocab), self._ops.dtype)
+        self._ops.matmul_forward(logits, acts.lnf, self._network.params.wte)
+        return np.array(self._ops.read(logits)[:, : self.config.vocab], np.float32)
+
+    def attention(self, ids: Ids) -> Floats:
+        """(layers, heads, T, T): the weight that the query of each row gives each key."""
+        acts = self._forward(ids, keep_layers=True)
+        maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
+        # The fused kernels never hold the weights, so they are worked out here, from q and k.
+        for layer, buffers in enumerate(acts.layers):
+            q, k, _ = reference.by_head(self._ops.read(buffers.qkv).astype(np.float32))
+            learned = self._learned.get(f"h.{layer}.learned")
+            maps[layer] = reference.attention_weights(q, k, self.config, learned)[0][0]
+        return maps
+
+    def losses(self, ids: Ids) -> Floats:
+        """(T - 1,): the loss of each token after the first, in nats."""
+        tokens = self._batch(ids, targets=1)
+        scorer = gpt2.Scorer(self._network, 1, len(ids) - 1)
+        return scorer.losses(tokens[:, :-1], tokens[:, 1:])[0].astype(np.float32)
+
+    def generate(
+        self,
+        prompt: str | Ids = "",
+        tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_at_end: bool = False,
+    ) -> str | list[int]:
+        """What follows the prompt: text for text, ids for ids. With no seed, calls differ."""
+        if not (tokens >= 0 and temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1):
+            raise Mistake("tokens, temperature and top_k are at least 0, and top_p is 0 to 1")
+        vocab = self.config.vocab
+        if isinstance(prompt, str):
+            prompt_ids = self.encode(prompt) or [self._tokenizer.start]
+            vocab = min(vocab, self._tokenizer.vocab)  # any further tokens have no spelling
+        else:
+            prompt_ids = checked(prompt, vocab, at_least=1)
+
+        stop = self._tokenizer.end_of_text if stop_at_end else None
+        cache = decoder.Decoder(self._network, min(self.config.context, len(prompt_ids) + tokens))
+        sampler = sampling.Sampler(vocab, seed, temperature, top_k, top_p)
+        sample = list(sampler.generate(cache, prompt_ids, tokens, stop))
+        return self.decode(sample) if isinstance(prompt, str) else sample
+
+    @cached_property
+    def _tokenizer(self) -> tokenizer.Tokenizer:
+        if not self._description or not self._description["name"]:
+            raise Mistake("this model has no known tokenizer: give it token ids")
+        return tokenizer.load_tokenizer(self._description)
+
+    def _batch(self, ids: Ids, targets: int = 0) -> NDArray[Any]:
+        """The ids as a batch of one. Those at the end that are only `targets` need no position."""
+        tokens = checked(ids, self.config.vocab, at_least=1 + targets)
+        if len(tokens) - targets > self.config.context and not self.config.rope:
+            raise Mistake(f"{len(ids)} tokens are beyond {self.config.context} learned positions")
+        return np.array([tokens])
+
+    def _forward(self, ids: Ids, keep_layers: bool) -> activations.Activations:
+        """As in training, each layer can keep its buffers. Otherwise they share one set."""
+        tokens = self._batch(ids)
+        acts = activations.Activations(self.config, self._ops, 1, len(ids), training=keep_layers)
+        self._ops.write(acts.inputs, tokens)
+        self._network.forward(acts)
+        return acts
+
+
+def checked(ids: Ids, vocab: int, at_least: int) -> list[int]:
+    """A kernel would read any id's row without a word, so they are checked here."""
+    array = np.asarray(ids)
+    if array.ndim != 1 or len(array) < at_least or (len(array) and array.dtype.kind not in "iu"):
+        raise Mistake(f"ids must be one list of {at_least} or more integers, as encode(text) gives")
+    if ((array < 0) | (array >= vocab)).any():
+        raise Mistake(f"ids must be from 0 to {vocab - 1}, the model's vocabulary")
+    return list(array.tolist())

@@ -1,0 +1,101 @@
+"""Our model in the terms of transformers' GPT-2 and GPT-NeoX: their settings, names and layouts."""
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from .config import Config
+
+TANH_GELU = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
+NAMES = [
+    # Ours, GPT-2's and GPT-NeoX's: first the sizes in config.json, then the parts of the model.
+    ("layers", "n_layer", "num_hidden_layers"),
+    ("heads", "n_head", "num_attention_heads"),
+    ("width", "n_embd", "hidden_size"),
+    ("vocab", "vocab_size", "vocab_size"),
+    ("context", "n_positions", "max_position_embeddings"),
+    ("mlp_width", "n_inner", "intermediate_size"),
+    ("h", "h", "layers"),
+    ("wte", "wte.weight", "embed_in.weight"),
+    ("wpe", "wpe.weight", ""),
+    ("ln1", "ln_1", "input_layernorm"),
+    ("qkv", "attn.c_attn", "attention.query_key_value"),
+    ("learned", "attn.learned", ""),
+    ("attproj", "attn.c_proj", "attention.dense"),
+    ("ln2", "ln_2", "post_attention_layernorm"),
+    ("fc", "mlp.c_fc", "mlp.dense_h_to_4h"),
+    ("fcproj", "mlp.c_proj", "mlp.dense_4h_to_h"),
+    ("lnf", "ln_f", "final_layer_norm"),
+]
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    class_name: str
+    prefix: str  # of every tensor's name
+    names: dict[str, str]  # their name for each of ours
+    required: dict[str, list[Any]]  # the values that mean our arithmetic; we write the first
+    defaults: dict[str, Any]  # what a missing key means, where that is not our first value
+
+
+GPT2 = Architecture(
+    model_type="gpt2",
+    class_name="GPT2LMHeadModel",
+    prefix="transformer.",
+    names={ours: gpt2 for ours, gpt2, _ in NAMES},
+    required={
+        "activation_function": TANH_GELU,
+        "layer_norm_epsilon": [1e-5],
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": [False],
+    },
+    defaults={"n_layer": 12, "n_head": 12, "n_embd": 768, "vocab_size": 50257, "n_positions": 1024},
+)
+
+# With these settings, GPT-NeoX is GPT-2 with rotary positions.
+NEOX = Architecture(
+    model_type="gpt_neox",
+    class_name="GPTNeoXForCausalLM",
+    prefix="gpt_neox.",
+    names={ours: neox for ours, _, neox in NAMES},
+    required={
+        "use_parallel_residual": [False],
+        "hidden_act": TANH_GELU,
+        "layer_norm_eps": [1e-5],
+        "attention_bias": [True],
+        "rotary_pct": [1.0],
+        "rotary_emb_base": [10000],
+        "rope_scaling": [None],
+    },
+    defaults={"use_parallel_residual": True, "hidden_act": "gelu", "rotary_pct": 0.25},
+)
+
+# GPT-2 with any attention and either kind of positions: see modeling_llmcupy.py.
+OURS = GPT2._replace(model_type="llmcupy", class_name="LlmcupyForCausalLM")
+
+
+def their_name(name: str, architecture: Architecture = GPT2) -> str:
+    """A part's weight has a w after its name here, and its bias a b: h.0.ln1w, lnfb."""
+    words = name.split(".")
+    if words[-1] not in architecture.names:
+        last = words.pop()
+        words += [last[:-1], "weight" if last.endswith("w") else "bias"]
+    return ".".join(architecture.names.get(word, word) for word in words)
+
+
+def is_transposed(name: str, architecture: Architecture) -> bool:
+    """Our matrices are (out, in). In GPT-2's layers they are (in, out)."""
+    return architecture is not NEOX and name.startswith("h.") and name.endswith("w")
+
+
+def rearrange(
+    name: str, tensor: NDArray[Any], config: Config, architecture: Architecture, to_ours: bool
+) -> NDArray[Any]:
+    """A tensor from our layout to theirs, or back."""
+    if is_transposed(name, architecture):
+        return tensor.T
+    # Our rows of qkv go by (q or k or v, head), and GPT-NeoX's by (head, q or k or v).
+    if architecture is NEOX and name.endswith(("qkvw", "qkvb")):
+        groups = (config.heads, 3) if to_ours else (3, config.heads)
+        return tensor.reshape(*groups, -1).swapaxes(0, 1).reshape(tensor.shape)
+    return tensor
