@@ -1,5 +1,6 @@
 # ARGS goes to the command, as in: make train ARGS="-i notes.txt -e d6 -x 500"
 PYTHON := .venv/bin/python
+ATTENTIONS := softmax relu
 SEEDS := 1 2
 OUT := runs/compare
 CUDA := $(wildcard kernels/src/* tests/sim/*.h tests/sim/*.cuh)
@@ -25,13 +26,19 @@ format: .venv/installed-dev
 bench: .venv/installed-dev
 	$(PYTHON) -m tests.bench $(ARGS)
 
-# -y 1 makes a second call pick up where the first stopped.
+# Each of ATTENTIONS is a name or a formula, which flags of its own may follow. A folder takes the
+# name, or else a checksum. -y 1 makes a second call pick up where the first stopped.
 compare: .venv/installed
-	for seed in $(SEEDS); do \
-	    $(PYTHON) train.py -s 0 $(ARGS) -r 0 --seed $$seed -y 1 -o "$(OUT)/softmax-$$seed" && \
-	    $(PYTHON) train.py -s 0 $(ARGS) $(RELU_ARGS) -r 1 --seed $$seed -y 1 -o "$(OUT)/relu-$$seed" || exit; \
-	done
-	$(PYTHON) train.py compare $(foreach arm,softmax relu,$(SEEDS:%="$(OUT)/$(arm)-%")) -o "$(OUT)/compare.png"
+	set --; \
+	for seed in $(SEEDS); do for entry in $(ATTENTIONS); do \
+	    attention=$${entry%% --*}; flags=$${entry#"$$attention"}; name=$$entry; \
+	    case $$entry in *[!a-z0-9]*) name=attention$$(echo "$$entry" | cksum | cut -d' ' -f1);; esac; \
+	    if [ "$$attention" = relu ]; then flags="$(RELU_ARGS) $$flags"; fi; \
+	    set -- "$$@" "$(OUT)/$$name-$$seed"; \
+	    $(PYTHON) train.py -s 0 $(ARGS) --attention "$$attention" $$flags --seed $$seed \
+	        -y 1 -o "$(OUT)/$$name-$$seed" || exit; \
+	done; done; \
+	$(PYTHON) train.py compare "$$@" -o "$(OUT)/compare.png"
 
 $(PYTHON):
 	python3 -m venv .venv

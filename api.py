@@ -81,7 +81,8 @@ class Model:
         """(T - 1,): the loss of each token after the first, in nats."""
         tokens = self._batch(ids, targets=1)
         scorer = gpt2.Scorer(self._network, 1, len(ids) - 1)
-        return scorer.losses(tokens[:, :-1], tokens[:, 1:])[0].astype(np.float32)
+        losses = scorer.losses(tokens[:, :-1], tokens[:, 1:])
+        return np.array(losses[0], np.float32)
 
     def generate(
         self,

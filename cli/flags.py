@@ -51,7 +51,7 @@ LAYERS = ranged(int, "from 1 to 1000", lambda n: 1 <= n <= 1000)
 RELU = ranged(int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", lambda n: n in (0, 1))
 DTYPE = one_of("bf16", "fp32")
 KERNELS = one_of("auto", "portable")
-SCHEDULE = one_of("cosine", "linear", "constant", "wsd")
+SCHEDULE = one_of("cosine", "linear", "constant", "wsd", "trapezoid")
 
 
 def flag(short: str, parse: Parser | None, default: Any, description: str) -> Any:
@@ -84,7 +84,7 @@ class Settings:
     steps: int = flag("-x", WHOLE_OR_ALL, -1, "steps; -1 is one epoch")
     learning_rate: float = flag("-l", POSITIVE, 3e-4, "peak learning rate")
     warmup: int = flag("-u", WHOLE, 0, "warm-up steps")
-    schedule: str = flag("-k", SCHEDULE, "cosine", "cosine, linear, constant, wsd")
+    schedule: str = flag("-k", SCHEDULE, "cosine", "cosine, linear, constant, wsd, trapezoid")
     final_fraction: float = flag("-q", FRACTION, 1.0, "last learning rate over the peak")
     weight_decay: float = flag("-c", FROM_ZERO, 0.0, "weight decay")
 

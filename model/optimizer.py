@@ -28,6 +28,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "constant": lambda progress: 1,
     "wsd": lambda progress: 1 - math.sqrt(max(5 * progress - 4, 0)),
+    "trapezoid": lambda progress: min(2 - 2 * progress, 1),
 }
 
 

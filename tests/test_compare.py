@@ -97,13 +97,26 @@ def test_a_long_legend_leaves_the_curves_free(monkeypatch):
     assert not any(legend.get_window_extent().overlaps(panel.bbox) for panel in figure.axes)
 
 
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_compare_picks_up_where_it_stopped(tmp_path):
-    flags = f"{TINY} -i {tmp_path / 'text.txt'} -x 4"
-    call(f"{flags} -r 0 --seed 1 -o out/softmax-1")
-    before = logged("out/softmax-1", "tokens_per_s")
-    variables = [f"PYTHON={sys.executable}", f"ARGS={flags}", f"OUT={tmp_path / 'out'}", "SEEDS=1"]
+def make_compare(folder, *variables):
+    """The rows of its table."""
+    flags = f"{TINY} -i {folder / 'text.txt'} -x 4"
+    variables += (f"PYTHON={sys.executable}", f"ARGS={flags}", f"OUT={folder / 'out'}", "SEEDS=1")
     command = ["make", "-s", "--assume-old=.venv/installed", "compare", *variables]
     shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert sorted(row[0][:4] for row in table(shown)[-2:]) == ["-r 0", "-r 1"]
+    return [row[0] for row in table(shown)[-2:]]
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_compare_picks_up_where_it_stopped(tmp_path):
+    call(f"{TINY} -i {tmp_path / 'text.txt'} -x 4 -r 0 --seed 1 -o out/softmax-1")
+    before = logged("out/softmax-1", "tokens_per_s")
+    softmax, relu = sorted(make_compare(tmp_path, "RELU_ARGS=--temperature 3"))
+    assert softmax == "-r 0 --temperature 1.0" and relu.startswith("-r 1 --temperature 3.0")
     assert logged("out/softmax-1", "tokens_per_s") == before and Path("out/compare.png").exists()
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_compare_takes_names_and_formulas_with_their_flags(tmp_path):
+    rows = make_compare(tmp_path, "ATTENTIONS=relu2 'sigmoid(a * s - 2) --learn a=1'")
+    relu2, sigmoid = sorted(rows)
+    assert "(1 + sum)" in relu2 and "sigmoid(a" in sigmoid and "--learn a=1" in sigmoid

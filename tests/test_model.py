@@ -231,6 +231,7 @@ def test_first_weights():
         ("linear", [0.5, 1, 0.55, 0.1]),
         ("constant", [0.5, 1, 1, 1]),
         ("wsd", [0.5, 1, 1, 0.1]),
+        ("trapezoid", [0.5, 1, 1, 0.1]),
     ],
 )
 def test_schedules(schedule, expected):
@@ -240,7 +241,6 @@ def test_schedules(schedule, expected):
 
 
 def test_schedules_between_their_landmarks():
-    rates = [
-        learning_rate(85, 100, 1.0, 10, schedule, 0.0) for schedule in ("cosine", "linear", "wsd")
-    ]
-    assert rates == pytest.approx([(1 - math.sqrt(0.75)) / 2, 1 / 6, 0.5])
+    schedules = ("cosine", "linear", "wsd", "trapezoid")
+    rates = [learning_rate(85, 100, 1.0, 10, schedule, 0.0) for schedule in schedules]
+    assert rates == pytest.approx([(1 - math.sqrt(0.75)) / 2, 1 / 6, 0.5, 1 / 3])
