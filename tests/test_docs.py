@@ -1,0 +1,49 @@
+"""Every relative link in the manual leads to a file, and every #anchor to a heading."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "kernels/README.md"]
+
+
+def prose(page):
+    """The page without its fenced code, where a # starts a comment and not a heading."""
+    text = page.read_text(encoding="utf-8")
+    return re.sub(r"^ *```.*?^ *```", "", text, flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them: lower case, no punctuation, and a hyphen for each space."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def broken_links(page):
+    text = re.sub(r"`[^`\n]*`", "", prose(page))  # in code, a[i](x) is no link
+    links = re.findall(r"\]\(([^)\s]+)\)", text)
+    return [link for link in links if not re.match(r"\w+:", link) and not resolves(link, page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_links_resolve(page):
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_is_seen(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# What `-e` loads\n"
+        "```sh\n# comment\n```\n"
+        "[a](#what--e-loads) [b](page.md) [c](https://example.com) `d[i](x)`\n"
+        "[e](gone.md) [f](page.md#gone) [`g`](#comment)\n"
+    )
+    assert broken_links(page) == ["gone.md", "page.md#gone", "#comment"]
