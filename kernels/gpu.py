@@ -54,10 +54,12 @@ class Gpu(Device):
         return Cublas()
 
     def load(self, name: str, defines: dict[str, Any]) -> Callable[[str], Function]:
-        # The driver gets the bytes and not the path, which on Windows it could not read if it had
-        # an accent in it.
-        module = cupy.cuda.Module()
-        module.load(cubin_path(name, defines, self.arch).read_bytes())
+        path = cubin_path(name, defines, self.arch)
+        if str(path).isascii():
+            module = cupy.RawModule(path=str(path)).module
+        else:  # on Windows the driver cannot open a path with an accent, so it gets the bytes
+            module = cupy.cuda.Module()
+            module.load(path.read_bytes())
 
         def get_function(kernel_name: str) -> Function:
             kernel = module.get_function(kernel_name)

@@ -79,7 +79,7 @@ def test_a_card_that_nvrtc_does_not_know_gets_its_familys_code_or_a_cure(monkeyp
             compiler.target_of(arch)
 
 
-def test_the_driver_is_never_given_the_caches_path(tmp_path, monkeypatch):
+def test_the_driver_is_never_given_a_path_with_an_accent(tmp_path, monkeypatch):
     """On Windows it would fail on the accent."""
     from kernels.gpu import Gpu
 
