@@ -26,7 +26,7 @@ def train(run: Run, signals: list[Exception]) -> None:
     """Train from the run's first step to its last, or until `signals` holds a reason to stop."""
     settings = run.settings
     trainer = run.trainer
-    log = run.folder
+    log = run.folder  # which writes the logs, and shows the progress
 
     step = run.start
     stop = None
@@ -37,7 +37,8 @@ def train(run: Run, signals: list[Exception]) -> None:
     clock = time.perf_counter()
 
     while step < settings.steps and not stop:
-        # Forward and backward on each micro-batch, then the update. A GPU only begins here.
+        # Forward and backward on each micro-batch, then the update. On a GPU this call only queues
+        # the work, and returns at once.
         lr, muon_lr = run.learning_rates(step)
         trainer.start_step(inputs, targets, step, lr, muon_lr)
 
@@ -48,7 +49,7 @@ def train(run: Run, signals: list[Exception]) -> None:
                 inputs, targets = run.batch(step + 1)
         except Exception as failure:  # ends in a checkpoint, like a signal
             signals.append(failure)
-        stop = run.world.agree(signals)
+        stop = run.world.agree(signals)  # the first reason that any rank has, or None
 
         # Wait for the step's loss and its gradient's norm.
         loss, norm = trainer.finish_step()
@@ -59,7 +60,8 @@ def train(run: Run, signals: list[Exception]) -> None:
         log.add(step=step, loss=loss, lr=lr, norm=norm, tokens_per_s=speed)
         step += 1
 
-        # Now and then: save, validate and sample. None of these counts in a step's time.
+        # Now and then: save, validate and sample. None of these counts in a step's time. A CPU
+        # comes here after every step, to log it now rather than after the next one's long wait.
         last = step == settings.steps
         saving = last or stop or due(step, settings.checkpoint_every)
         validating = last or (not stop and due(step, settings.val_every))

@@ -7,10 +7,10 @@ from .base import Mistake
 from .cuda import CudaBackend
 from .device import BF16, Device
 from .driver import driver_version, gpu_count
-from .interface import Array, Backend
+from .interface import Array, Backend, Products
 from .reference import NumpyBackend
 
-__all__ = ["Array", "Backend", "gpu_count", "open_backend"]
+__all__ = ["Array", "Backend", "Products", "gpu_count", "open_backend"]
 
 CURE = (
     "pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x\n"
@@ -51,18 +51,28 @@ def open_backend(
     portable: bool = False,
     local_rank: int = 0,
 ) -> Backend:
+    """fp8 gets the bf16 back end, whose products a Trainer replaces if its recipe says so."""
     count = 0 if device == "cpu" else gpu_count()
     if not count:
         if device == "cuda":
             raise Mistake("--device cuda: no NVIDIA GPU was found (does nvidia-smi list one?)")
         if dtype == "bf16":
             raise Mistake("--dtype bf16 needs a GPU; the CPU back end computes in fp32")
+        if dtype == "fp8" and device == "auto":
+            raise Mistake("--dtype fp8 needs a GPU, as bf16 does; --device cpu imitates it, slowly")
         notice = "No GPU found: running on the CPU, with NumPy." if device == "auto" else ""
         return NumpyBackend(notice=notice)
 
     gpu = open_gpu(local_rank % count, portable)
     if dtype == "fp32":
         return CudaBackend(gpu, np.float32)
+    if dtype == "fp8" and gpu.arch < 89:
+        cure = (
+            "use --dtype bf16" if gpu.arch >= 80 else "it has no bf16 either, so use --dtype fp32"
+        )
+        raise Mistake(
+            f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.arch / 10}: {cure}"
+        )
     if gpu.arch < 80:
         obstacle = f"bf16 needs compute capability 8.0, and the {gpu.name} has {gpu.arch / 10}"
     elif head_size not in FUSED_HEAD_SIZES:
@@ -71,6 +81,6 @@ def open_backend(
         )
     else:
         return CudaBackend(gpu, BF16)
-    if dtype == "bf16":
+    if dtype:
         raise Mistake(f"{obstacle}: use --dtype fp32")
     return CudaBackend(gpu, np.float32, f"Running in fp32: {obstacle}.")

@@ -6,22 +6,29 @@ sees as their transposes, so out = a b is asked for as out' = b' a'.
 
 import ctypes
 import math
-from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from collections.abc import Sequence
+from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from .compiler import nvidia_library
+from .interface import Fp8
 
 CupyArray = Any
 Plan = tuple[c_void_p, list[c_void_p], Any]  # the operation, the four layouts, the algorithm
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+# Hopper sums FP8 products with fewer bits than fp32 has. Past this depth it must move the sum into
+# fp32 now and then, which is slower.
+FAST_DEPTH = 4096
 
 # From cublasLt.h and library_types.h.
-DATA_TYPES = {"float32": 0, "bfloat16": 14}
+DATA_TYPES = {"float32": 0, "bfloat16": 14, "e4m3": 28, "e5m2": 29}
 COMPUTE_32F = 68
 TRANSA = 3  # attributes of an operation
 TRANSB = 4
 EPILOGUE = 7
 BIAS_POINTER = 8
+A_SCALE_POINTER = 17  # that of B follows
+FAST_ACCUMULATION = 25
 EPILOGUE_BIAS = 4  # a value of EPILOGUE
 BATCH_COUNT = 5  # attributes of a layout
 BATCH_STRIDE = 6
@@ -51,28 +58,45 @@ class Cublas:
         size = c_size_t(ctypes.sizeof(value))
         self.call(f"{kind}SetAttribute", handle, attribute, byref(value), size)
 
-    def layout(self, x: CupyArray) -> tuple[c_void_p, bool]:
+    def layout(self, x: CupyArray, fp8_format: str = "") -> tuple[c_void_p, bool]:
         """How cuBLASLt is to see x's transpose, and whether it must transpose to get it."""
         rows, columns = x.shape[-2:]
         down, across = (stride // x.itemsize for stride in x.strides[-2:])
         row_major = across == 1 and (down >= columns or rows == 1)
         if not row_major and columns > 1:
-            return self.layout(x.swapaxes(-1, -2))[0], True
+            return self.layout(x.swapaxes(-1, -2), fp8_format)[0], True
         sizes = (c_uint64(columns), c_uint64(rows), c_int64(max(down, columns)))
-        layout = self.create("MatrixLayout", DATA_TYPES[x.dtype.name], *sizes)
+        layout = self.create("MatrixLayout", DATA_TYPES[fp8_format or x.dtype.name], *sizes)
         if x.ndim == 3:
             self.set("MatrixLayout", layout, BATCH_COUNT, c_int(len(x)))
             self.set("MatrixLayout", layout, BATCH_STRIDE, c_int64(x.strides[0] // x.itemsize))
         return layout, False
 
-    def plan(self, operands: list[CupyArray], alignments: list[int], bias: CupyArray) -> Plan:
-        layouts, transposed = zip(*map(self.layout, operands), strict=True)
+    def point_at(self, operation: c_void_p, bias: CupyArray, fp8: Sequence[Fp8]) -> None:
+        """Tell an operation where its bias and its operands' units are, if it has them."""
+        if bias is not None:
+            self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
+        for index, operand in enumerate(fp8):
+            unit: CupyArray = operand.unit
+            self.set("MatmulDesc", operation, A_SCALE_POINTER + index, c_void_p(unit.data.ptr))
+
+    def plan(
+        self,
+        operands: list[CupyArray],
+        alignments: list[int],
+        bias: CupyArray,
+        fp8: Sequence[Fp8] = (),
+    ) -> Plan:
+        formats = [operand.format for operand in fp8] + [""] * 4
+        layouts, transposed = zip(*map(self.layout, operands, formats), strict=True)
         operation = self.create("MatmulDesc", COMPUTE_32F, DATA_TYPES["float32"])
         self.set("MatmulDesc", operation, TRANSA, c_int(transposed[0]))
         self.set("MatmulDesc", operation, TRANSB, c_int(transposed[1]))
         if bias is not None:
             self.set("MatmulDesc", operation, EPILOGUE, c_int(EPILOGUE_BIAS))
-            self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
+        if fp8 and len(operands[0]) <= FAST_DEPTH:
+            self.set("MatmulDesc", operation, FAST_ACCUMULATION, c_int8(1))
+        self.point_at(operation, bias, fp8)
         preference = self.create("MatmulPreference")
         self.set("MatmulPreference", preference, MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
         self.set("MatmulPreference", preference, REDUCTION_SCHEMES, c_int(REDUCE_IN_COMPUTE_TYPE))
@@ -98,18 +122,20 @@ class Cublas:
         stream: int,
         scale: float = 1.0,
         plus: tuple[float, CupyArray] | None = None,
+        fp8: Sequence[Fp8] | None = None,
     ) -> None:
         """What Device.matmul says, on a stream."""
         beta, addend = plus or (float(add), out)
         operands = [b, a, addend, out]
+        fp8 = fp8[::-1] if fp8 else ()
         # The largest power of two, up to 256, that divides the address of each of their matrices.
         alignments = [math.gcd(256, x.data.ptr, *x.strides[:-2]) for x in operands]
-        key = (bias is None, *alignments, *((x.shape, x.strides, x.dtype) for x in operands))
+        arrays = [(x.shape, x.strides, x.dtype) for x in operands]
+        key = (bias is None, *alignments, *arrays, *(x.format for x in fp8))
         if key not in self.plans:
-            self.plans[key] = self.plan(operands, alignments, bias)
+            self.plans[key] = self.plan(operands, alignments, bias, fp8)
         operation, layouts, algorithm = self.plans[key]
-        if bias is not None:
-            self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
+        self.point_at(operation, bias, fp8)
         A, B, C, D = zip((c_void_p(x.data.ptr) for x in operands), layouts, strict=True)
         formula = (byref(c_float(scale)), *A, *B, byref(c_float(beta)), *C, *D)
         how = (algorithm, c_void_p(work.data.ptr), c_size_t(WORKSPACE_BYTES), c_void_p(stream))

@@ -8,9 +8,10 @@ from numpy.typing import DTypeLike
 
 from . import attention, dropout, embedding, matmul, muon, residual, rotary
 from .device import BF16, TILE, Device, Module, ceil_div, pack_size
+from .fp8 import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
-from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Mask
+from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Fp8Operations, Mask
 from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
@@ -39,6 +40,7 @@ class CudaBackend:
         if self.fused:
             kernels = "Hopper" if self.hopper else "portable"
             self.description = f"{device.name}, bf16, {kernels} kernels"
+        self.fp8: Fp8Operations = CudaFp8(self)
         self.zeros = device.zeros
         self.write = device.write
         self.read = device.read
@@ -237,17 +239,28 @@ class CudaBackend:
         attention.cached(self.device, out, cache, qkv, start, kind, learned)
 
     def cross_entropy(
-        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
+        self,
+        losses: Array,
+        logits: Array,
+        targets: Array,
+        vocab: int,
+        scale: float,
+        codes: Array | None = None,
     ) -> None:
+        """Given `codes`, the gradient goes there, in FP8."""
         rows, padded = logits.shape
-        # As much of a row as fits waits in the block's part of shared memory.
+        # As much of a row as fits waits in the block's part of shared memory, in whole lines of 128
+        # logits. 2 KiB stay free for CUDA's own use and the block's sums.
         room = self.device.shared_bytes // LOSS_BLOCKS - 2048
         kept = min(padded, room // logits.itemsize // 128 * 128)
-        sizes = {"THREADS": LOSS_THREADS, "BLOCKS": LOSS_BLOCKS}
+        sizes = {"THREADS": LOSS_THREADS, "BLOCKS": LOSS_BLOCKS, "FP8": codes is not None}
         module = self.device.module("cross_entropy", floatX=self.dtype, **sizes)
-        arguments = (losses, logits, targets, rows, vocab, padded, kept, scale)
-        costs = {"shared": kept * logits.itemsize, "traffic": 2 * logits.nbytes}
-        module.launch("cross_entropy", rows, LOSS_THREADS, *arguments, **costs)
+        arguments = (losses, logits, codes, targets, rows, vocab, padded, kept, scale)
+        shared = kept * logits.itemsize
+        traffic = logits.nbytes + (logits if codes is None else codes).nbytes
+        module.launch(
+            "cross_entropy", rows, LOSS_THREADS, *arguments, shared=shared, traffic=traffic
+        )
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         column_sums(self.device, [out], values.reshape(-1, 1), add)

@@ -21,7 +21,7 @@ import ml_dtypes
 import numpy as np
 
 from .compiler import SOURCES
-from .interface import Array
+from .interface import Array, Fp8
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES: dict[str, np.dtype[Any]] = {
@@ -141,10 +141,11 @@ class Module:
         shared: int = 0,
         flops: float = 0,
         traffic: int | None = None,
+        label: str = "",
     ) -> None:
         """Runs a grid of blocks, each with `threads` threads and `shared` bytes of shared memory.
 
-        An argument of None is a null pointer. `flops` and `traffic` are only for the profile;
+        An argument of None is a null pointer. The last three are only for the profile;
         `traffic` is the bytes read and written, by default those of each array once.
         """
         function, parameters = self.kernel(name)
@@ -158,7 +159,7 @@ class Module:
         if x * y * z == 0:  # CUDA refuses an empty grid
             return
         traffic = traffic or sum(getattr(arg, "nbytes", 0) for arg in args)
-        with self.device.timed(name, flops, traffic):
+        with self.device.timed(label or name, flops, traffic):
             function((x, y, z), threads, shared, values)
 
 
@@ -249,9 +250,11 @@ class Device(ABC):
         add: bool = False,
         scale: float = 1.0,
         plus: tuple[float, Array] | None = None,
+        fp8: tuple[Fp8, Fp8] | None = None,
     ) -> None:
         """out = scale * (a @ b), and at most one more term.
 
         That is `bias`; or out's old value, if `add`; or factor * array, if `plus` is such a pair.
         The arrays may be views. They have two or three axes, with a unit stride in the last two.
+        With `fp8`, a and b' are the codes of these two matrices.
         """

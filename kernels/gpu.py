@@ -15,7 +15,7 @@ from .compiler import cubin_path
 from .cublas import WORKSPACE_BYTES, Cublas
 from .device import Device, Function, Grid
 from .driver import tensor_map
-from .interface import Array
+from .interface import Array, Fp8
 
 MAX_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
@@ -108,12 +108,17 @@ class Gpu(Device):
         add: bool = False,
         scale: float = 1.0,
         plus: tuple[float, Array] | None = None,
+        fp8: tuple[Fp8, Fp8] | None = None,
     ) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         work = self.scratch("cublas", (WORKSPACE_BYTES,), np.uint8)
         name = f"cuBLASLt {a.shape[-2]} x {a.shape[-1]} x {b.shape[-1]}"
-        with self.timed(name, 2 * out.size * a.shape[-1], out.nbytes + a.nbytes + b.nbytes):
-            self.cublas.matmul(out, a, b, bias, add, work, stream, scale, plus)
+        flops = 2 * out.size * a.shape[-1]
+        if fp8:  # which the card multiplies at twice the rate
+            name += ", FP8"
+            flops //= 2
+        with self.timed(name, flops, out.nbytes + a.nbytes + b.nbytes):
+            self.cublas.matmul(out, a, b, bias, add, work, stream, scale, plus, fp8)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = None

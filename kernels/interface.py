@@ -1,8 +1,9 @@
 """What the model may ask of a back end, and what each operation means.
 
 reference.py does it in NumPy, and cuda.py on a GPU. B sequences of T tokens make N rows of width C,
-in H heads of size D. `dx` is the loss's gradient with respect to x. Outputs come first and are the
-caller's. A weight's gradient is overwritten, or added to where `add` is true.
+in H heads of size D. `dx` is the loss's gradient with respect to x. Every buffer is the caller's,
+and outputs come first, unless an input is changed in place. A weight's gradient is overwritten, or
+added to where `add` is true. `table` has the cosines and sines of rotary positions, or is None.
 """
 
 from collections.abc import Callable
@@ -42,12 +43,96 @@ class Mask(Protocol):
     dx: Array  # (N, C): gets the gradient of the values before they were dropped
 
 
-class Backend(Protocol):
+class Fp8(Protocol):
+    """A matrix in FP8: each value is the number that its code stands for, times unit[0]."""
+
+    @property
+    def format(self) -> str: ...  # e4m3 or e5m2
+    @property
+    def codes(self) -> Array: ...  # (rows, columns) of bytes
+    @property
+    def transposed(self) -> Array: ...  # the same codes, as (columns, rows)
+    @property
+    def unit(self) -> Array: ...
+    @property
+    def peak(self) -> Array: ...  # (1,): the largest magnitude that it was asked to hold
+
+
+class Fp8Operations(Protocol):
+    """What model/fp8.py builds its products from. Only --dtype fp8 needs them."""
+
+    def cast(self, out: Fp8, x: Array, gelu: bool = False) -> None:
+        """out = x or GELU(x), rounded to the nearest code. Its peak can only grow."""
+
+    def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
+        """out = the gradient of GELU's input x, cast likewise; dbias = its exact column sums."""
+
+    def cross_entropy(
+        self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
+    ) -> None:
+        """Each row's loss. out's codes become the gradient of scale * sum(losses), in e5m2."""
+
+    def matmul(
+        self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False
+    ) -> None:
+        """out = a @ b.T + bias"""
+
+    def rotate(self, qkv: Array, table: Array) -> None:
+        """Turn q and k by the rotary table, which the back end's own qkv_forward includes."""
+
+
+class Products(Protocol):
+    """The matrix products, and the loss between two of them. FP8 training replaces just these."""
+
+    def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
+        """out = x @ weight.T"""
+
+    def matmul_backward(
+        self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool
+    ) -> None:
+        """dx = dout @ weight, and dweight = dout.T @ x"""
+
+    def matmul_gelu_forward(
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+    ) -> None:
+        """out = GELU(x @ weight.T + bias), and slope = GELU's derivative there."""
+
+    def matmul_gelu_backward(
+        self,
+        slope: Array,
+        dbias: Array,
+        dweight: Array,
+        dout: Array,
+        gelu: Array,
+        weight: Array,
+        add: bool,
+    ) -> None:
+        """Back through the product that follows GELU, then through GELU.
+
+        `slope` becomes the gradient of GELU's input, and dbias that of the bias before it.
+        """
+
+    def qkv_forward(
+        self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
+    ) -> None:
+        """qkv (B, T, 3, H, D) = x @ weight.T + bias, with q and k turned by the rotary table."""
+
+    def cross_entropy(
+        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
+    ) -> None:
+        """Each row's loss. The logits become the gradient of scale * sum(losses).
+
+        Columns from `vocab` on, and rows whose target is -1, take no part.
+        """
+
+
+class Backend(Products, Protocol):
     is_gpu: bool
     dtype: np.dtype[Any]  # of activations, and of the weights that the operations read
     wide: np.dtype[Any]  # of sums, statistics, the weights' gradients and the optimizer
     description: str  # for the banner
     notice: str  # why this back end was chosen, if the user should know
+    fp8: Fp8Operations
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         """A new buffer."""
@@ -96,7 +181,7 @@ class Backend(Protocol):
     ) -> None:
         """x = dropout(x + x_bias) + skip, each where given; then out = LayerNorm(x) * gain + bias.
 
-        `stats` (N, 2) gets each row's mean and 1 / deviation, for the backward.
+        x_bias comes only along with skip. `stats` (N, 2) gets each row's mean and 1 / deviation.
         """
 
     def residual_layernorm_backward(
@@ -119,46 +204,13 @@ class Backend(Protocol):
         mask: then that one goes to mask.dx.
         """
 
-    def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
-        """out = x @ weight.T"""
-
-    def matmul_backward(
-        self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool
-    ) -> None:
-        """dx = dout @ weight, and dweight = dout.T @ x"""
-
-    def matmul_gelu_forward(
-        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
-    ) -> None:
-        """out = GELU(x @ weight.T + bias), and slope = GELU's derivative there."""
-
-    def matmul_gelu_backward(
-        self,
-        slope: Array,
-        dbias: Array,
-        dweight: Array,
-        dout: Array,
-        gelu: Array,
-        weight: Array,
-        add: bool,
-    ) -> None:
-        """Back through the product that follows GELU, then through GELU.
-
-        `slope` becomes the gradient of GELU's input, and dbias that of the bias before it.
-        """
-
-    def qkv_forward(
-        self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
-    ) -> None:
-        """qkv (B, T, 3, H, D) = x @ weight.T + bias, with q and k turned by the rotary table."""
-
     def attention_forward(
         self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
     ) -> None:
         """out = causal attention, with the weights that the formula of `kind` gives.
 
-        `lse` (B, H, T) keeps each row's divisor for the back end's own backward. `learned` has the
-        formula's scalars, (names, H) in `wide`.
+        `lse` (B, H, T) is for the back end's own backward: fused kernels keep each row's divisor
+        there. `learned` has the formula's scalars, (names, H) in `wide`.
         """
 
     def attention_backward(
@@ -187,14 +239,6 @@ class Backend(Protocol):
         learned: Array | None = None,
     ) -> None:
         """Put one sequence's k and v in cache (positions, 2, H, D) from start[0], and attend."""
-
-    def cross_entropy(
-        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
-    ) -> None:
-        """Each row's loss. The logits become the gradient of scale * sum(losses).
-
-        Columns from `vocab` on, and rows whose target is -1, take no part.
-        """
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         """out[0] = sum(values)"""

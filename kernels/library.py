@@ -387,6 +387,8 @@ def attention_call(
     H, D = qkv.shape[3:]
     if call.device and call.dtype == BF16 and D not in FUSED_HEAD_SIZES:
         raise Mistake(f"in bf16, D must be a multiple of 16 up to 128, not {D}: use fp32")
+    if call.device and call.dtype == BF16 and call.device.arch < 80:
+        raise Mistake("in bf16, attention needs compute capability 8.0: use fp32")
     if temperature is None:
         temperature = language.default_temperature(formula)
     if not 0 < temperature < math.inf:

@@ -12,7 +12,7 @@ import numpy as np
 from .interface import Array, Attention
 from .reference import NumpyBackend, by_head
 from .residual import shares
-from .weights import Weights
+from .weights import AttentionWeights
 
 
 def wide(array: Array) -> Array:
@@ -22,7 +22,7 @@ def wide(array: Array) -> Array:
 
 def attention_forward(out: Array, qkv: Array, kind: Attention, learned: Array | None) -> None:
     q, k, v = by_head(wide(qkv))
-    out[...] = (Weights(q, k, kind, learned).w @ v).swapaxes(1, 2)
+    out[...] = (AttentionWeights(q, k, kind, learned).w @ v).swapaxes(1, 2)
 
 
 def attention_backward(

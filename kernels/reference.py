@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 from . import dropout
 from .base import Mistake
 from .host import host_memory
-from .interface import CHUNK, LAYERNORM_EPSILON, NEWTON_SCHULZ, Mask
+from .interface import CHUNK, LAYERNORM_EPSILON, NEWTON_SCHULZ, Fp8Operations, Mask
 from .interface import Array as Array
 from .interface import Attention as Attention
-from .weights import Weights
+from .weights import AttentionWeights
 from .weights import attention_weights as attention_weights
 
 GELU_SCALE = math.sqrt(2 / math.pi)
@@ -32,6 +32,14 @@ def rotate(qkv: Array, table: Array, sign: int) -> None:
     turned = x1 * cos - x2 * sin
     x2[...] = x2 * cos + x1 * sin
     x1[...] = turned
+
+
+def gelu_and_slope(u: Array) -> tuple[Array, Array]:
+    gate = 0.5 + 0.5 * np.tanh(GELU_SCALE * u * (1 + GELU_CUBIC * u * u))
+    value = u * gate
+    # By the product rule. The gate is a sigmoid of twice tanh's argument, whose slope is:
+    inner_slope = 2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * u * u
+    return value, gate + value * (1 - gate) * inner_slope
 
 
 def by_head(packed: Array) -> Array:
@@ -55,10 +63,13 @@ class NumpyBackend:
     is_gpu = False
 
     def __init__(self, dtype: DTypeLike = np.float32, notice: str = "") -> None:
+        from .fp8 import NumpyFp8  # which imports this file
+
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.wide = self.dtype
         self.description = f"CPU, NumPy, fp{8 * self.dtype.itemsize}"
         self.notice = notice
+        self.fp8: Fp8Operations = NumpyFp8(self)
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return np.zeros(shape, dtype)
@@ -110,7 +121,7 @@ class NumpyBackend:
         bias: Array,
         mask: Mask | None = None,
     ) -> None:
-        if mask:
+        if mask:  # the bias is dropped along with x
             kept = dropout.factors(mask)
             x *= kept
             x_bias = None if x_bias is None else x_bias * kept
@@ -161,12 +172,7 @@ class NumpyBackend:
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
     ) -> None:
-        u = x @ weight.T + bias
-        gate = 0.5 + 0.5 * np.tanh(GELU_SCALE * u * (1 + GELU_CUBIC * u * u))
-        out[...] = u * gate
-        # By the product rule. The gate is a sigmoid of twice tanh's argument, whose slope is:
-        inner_slope = 2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * u * u
-        slope[...] = gate + out * (1 - gate) * inner_slope
+        out[...], slope[...] = gelu_and_slope(x @ weight.T + bias)
 
     def matmul_gelu_backward(
         self,
@@ -193,7 +199,7 @@ class NumpyBackend:
         self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
     ) -> None:
         q, k, v = by_head(qkv)
-        y = Weights(q, k, kind, learned).w @ v
+        y = AttentionWeights(q, k, kind, learned).w @ v
         out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
     def attention_backward(
@@ -213,7 +219,7 @@ class NumpyBackend:
         q, k, v = by_head(qkv)
         dq, dk, dv = by_head(dqkv)
         dy = dout.reshape(qkv[:, :, 0].shape).swapaxes(1, 2)
-        weights = Weights(q, k, kind, learned)  # again, rather than keep them
+        weights = AttentionWeights(q, k, kind, learned)  # again, rather than keep them
         dscores, dscalars = weights.backward(dy @ v.mT)
         dq[...] = dscores @ k * kind.score_scale
         dk[...] = dscores.mT @ q * kind.score_scale
@@ -237,7 +243,7 @@ class NumpyBackend:
         cache[start[0] : end] = qkv[0, :, 1:]
         q = by_head(qkv)[0]
         k, v = by_head(cache[None, :end])
-        y = Weights(q, k, kind, learned).w @ v
+        y = AttentionWeights(q, k, kind, learned).w @ v
         out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
     def cross_entropy(

@@ -17,7 +17,9 @@ def formula_of(kind: Attention) -> language.Formula:
     return language.formula_of(kind.attention, names, kind.alpha)
 
 
-class Weights:
+class AttentionWeights:
+    """`w` is (..., H, queries, keys)."""
+
     def __init__(self, q: Array, k: Array, kind: Attention, learned: Array | None = None) -> None:
         self.formula = formula_of(kind)
 
@@ -57,7 +59,7 @@ class Weights:
         # Through the divisor, which a whole row shares, to the formula's F.
         dbody = dw
         if formula.form != "bare":
-            expected = (dw * self.w).sum(-1, keepdims=True)
+            expected = (dw * self.w).sum(-1, keepdims=True)  # the row's weighted mean of dw
             centred = dw - expected
             dbody = self.w * centred if formula.form == "softmax" else centred / self.divisor
 
@@ -76,7 +78,7 @@ def attention_weights(
     q: Array, k: Array, kind: Attention, learned: Array | None = None
 ) -> tuple[Array, Array]:
     """The weights, and for each query softmax's log Z, a sum's Z, or else the row's factor."""
-    weights = Weights(q, k, kind, learned)
+    weights = AttentionWeights(q, k, kind, learned)
     if weights.formula.form == "softmax":
         return weights.w, weights.peak + np.log(weights.divisor)
     if weights.formula.form == "sum":

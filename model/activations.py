@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ from . import Mistake
 from .config import Config
 
 if TYPE_CHECKING:
-    from kernels import Array, Backend
+    from kernels import Array, Backend, Products
 
 # The head takes this many rows at a time, which is enough for full speed: at C = 768 it makes one
 # 128 x 256 tile for each of an H100's 132 multiprocessors.
@@ -54,7 +55,7 @@ class LayerActivations:
     ln1_stats: Array  # each row's mean and 1 / deviation
     qkv: Array  # queries, keys and values
     att: Array  # attention's output
-    lse: Array  # the log of softmax's denominator
+    lse: Array  # what the fused kernels keep of each row's divisor
     mid: Array  # the residual stream before the MLP
     ln2: Array  # mid after LayerNorm
     ln2_stats: Array
@@ -65,7 +66,9 @@ class LayerActivations:
 
 
 class Activations:
-    def __init__(self, config: Config, ops: Backend, batch: int, seq: int, training: bool) -> None:
+    def __init__(
+        self, config: Config, ops: Backend, batch: int, seq: int, training: bool, fp8: bool = False
+    ) -> None:
         if not config.rope and seq > config.context:
             raise Mistake(f"-t {seq} is beyond the model's {config.context} learned positions")
         N = batch * seq
@@ -76,20 +79,25 @@ class Activations:
         def new(*shape: int, dtype: DTypeLike = ops.dtype) -> Array:
             return ops.zeros(shape, dtype)
 
+        # FP8 products keep their own copy of each input, so all layers can share one buffer for it.
+        product_input = cache(new) if fp8 else new
+
         def new_layer() -> LayerActivations:
             return LayerActivations(
                 x=new(N, C),
-                ln1=new(N, C),
+                ln1=product_input(N, C),
                 ln1_stats=new(N, 2, dtype=ops.wide),
                 qkv=new(batch, seq, 3, H, D),
                 att=new(N, C),
                 lse=new(batch, H, seq, dtype=ops.wide),
                 mid=new(N, C),
-                ln2=new(N, C),
+                ln2=product_input(N, C),
                 ln2_stats=new(N, 2, dtype=ops.wide),
-                gelu=new(N, 4 * C),
+                gelu=product_input(N, 4 * C),
                 slope=new(N, 4 * C),
             )
+
+        self.products: Products = ops  # which a Trainer may replace
 
         # What goes in. Inputs and targets are neighbours, so that one copy brings both.
         self.tokens = new(2, batch, seq, dtype=np.int32)
@@ -120,6 +128,11 @@ class Activations:
     def after(self, layer: int) -> Array:
         """The residual stream that a layer hands on."""
         return self.layers[layer + 1].x if layer + 1 < len(self.layers) else self.last
+
+    def with_products(self, products: Products) -> Activations:
+        acts = copy(self)
+        acts.products = products
+        return acts
 
     def with_dropout(self, ops: Backend, rate: float, counters: Array) -> Activations:
         """The same buffers, with a mask at each place where something joins the residual stream."""

@@ -1,9 +1,9 @@
 """GPT-2's forward and backward: two mirrored lists of calls.
 
-All arithmetic is the back end's: kernels/interface.py says what each call means. Outputs come
-first. B sequences of T tokens make N rows of width C, in H heads of size D. `dx` is the loss's
-gradient with respect to x. Of one layer, `p` is the weights, `g` their gradients and `a` the
-activations.
+All arithmetic is the back end's: kernels/interface.py says what each call means, and `products`
+knows in which precision to multiply. Outputs come first. B sequences of T tokens make N rows of
+width C, in H heads of size D. `dx` is the loss's gradient with respect to x. Of one layer, `p` is
+the weights, `g` their gradients and `a` the activations.
 """
 
 from __future__ import annotations
@@ -36,29 +36,30 @@ class GPT2:
     def forward(self, acts: Activations, cache: Array | None = None) -> None:
         """From acts.inputs to acts.lnf. With a key-value cache, they go on from acts.start."""
         ops = self.ops
+        products = acts.products
         params = self.params
         add_and_norm = ops.residual_layernorm_forward
 
         ops.encoder_forward(acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start)
-        # A branch leaves its bare product in the stream's next buffer. The LayerNorm there first
-        # adds the branch's bias, and the stream as it was before the branch: the skip. Given a
-        # mask, it drops some of the branch's values, or at the start some of the embeddings'.
+        # Attention and the MLP are branches off the residual stream. Each leaves its bare product
+        # in the stream's next buffer x. There add_and_norm makes x = dropout(x + bias) + skip, with
+        # the stream from before the branch as the skip, and then takes x's LayerNorm.
         skip = None
         bias = None
         for layer, (p, a) in enumerate(zip(params.layers, acts.layers, strict=True)):
             # Attention.
             add_and_norm(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b, a.x_mask)  # (N, C)
-            ops.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
+            products.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
             learned = self.master.layers[layer].learned  # never rounded to bf16
             if cache is None:
                 ops.attention_forward(a.att, a.lse, a.qkv, self.config, learned)  # (N, C)
             else:
                 ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config, learned)
-            ops.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
+            products.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
             # The MLP.
             add_and_norm(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b, a.mid_mask)
-            ops.matmul_gelu_forward(a.gelu, a.slope, a.ln2, p.fcw, p.fcb)  # (N, 4C)
-            ops.matmul_forward(acts.after(layer), a.gelu, p.fcprojw)  # (N, C)
+            products.matmul_gelu_forward(a.gelu, a.slope, a.ln2, p.fcw, p.fcb)  # (N, 4C)
+            products.matmul_forward(acts.after(layer), a.gelu, p.fcprojw)  # (N, C)
             skip = a.mid
             bias = p.fcprojb
         add_and_norm(
@@ -77,24 +78,30 @@ class GPT2:
 
         It takes some rows at a time, as the logits of all would be the largest tensor by far.
         """
-        ops = self.ops
+        products = acts.products
+        vocab = self.config.vocab
         wte = self.params.wte
         targets = acts.targets.reshape(-1)
         N = len(targets)
         for first in range(0, N, len(acts.logits)):
             rows = slice(first, first + len(acts.logits))
             logits = acts.logits[: N - first]
-            ops.matmul_forward(logits, acts.lnf[rows], wte)  # (rows, padded vocab)
-            ops.cross_entropy(acts.losses[rows], logits, targets[rows], self.config.vocab, 1 / N)
+            lnf = acts.lnf[rows]
+            products.matmul_forward(logits, lnf, wte)  # (rows, padded vocab)
+            products.cross_entropy(acts.losses[rows], logits, targets[rows], vocab, 1 / N)
             if grads:  # the logits have become their own gradient
-                ops.matmul_backward(acts.dln[rows], grads.wte, logits, acts.lnf[rows], wte, add)
+                products.matmul_backward(acts.dln[rows], grads.wte, logits, lnf, wte, add)
                 add = True  # later rows add to the gradient of the first
 
     def backward(
         self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]
     ) -> None:
-        """From acts.dln to `grads`, overwritten unless `add`. `done` gets each finished bucket."""
+        """From acts.dln to `grads`, which are overwritten unless `add`.
+
+        `done` gets each stretch of `grads` (a bucket) once it is final, for the sum over ranks.
+        """
         ops = self.ops
+        products = acts.products
         params = self.params
         norm_backward = ops.residual_layernorm_backward
         dx = acts.dx
@@ -114,18 +121,18 @@ class GPT2:
             a = acts.layers[layer]
             # The MLP. Its hidden values' gradient takes the place of GELU's slope.
             dfc = a.slope
-            ops.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dbranch, a.gelu, p.fcprojw, add)
-            ops.matmul_backward(dln, g.fcw, dfc, a.ln2, p.fcw, add)
+            products.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dbranch, a.gelu, p.fcprojw, add)
+            products.matmul_backward(dln, g.fcw, dfc, a.ln2, p.fcw, add)
             norm_backward(
                 dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add, a.mid_mask
             )
             # Attention. Its output's gradient borrows dln, which is free until the next product.
             datt = dln
-            ops.matmul_backward(datt, g.attprojw, dbranch, a.att, p.attprojw, add)
+            products.matmul_backward(datt, g.attprojw, dbranch, a.att, p.attprojw, add)
             saved = (a.att, a.lse, a.qkv, acts.rotary, self.config)
             learned = self.master.layers[layer].learned
             ops.attention_backward(dqkv, g.qkvb, datt, *saved, add, learned, g.learned)
-            ops.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
+            products.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
             done(grads.buckets[layer + 1])
             norm_backward(
                 dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add, a.x_mask
@@ -137,10 +144,12 @@ class GPT2:
 class Scorer:
     """The loss of each token, for batches of one shape."""
 
-    def __init__(self, model: GPT2, batch: int, seq: int, training: bool = False) -> None:
+    def __init__(
+        self, model: GPT2, batch: int, seq: int, training: bool = False, fp8: bool = False
+    ) -> None:
         self.model = model
         self.ops = model.ops
-        self.acts = Activations(model.config, model.ops, batch, seq, training)
+        self.acts = Activations(model.config, model.ops, batch, seq, training, fp8)
         self.replay_score = self.ops.graph(self.score)
 
     def score(self) -> None:

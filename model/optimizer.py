@@ -52,6 +52,7 @@ class Recipe:
     optimizer: str = "adamw"  # or "muon"
     dropout: float = 0.0  # the share of the embeddings' and branches' values that training drops
     seed: int = 0  # of dropout's masks
+    fp8: bool = False  # whether the large products are in FP8
 
     def __post_init__(self) -> None:
         for name in ("beta1", "beta2", "dropout"):
@@ -111,7 +112,10 @@ class AdamW:
         return {"m": self.m, "v": self.v}
 
     def prepare(self, step: int, lr: float, muon_lr: float, scale: float) -> None:
-        """Put this step's numbers in the back end's memory, where a graph's replay finds them."""
+        """Put this step's numbers in the back end's memory, where a graph's replay finds them.
+
+        `muon_lr` is for Muon, which extends this class.
+        """
         recipe = self.recipe
         settings = AdamWSettings(
             lr=lr,

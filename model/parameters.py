@@ -41,7 +41,7 @@ class Tensor:
         return math.ceil(math.prod(self.padded_shape) / CHUNK)
 
     def filled(self) -> NDArray[np.float32]:
-        """With its mean everywhere."""
+        """With its mean everywhere. It is filled transposed, so that each row can have its own."""
         return np.full(self.shape[::-1], self.mean, np.float32).T.copy()
 
 

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from .activations import Counter
 from .config import Config
+from .fp8 import Fp8Products
 from .gpt2 import GPT2, Scorer
 from .muon import Muon
 from .optimizer import AdamW, Recipe
-from .parameters import Parameters, Weights
+from .parameters import Group, Parameters, Weights
 
 if TYPE_CHECKING:
     from kernels import Backend
@@ -36,7 +37,7 @@ class Trainer(Scorer):
         across_ranks: GradientSum | None = None,
         recipe: Recipe = DEFAULT_RECIPE,
     ) -> None:
-        super().__init__(model, batch, seq, training=True)
+        super().__init__(model, batch, seq, training=True, fp8=recipe.fp8)
         ops = self.ops
         self.batch = batch
         self.weight_decay = weight_decay
@@ -44,14 +45,21 @@ class Trainer(Scorer):
         self.across_ranks = across_ranks
         self.grads = Parameters(model.config, ops, ops.wide)
         self.optimizer = OPTIMIZERS[recipe.optimizer](model, weight_decay, recipe)
-        self.m = self.optimizer.m
+        self.m = self.optimizer.m  # for callers that save AdamW's moments themselves
         self.v = self.optimizer.v
 
-        # Validation, which is Scorer's, goes through self.acts and so drops nothing.
+        # Validation, which is Scorer's, goes through self.acts: it has no dropout and no FP8.
         self.step_acts = self.acts
         if recipe.dropout:
             self.counters = ops.zeros(3, np.uint32)  # what the masks are made from
             self.step_acts = self.acts.with_dropout(ops, recipe.dropout, self.counters)
+        self.fp8 = Fp8Products(model, self.acts) if recipe.fp8 else None
+        if self.fp8:
+            self.step_acts = self.step_acts.with_products(self.fp8)
+
+        # The head gives the gradient of a micro-batch's mean loss. Micro-batches and ranks add
+        # theirs up, and the optimizer multiplies that sum by each one's share of the step.
+        self.share = 1.0
 
         # A step's two results are neighbours, so that one copy brings both to the host.
         self.result = ops.zeros(2, ops.wide)
@@ -63,6 +71,7 @@ class Trainer(Scorer):
         self.replay = {}
         for first, last in product((False, True), repeat=2):
             work = partial(self.micro_step, first, last)
+            # A sum over ranks by way of the host cannot be recorded.
             needs_host = last and across_ranks and across_ranks.on_host
             self.replay[first, last] = work if needs_host else ops.graph(work)
 
@@ -71,6 +80,8 @@ class Trainer(Scorer):
         model = self.model
         acts = self.step_acts
         add = not first
+        if first and self.fp8:
+            self.fp8.round_weights()
         model.forward(acts)
         model.head(acts, self.grads, add)
         self.ops.total(self.loss_sum, acts.losses, add)
@@ -78,6 +89,8 @@ class Trainer(Scorer):
             # The ranks sum each finished bucket while the backward goes on below it.
             model.backward(acts, self.grads, add, done=self.across_ranks.start)
             self.across_ranks.start(self.loss_sum)
+            if self.fp8:
+                self.across_ranks.start(self.fp8.state.flat)
             self.across_ranks.finish()
         else:
             model.backward(acts, self.grads, add, done=lambda bucket: None)
@@ -99,8 +112,10 @@ class Trainer(Scorer):
         count = len(inputs) // self.batch
         ranks = self.across_ranks.ranks if self.across_ranks else 1
         rank = self.across_ranks.rank if self.across_ranks else 0
-        self.share = 1 / (count * ranks)  # of one micro-batch in the step
+        self.share = 1 / (count * ranks)
         self.optimizer.prepare(step, lr, lr if muon_lr is None else muon_lr, self.share)
+        if self.fp8:
+            self.fp8.prepare(ranks)
         for index in range(count):
             rows = slice(index * self.batch, (index + 1) * self.batch)
             self.ops.write(self.acts.tokens, np.stack([inputs[rows], targets[rows]]))
@@ -116,6 +131,10 @@ class Trainer(Scorer):
         """
         loss_sum, norm = self.ops.read(self.result).tolist()
         return loss_sum * self.share / len(self.acts.losses), norm
+
+    def state(self) -> dict[str, Group]:
+        """What a checkpoint must hold, beside the weights."""
+        return self.optimizer.state() | ({"fp8": self.fp8.state} if self.fp8 else {})
 
     def profile(self, inputs: NDArray[Any], targets: NDArray[Any]) -> str:
         """Each kernel's share of a step of one micro-batch. It spoils the optimizer's state."""

@@ -9,7 +9,7 @@ import formula
 from kernels import attention as launchers
 from kernels.device import BF16
 from kernels.reference import by_head, rotate
-from kernels.weights import Weights
+from kernels.weights import AttentionWeights
 from model.activations import rotary_table
 
 from .formulas import ALIBI, kind_of, randoms
@@ -64,7 +64,7 @@ def in_plain_bf16(case):
     kind = case.kind
     q, k, v = by_head(case.qkv.exact)
     dy = case.dout.exact.reshape(case.qkv.exact[:, :, 0].shape).swapaxes(1, 2)
-    exact = Weights(q, k, kind, case.learned and case.learned.exact)
+    exact = AttentionWeights(q, k, kind, case.learned and case.learned.exact)
     weights = rounded(exact.w)
     y = rounded(weights @ v)
     dbody = rounded(dy @ v.mT)

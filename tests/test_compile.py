@@ -54,12 +54,12 @@ def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
     return device.wanted
 
 
-def modules_of_the_recipe(dtype):
-    """What Muon and dropout compile."""
+def modules_of_the_recipe(dtype, fp8=False):
+    """What Muon and dropout compile, and FP8."""
     device = DryRun(False)
     config = Config(1, 12, 768, vocab=100)
     model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
-    recipe = Recipe(optimizer="muon", dropout=0.1)
+    recipe = Recipe(optimizer="muon", dropout=0.1, fp8=fp8)
     Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
     return device.wanted
 
@@ -93,7 +93,7 @@ def test_the_trainer_compiles_without_spills(arch):
     """In fp32 from the P100 on, and in bf16 from the A100 on."""
     modules = modules_of(np.float32, False, heads=[12]) + modules_of_the_recipe(np.float32)
     if arch >= 80:
-        modules += modules_of(BF16, False) + modules_of_the_recipe(BF16)
+        modules += modules_of(BF16, False) + modules_of_the_recipe(BF16, fp8=arch >= 89)
     if arch == 90:
         modules += modules_of(BF16, True)
     assert_clean(modules, arch)
@@ -112,7 +112,7 @@ def test_the_library_compiles_without_spills(arch):
 
 def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
-    modules += modules_of_the_recipe(BF16) + modules_of_the_library()
+    modules += modules_of_the_recipe(BF16, fp8=True) + modules_of_the_library()
     compiled = {name for name, _ in modules}
     assert compiled == {path.stem for path in compiler.SOURCES.glob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())

@@ -34,8 +34,8 @@ enum Part { Q, K, V };
 typedef Operand HeadOperand[PANELS];
 typedef Block HeadBlock[PANELS];
 
-// Warpgroup g owns tile `first` + g of a head's rows, if there is one. The stream ends before tile
-// `end`.
+// Warpgroup g owns tile `first` + g of a head's rows, if there is one: `first` may be negative. The
+// stream ends before tile `end`.
 struct alignas(16) Job {
     int batch, head, first, end;
 };

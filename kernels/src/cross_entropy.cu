@@ -1,7 +1,8 @@
 // The loss of a row of logits and, in their place, its gradient. A block takes one row, in two
 // passes. The second needs the first one's total, so the row's first `kept` logits wait in shared
-// memory: device memory is read once and written once.
-// Defines: floatX; THREADS; BLOCKS, how many share a multiprocessor.
+// memory, and only the others are read twice. On an H100 all of GPT-2's fit.
+// Defines: floatX, the type of the logits; THREADS; BLOCKS, how many share a multiprocessor; FP8,
+// to write the gradient to `codes` instead.
 #include "common.cuh"
 
 constexpr int VEC = 16 / sizeof(floatX);  // logits in one load
@@ -25,18 +26,18 @@ INLINE Logits without_padding(Logits x, int first, int vocab) {
 
 KERNEL(THREADS, BLOCKS)
 cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
-              const int* targets /* rows */, int rows, int vocab, int padded, int kept,
-              float scale) {
+              u8* codes /* rows, padded */, const int* targets /* rows */, int rows, int vocab,
+              int padded, int kept, float scale) {
     floatX* row = logits + i64(blockIdx.x) * padded;
     const int target = targets[blockIdx.x];
-    const float target_logit = row[max(target, 0)];
+    const float target_logit = row[max(target, 0)];  // a target of -1 is not scored
 
     // First pass: each thread keeps its largest logit so far, and its sum of exp(logit - peak).
     // Logits are multiplied by log2(e), as the hardware's exponential has base 2.
     float peak = -1e30f;  // finite, for threads that meet only padding
     float total = 0;
     for (int start = threadIdx.x * VEC; start < padded; start += IN_FLIGHT * THREADS * VEC) {
-        Logits loaded[IN_FLIGHT];
+        Logits loaded[IN_FLIGHT];  // one past the row's end reads its last logits, and is not used
         UNROLL for (int n = 0; n < IN_FLIGHT; n++) {
             loaded[n] = load<VEC>(row + min(start + n * THREADS * VEC, padded - VEC));
         }
@@ -54,7 +55,7 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
         }
     }
 
-    // Join the threads' sums into lse, the log of softmax's denominator.
+    // Join the threads' sums into lse, the base-2 log of softmax's denominator.
     const float row_peak = block_reduce<THREADS>(peak, Max());
     const float row_total = block_reduce<THREADS>(total * fast_exp2(peak - row_peak));
     const float lse = row_peak + log2f(row_total);
@@ -67,11 +68,15 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
         const Logits x = without_padding(loaded, first, vocab);
         Pack<float, VEC> gradient;
         UNROLL for (int i = 0; i < VEC; i++) gradient[i] = scale * fast_exp2(x[i] * LOG2E - lse);
-        if (u32(target - first) < VEC) {  // the target is one of these columns
+        if (u32(target - first) < VEC) {  // in one comparison: first <= target < first + VEC
             UNROLL for (int i = 0; i < VEC; i++) {
                 if (first + i == target) gradient[i] -= scale;
             }
         }
-        store(row + first, gradient);
+        if constexpr (FP8) {
+            store_fp8<true>(codes + i64(blockIdx.x) * padded + first, gradient);
+        } else {
+            store(row + first, gradient);
+        }
     }
 }

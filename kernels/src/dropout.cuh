@@ -24,7 +24,7 @@ INLINE Pack<float, 8> dropout_factors(const u32* counters, u32 place, u32 seq, u
     const Pack<u32, 4> words = philox(counter, counters[0], place);
     Pack<float, 8> factors;
     UNROLL for (int i = 0; i < 8; i++) {
-        const u32 draw = i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xffff;
+        const int draw = i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xffff;
         factors[i] = draw < DROPOUT ? 0 : KEPT_SCALE;
     }
     return factors;

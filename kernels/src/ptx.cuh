@@ -113,6 +113,24 @@ struct alignas(64) Tiles {
 };
 #define TILES const __grid_constant__ Tiles
 
+// ---- From compute capability 8.9 ----
+
+// Rounds four floats to the nearest e5m2, or else e4m3, and puts them in one word. What is too
+// large becomes the largest number, and a NaN stays one.
+template <bool E5M2>
+INLINE u32 pack_fp8(float a, float b, float c, float d) {
+    u32 word;
+#define TO_FP8(FORMAT)                                                              \
+    asm("{.reg .b16 low, high; cvt.rn.satfinite." FORMAT                            \
+        "x2.f32 low, %2, %1;"                                                       \
+        "cvt.rn.satfinite." FORMAT "x2.f32 high, %4, %3; mov.b32 %0, {low, high};}" \
+        : "=r"(word)                                                                \
+        : "f"(a), "f"(b), "f"(c), "f"(d))
+    if constexpr (E5M2) TO_FP8("e5m2");
+    if constexpr (!E5M2) TO_FP8("e4m3");
+    return word;
+}
+
 // ---- Hopper ----
 
 #define CLUSTER_OF(BLOCKS) __cluster_dims__(BLOCKS, 1, 1)

@@ -5,8 +5,10 @@ import numpy as np
 from kernels.attention import launch_plain
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
+from kernels.gelu import launch as launch_gelu
 from model.activations import HEAD_ROWS, Mask
 from model.config import Config
+from model.fp8 import Fp8
 from model.gpt2 import GPT2
 from model.optimizer import Recipe
 from model.parameters import Parameters, initial_weights
@@ -171,12 +173,25 @@ def mlp(bench, backward):
 @case("gelu backward on its own", name="gelu_backward")
 @case("gelu forward on its own", name="gelu_forward")
 def gelu(bench, name, size=N * 4 * C):
-    a, b, module = (
-        bench.random(size, BF16),
-        bench.random(size, BF16),
-        bench.device.module("gelu", floatX=BF16),
-    )
-    return Work(lambda: module.launch(name, size // 1024, 256, a, b, size), 3 * a.nbytes)
+    a, b = (bench.random(size, BF16) for _ in range(2))
+    return Work(lambda: launch_gelu(bench.device, name, a, b), 3 * a.nbytes)
+
+
+@case("FP8 cast of GELU's backward", mode="GELU_BACKWARD", columns=4 * C)
+@case("FP8 cast of GELU", mode="GELU", columns=4 * C)
+@case("FP8 cast of qkv's gradient", mode="CAST", columns=3 * C)
+@case("FP8 cast of the residual stream", mode="CAST", columns=C)
+@case("FP8 transposing of the logits' gradient", mode="TRANSPOSE", columns=PADDED, rows=HEAD_ROWS)
+def fp8_cast(bench, mode, columns, rows=N):
+    ops, bf16, fp32 = tools(bench)
+    codes = bench.device.zeros((rows, columns), np.uint8)
+    transposed = bench.device.zeros((columns, rows), np.uint8)
+    out = Fp8("e5m2", codes, transposed, bench.put([1] * 4, np.float32), bench.put([0], np.float32))
+    inputs = [] if mode == "TRANSPOSE" else [bf16(rows, columns)]
+    if mode == "GELU_BACKWARD":
+        inputs += [bf16(rows, columns), fp32(rows // 64, columns)]
+    traffic = 2 * codes.nbytes + sum(x.nbytes for x in inputs)
+    return Work(lambda: ops.fp8.launch(mode, out, *inputs or [codes]), traffic)
 
 
 @case("encoder forward")

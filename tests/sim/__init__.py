@@ -15,6 +15,7 @@ import numpy as np
 
 from kernels.compiler import read_sources
 from kernels.device import Device
+from kernels.fp8 import decode
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"
@@ -45,6 +46,7 @@ def build(name, defines):
 
 class Sim(Device):
     name, array_type = "host shim", np.ndarray
+    arch = 90
     multiprocessors = 2  # few, so that persistent blocks take several turns at small sizes
 
     def __init__(self, hopper=False):
@@ -89,7 +91,9 @@ class Sim(Device):
     def memory(self):
         return 2**40, 2**40
 
-    def matmul(self, out, a, b, bias=None, add=False, scale=1.0, plus=None):
+    def matmul(self, out, a, b, bias=None, add=False, scale=1.0, plus=None, fp8=None):
+        if fp8:
+            a, b = decode(fp8[0]), decode(fp8[1]).T
         product = np.float32(scale) * (a.astype(np.float32) @ b.astype(np.float32))
         if plus is not None:
             factor, array = plus

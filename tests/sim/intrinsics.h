@@ -4,6 +4,7 @@
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+inline void atomicMax(unsigned* to, unsigned value) { *to = *to > value ? *to : value; }
 
 #define sincospif(x, sine, cosine) \
     (*(sine) = ::sin(M_PI * (x)), *(cosine) = ::cos(M_PI * (x)))  // not in every libm

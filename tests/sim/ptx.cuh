@@ -8,6 +8,19 @@ inline u32 pack_bf16(float low, float high) {
     };
     return round(low) | round(high) << 16;
 }
+template <bool E5M2>
+u32 pack_fp8(float a, float b, float c, float d) {
+    constexpr int BITS = E5M2 ? 2 : 3;      // of the fraction
+    constexpr int LEAST = E5M2 ? -14 : -6;  // the exponent of the subnormal numbers
+    auto code = [](float x) -> u32 {
+        if (x != x) return 0x7f;
+        const float size = fminf(fabsf(x), E5M2 ? 57344 : 448);
+        const int exponent = size < ldexpf(1, LEAST) ? LEAST : ilogbf(size);
+        const int steps = nearbyintf(ldexpf(size, BITS - exponent));
+        return __float_as_uint(x) >> 31 << 7 | ((exponent - LEAST << BITS) + steps);
+    };
+    return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+}
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 inline float half_to_float(u16 x) { return __builtin_bit_cast(_Float16, x); }

@@ -1,0 +1,271 @@
+"""FP8: each kernel against NumPy, then whole steps, their units, and their mishaps."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kernels
+from errors import Mistake
+from kernels.collective import GradientSum, gradient_sum
+from kernels.cuda import CudaBackend
+from kernels.device import BF16
+from kernels.fp8 import FORMATS, LARGEST, decode
+from kernels.reference import NumpyBackend
+from model import activations
+from model.config import Config
+from model.fp8 import Fp8
+from model.gpt2 import GPT2
+from model.optimizer import Recipe
+from model.step import Trainer, training_bytes
+
+from .harness import assert_close
+from .test_backends import ONE_RANK, model_on, relative_error, wide
+from .test_model import exact_model, random_batch, rough_weights, step, tiny
+from .test_step import ranks_in_threads
+
+FP8 = Recipe(fp8=True)
+REFERENCE = NumpyBackend(np.float64).fp8
+SMALL = Config(2, 2, 32, vocab=37)
+# Half the distance between neighbouring codes, as a share of the lower one.
+ROUNDING = {"e4m3": 2**-4, "e5m2": 2**-3}
+
+
+def with_fp8(device):
+    if device.arch < 89:
+        pytest.skip("this card has no FP8")
+    return device
+
+
+@pytest.fixture
+def ops(device):
+    return CudaBackend(with_fp8(device), BF16)
+
+
+def empty_fp8(put, name, rows, columns, unit=1.0, peak=0.0):
+    """Its codes start as NaN."""
+    codes = np.full((rows, columns), 0x7F, np.uint8)
+    units = put(np.full(4, unit, np.float32))
+    return Fp8(name, put(codes), put(codes.T.copy()), units, put(np.array([peak], np.float32)))
+
+
+def on_host(device, x):
+    x = Fp8(x.format, *map(device.read, x[1:]))
+    np.testing.assert_array_equal(x.transposed, x.codes.T)
+    return x
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(BF16)
+
+
+def assert_rounded(actual, exact, slack=0.0):
+    """Each value is a nearest code to something within `slack` of the exact one."""
+    smallest = np.array(1, np.uint8).view(FORMATS[actual.format]).astype(float) * actual.unit[0]
+    allowed = (abs(exact) + slack) * ROUNDING[actual.format] + smallest / 2 + slack
+    assert (abs(decode(actual) - exact) <= allowed).all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("unit", [1, 2**-20])
+def test_every_bf16_gets_numpys_code(ops, arena, name, unit):
+    x = np.arange(2**16, dtype=np.uint16).view(BF16).reshape(256, 256)
+    ours, theirs = (empty_fp8(put, name, 256, 256, unit) for put in (arena.put, np.array))
+    ops.fp8.cast(ours, arena.put(x))
+    with np.errstate(all="ignore"):
+        REFERENCE.cast(theirs, x.astype(np.float64))
+        values = decode(on_host(ops.device, ours))
+        np.testing.assert_array_equal(values, decode(theirs))
+        np.testing.assert_array_equal(np.isnan(values), np.isnan(x.astype(np.float32)))
+    assert np.nanmax(values) == -np.nanmin(values) == LARGEST[name] * unit
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (80, 208), (272, 48)])
+@pytest.mark.parametrize("earlier_peak", [0, 100])
+def test_a_cast_finds_the_peak(ops, arena, shape, earlier_peak):
+    x = normal(*shape)
+    x[-1, -3] = -9
+    ours = empty_fp8(arena.put, "e4m3", *shape, 2**-4, earlier_peak)
+    ops.fp8.cast(ours, arena.put(x))
+    ours = on_host(ops.device, ours)
+    assert ours.peak[0] == max(9, earlier_peak)
+    assert_rounded(ours, x.astype(np.float64))
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_gelu_both_ways(ops, arena, add):
+    x, dgelu, dbias = normal(144, 80), normal(144, 80, seed=1), normal(80, seed=2)
+    value, slope = kernels.reference.gelu_and_slope(x.astype(np.float64))
+    dx = slope * dgelu.astype(np.float64)
+    forward = empty_fp8(arena.put, "e4m3", 144, 80, 2**-4)
+    backward = empty_fp8(arena.put, "e5m2", 144, 80, 2**-4)
+    sums = arena.put(dbias, np.float32)
+    ops.fp8.cast(forward, arena.put(x), gelu=True)
+    ops.fp8.gelu_backward(backward, sums, arena.put(dgelu), arena.put(x), add)
+
+    # The hardware's tanh is right to 11 bits.
+    for ours, exact in [(forward, value), (backward, dx)]:
+        ours = on_host(ops.device, ours)
+        assert_rounded(ours, exact, slack=2**-11 * abs(exact).max())
+        assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=2**-9)
+    assert_close(arena.get(sums), dx.sum(0) + add * dbias.astype(np.float64), 2**-9)
+
+
+def test_cross_entropy_writes_its_gradient_in_fp8(ops, arena):
+    logits, targets = 3 * normal(32, 384), np.arange(32, dtype=np.int32) * 9 - 1
+    ours, losses = empty_fp8(arena.put, "e5m2", 32, 384), arena.poisoned(32, np.float32)
+    ops.fp8.cross_entropy(losses, ours, arena.put(logits, BF16), arena.put(targets), 300, 2**15)
+    exact, exact_losses = logits.astype(BF16).astype(np.float64), np.zeros(32)
+    REFERENCE.ops.cross_entropy(exact_losses, exact, targets, 300, 2**15)
+    assert_close(arena.get(losses), exact_losses, 1e-5)
+    assert_rounded(on_host(ops.device, ours), exact, slack=1e-5 * abs(exact))
+
+
+@pytest.mark.parametrize("depth", [48, 8192])  # with the quick sums, and without
+@pytest.mark.parametrize(
+    ("name", "dtype", "biased", "add"),
+    [
+        ("e4m3", BF16, True, False),
+        ("e5m2", BF16, False, False),
+        ("e5m2", np.float32, False, False),
+        ("e5m2", np.float32, False, True),
+    ],
+)
+def test_products(ops, arena, depth, name, dtype, biased, add):
+    a = empty_fp8(arena.put, name, 32, depth, 2**-3)
+    b = empty_fp8(arena.put, "e4m3", depth, 80, 2**-5)
+    ops.fp8.cast(a, arena.put(normal(32, depth)))
+    ops.fp8.cast(b, arena.put(normal(depth, 80, seed=1)))
+    bias, exact = normal(80) if biased else None, normal(32, 80).astype(np.float64)
+    out = arena.put(exact, dtype)
+    ops.fp8.matmul(out, a, b.T, arena.put(bias) if biased else None, add)
+    REFERENCE.matmul(exact, on_host(ops.device, a), on_host(ops.device, b).T, bias, add)
+    assert_close(arena.get(out), exact, 2**-7)
+
+
+def errors(trainer, other):
+    theirs = other.grads.read()
+    return {name: relative_error(ours, theirs[name]) for name, ours in trainer.grads.read().items()}
+
+
+@pytest.mark.parametrize("rope", [False, True])
+@pytest.mark.parametrize("recipe", [FP8, Recipe(fp8=True, dropout=0.2)])
+def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, recipe):
+    """So every operand reaches its product, in the right layout and unit."""
+    monkeypatch.setattr(activations, "HEAD_ROWS", 32)  # 48 rows: a whole piece and a short one
+
+    def encode(out, values):
+        out.codes[...] = values
+        out.transposed[...] = values.T
+
+    monkeypatch.setattr(kernels.fp8, "encode", encode)
+    monkeypatch.setattr(kernels.fp8, "decode", lambda x: x.codes * x.unit[0])
+    config = replace(SMALL, rope=rope)
+    model = exact_model(config)
+    model.ops.zeros = lambda shape, dtype: np.zeros(shape, float if dtype == np.uint8 else dtype)
+    ours = Trainer(model, 3, 16, 0.1, recipe=recipe)
+    exact = Trainer(exact_model(config), 3, 16, 0.1, recipe=replace(recipe, fp8=False))
+    for number in range(2):
+        batch = random_batch(config, 6, 16, number)
+        assert step(ours, *batch, number, 0.01) == pytest.approx(step(exact, *batch, number, 0.01))
+        assert max(errors(ours, exact).values()) < 1e-7
+
+
+@pytest.mark.parametrize("name", ["softmax", "consmax"])
+def test_steps_are_as_near_the_exact_ones_as_the_references(tensor_cores, monkeypatch, name):
+    monkeypatch.setattr(activations, "HEAD_ROWS", 64)
+    config = wide(tiny(name, rope=name == "softmax"))
+    model, exact = model_on(with_fp8(tensor_cores), BF16, config)
+    ours = Trainer(model, 2, 48, 0.1, recipe=FP8)
+    rounding = Trainer(exact_model(config, exact.master.read()), 2, 48, 0.1, recipe=FP8)
+    exact = Trainer(exact, 2, 48, 0.1)
+    for number in range(2):
+        batch = random_batch(config, 4, 48, number)
+        losses = [step(trainer, *batch, number)[0] for trainer in (ours, rounding, exact)]
+        assert losses[0] == pytest.approx(losses[2], rel=2**-6)
+
+        # A small difference changes some codes, so the two cannot agree element by element.
+        our_errors, its_errors = (list(errors(t, exact).values()) for t in (ours, rounding))
+        assert np.median(our_errors) < 1.25 * np.median(its_errors) < 2**-2
+        assert max(our_errors) < 2 * max(its_errors)
+    assert_close(ours.ops.read(ours.fp8.peaks), rounding.fp8.peaks, 2**-3)
+
+
+def test_validation_is_not_in_fp8():
+    ours, exact = (Trainer(exact_model(SMALL), 2, 16, 0, recipe=r) for r in (FP8, Recipe()))
+    batch = random_batch(SMALL, 2, 16)
+    assert step(ours, *batch) != step(exact, *batch)
+    np.testing.assert_array_equal(ours.losses(*batch), exact.losses(*batch))
+
+
+@pytest.mark.parametrize("factor", [2.0**12, 2.0**-12])
+def test_a_sudden_jump_costs_one_step(factor):
+    """LayerNorm's output grows or shrinks, and the weights after it make up for that."""
+    ours, exact = (Trainer(exact_model(SMALL), 4, 16, 0, recipe=r) for r in (FP8, Recipe()))
+    batch = random_batch(SMALL, 4, 16)
+    step(ours, *batch)
+    for trainer in ours, exact:
+        p = trainer.model.params.layers[0]
+        p.ln2w[...] *= factor
+        p.ln2b[...] *= factor
+        p.fcw[...] /= factor
+    step(exact, *batch)
+    assert np.isfinite(step(ours, *batch)).all() and errors(ours, exact)["h.0.fcw"] > 0.5
+    for _ in range(2):  # what follows the saturated product then needs its own peak
+        step(ours, *batch)
+    assert errors(ours, exact)["h.0.fcw"] < 0.25
+
+
+@pytest.mark.parametrize("name", ["h.0.fcw", "h.1.ln1w", "h.1.fcb"])
+def test_a_nan_shows_and_changes_no_weight(ops, name):
+    weights = rough_weights(SMALL)
+    weights[name].flat[5] = np.nan
+    model = GPT2(SMALL, ops, weights)
+    before = ops.read(model.master.flat)
+    loss, norm = step(Trainer(model, 1, 16, 0.1, recipe=FP8), *random_batch(SMALL, 1, 16), 0, 0.1)
+    assert np.isnan(loss) and np.isnan(norm)
+    np.testing.assert_array_equal(ops.read(model.master.flat), before)
+
+
+def test_ranks_keep_the_same_peaks_and_weights():
+    def train(comm):
+        model = exact_model(SMALL)
+        trainer = Trainer(model, 1, 16, 0.1, GradientSum(model.ops, comm), FP8)
+        for number in range(3):
+            step(trainer, *random_batch(SMALL, 2, 16, 2 * number + comm.rank), number, 1e-2)
+        return model.master.flat, trainer.fp8.peaks
+
+    first, second = ranks_in_threads(2, train)
+    np.testing.assert_equal(first, second)
+
+
+@pytest.mark.gpu
+def test_the_same_bits_on_every_run_and_through_nccl(card):
+    config, results = Config(2, 4, 256, vocab=1000), []
+    for with_nccl in (False, False, True):
+        model = model_on(with_fp8(card), BF16, config)[0]
+        across_ranks = gradient_sum(model.ops, ONE_RANK) if with_nccl else None
+        trainer = Trainer(model, 24, 300, 0.1, across_ranks, replace(FP8, optimizer="muon"))
+        losses = [step(trainer, *random_batch(config, 48, 300), n, 1e-3) for n in range(5)]
+        results.append((losses, card.read(model.master.flat).tobytes()))
+    assert results[0] == results[1] == results[2]
+    assert losses[-1][0] < losses[0][0]
+
+
+def test_gpt2_takes_less_memory_than_in_bf16(ops):
+    config = Config(12, 12, 768)
+    assert training_bytes(config, ops, 32, 1024, FP8) < training_bytes(config, ops, 32, 1024)
+
+
+def test_sizes_that_the_products_cannot_take_are_refused():
+    with pytest.raises(Mistake, match="multiples of 16"):
+        training_bytes(SMALL, NumpyBackend(), 3, 7, FP8)
+
+
+@pytest.mark.parametrize(("arch", "cure"), [(80, "use --dtype bf16"), (75, "no bf16 either")])
+def test_a_card_without_fp8_is_refused(device, monkeypatch, arch, cure):
+    monkeypatch.setattr(kernels, "gpu_count", lambda: 1)
+    monkeypatch.setattr(kernels, "open_gpu", lambda *_: device)
+    monkeypatch.setattr(device, "arch", arch)
+    with pytest.raises(Mistake, match=cure):
+        kernels.open_backend(dtype="fp8")
