@@ -104,7 +104,8 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
         stream.take_own(dy);
         if constexpr (FORM != BARE) find_expected(queries, dy, y);
         stream.take_own(q);
-        float* tile_notes = notes + (head_index * tiles + tile) * NOTES * 64;
+        const u32 tile_index = u32(head_index) * tiles + tile;
+        float* tile_notes = notes + tile_index * i64(NOTES) * 64;
         UNROLL for (int side = 0; side < 2; side++) {
             if (lane() % 4 == 0) write_notes(tile_notes + note_at(row_of(2 * side)), queries[side]);
         }

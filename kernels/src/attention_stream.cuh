@@ -59,7 +59,8 @@ struct Stage {
             // Without a copy engine, each thread copies one chunk of four rows.
             const int chunk = threadIdx.x % 8;
             if (D % 64 && 64 * panel + 8 * chunk >= D) continue;
-            UNROLL for (int i = 0; i < 4; i++) {
+#pragma unroll(D > 112 ? 1 : 4)  // the widest heads have no registers to spare for addresses
+            for (int i = 0; i < 4; i++) {
                 const int row = 16 * i + threadIdx.x / 8;
                 const i64 t = 64 * tile + row;
                 const i64 start = (job.batch * from.rows + min(t, from.rows - 1)) * from.width;
