@@ -19,7 +19,6 @@ FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448, "e5m2": 57344}
 WARPS_DOWN = 2  # a block's warps, each of which takes one tile
 WARPS_ACROSS = 2
-TUNING = {"BLOCKS": 1}
 
 
 def encode(out: Fp8, values: Array) -> None:
@@ -74,7 +73,7 @@ class CudaFp8:
         rows, columns = x.shape
         shape = {"WARPS_DOWN": WARPS_DOWN, "WARPS_ACROSS": WARPS_ACROSS}
         kind = {"MODE": mode, "Input": x.dtype, "IS_E5M2": out.format == "e5m2"}
-        module = self.device.module("fp8", **kind, **shape, **TUNING)
+        module = self.device.module("fp8", **kind, **shape)
         grid = ceil_div(columns, TILE * WARPS_ACROSS), ceil_div(rows, TILE * WARPS_DOWN)
         codes = None if mode == "TRANSPOSE" else out.codes
         arguments = codes, out.transposed, out.peak, sums, x, dgelu, out.unit, rows, columns

@@ -27,7 +27,7 @@ INLINE Values values_at(const Input* inputs, const bf16* dgelus, i64 start) {
 
 // `sums` gets the column sums of each 64 rows of GELU's backward. Rows and columns are multiples of
 // 16.
-KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, BLOCKS)
+KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
 to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, float* peak /* 1 */,
        float* sums /* (rows+63)/64, columns */, const Input* __restrict__ x /* rows, columns */,
        const bf16* __restrict__ dgelu /* rows, columns */, const float* unit /* 4 */, i64 rows,
