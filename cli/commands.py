@@ -45,7 +45,7 @@ def with_run(
             if run_folder.claimed and checkpoint.latest_checkpoint(run_folder.path):
                 how = folder.resume_flags(run_folder.path)
                 advice = f"; to go on from the last checkpoint, use {how}"
-            raise RuntimeError(f"{error}{advice}") from None
+            raise RuntimeError(f"{error}{advice}") from error
 
 
 def sample_command(given: Flags) -> None:

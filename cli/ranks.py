@@ -98,7 +98,8 @@ class Ranks:
     def fail(self, message: str, status: int, error: BaseException | None = None) -> int:
         """Say it once if all failed together; else end the others, which would wait for ever."""
         # On an agreed stop, rank 0 takes as long as its checkpoint needs.
-        patience = math.inf if error and error is self.agreed else PATIENCE
+        agreed = error and self.agreed and self.agreed in (error, error.__cause__)
+        patience = math.inf if agreed else PATIENCE
         if self.comm and not self.all_failed(patience):
             write(sys.stderr, f"rank {self.rank}: {message}\n")
             time.sleep(0.2)  # lets the launcher pass the message on

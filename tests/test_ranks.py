@@ -170,8 +170,10 @@ def with_changes(script):
 @needs_mpi
 def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trainers():
     script = """if True:
+        from cli import ranks
         from data import loader
         from model.step import Trainer
+        ranks.PATIENCE = 0  # rank 0 is later than that, as it saves first
         batches = loader.validation_batches
         calls = []
         def failing(tokens, batch, seq, limit, rank, ranks):
