@@ -43,6 +43,10 @@ class Saver:
         self.best_saved_in: Path | None = None
         if self.writes and setup.keeps_best:
             self.best = parameters.Parameters(setup.config, setup.ops, setup.ops.dtype)
+            # The model reads a formula's scalars unrounded, so they wait in arrays of their own.
+            for name, array in self.best.unpadded.items():
+                if name.endswith(".learned"):
+                    self.best.unpadded[name] = setup.ops.zeros(array.shape, setup.ops.wide)
             self.find_best(self.best)
         if self.writes and setup.saved:  # the run may have been killed just before this
             done_file(folder.path, setup.saved.step).touch()
@@ -65,7 +69,11 @@ class Saver:
 
     def keep_if_best(self, step: int, loss: float) -> None:
         if self.best and loss < self.best_loss:
-            self.best.flat[...] = self.trainer.model.params.flat
+            model = self.trainer.model
+            self.best.flat[...] = model.params.flat
+            for name, array in self.best.unpadded.items():
+                if name.endswith(".learned"):
+                    array[...] = model.master.unpadded[name]
             self.best_loss = loss
             self.best_step = step
             self.best_saved_in = None

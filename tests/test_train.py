@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kernels.cuda import CudaBackend
+from kernels.device import BF16
+
 from .running import (
     FOR_GPU,
     TINY,
@@ -23,6 +26,7 @@ from .running import (
     workspace,  # noqa: F401
     write_shard,
 )
+from .sim import Sim
 
 
 @pytest.fixture
@@ -166,6 +170,20 @@ def test_the_best_weights_are_kept_when_a_run_overfits():
     assert 0 < step < 50 and f"best validation loss {loss:.4f} at step {step}" in shown.stdout
     assert saved_steps("run/best") == [step] and saved_steps("run") == [20, 40, 50, 60]
     assert f"loss {loss:.5f}" in call("eval -e run/best -j text.txt -b 2 --device cpu").stdout
+
+
+def test_the_best_weights_of_a_bf16_run_keep_learned_scalars_unrounded(monkeypatch):
+    """With the CUDA sources on the host, and heads of 64 for the kernels of bf16."""
+    monkeypatch.setattr("cli.models.open_backend", lambda *arguments: CudaBackend(Sim(), BF16))
+    formula = "--attention sigmoid(a*s+b) --learn a=1.001,b=-2.003"
+    call(f"{TINY} --layers 1 --heads 1 --width 64 -b 1 -m 1 -x 1 -l 1e-3 {formula} -o run")
+    assert saved_steps("run/best") == [1]
+    for name, best in tensors("run/best").items():
+        master = tensors("run")[name]
+        rounded = master.astype(BF16).astype(np.float32)
+        if name.endswith("learned"):
+            assert (master != rounded).all()
+        np.testing.assert_equal(best, master if name.endswith("learned") else rounded)
 
 
 def test_a_run_that_diverges_stops_and_keeps_what_was_good():
