@@ -135,11 +135,13 @@ def test_an_export_scores_like_its_source_or_is_refused(target):
     assert score("out") == pytest.approx(score("run"), abs=2e-5)
     assert "-o" in refusal(f"export -e run --format {target} -o out")
     for flags, reason in [("-r 1 --rope 0", "ReLU"), ("-r 0", "rotary")]:
-        call(f"{TINY} -x 0 {flags} -o {reason}")
-        assert (
-            reason in refusal(f"export -e {reason} --format {target} -o refused")
-            and not Path("refused").exists()
-        )
+        call(f"{TINY} -x 3 {flags} -o {reason}")
+        line = f"export -e {reason} --format {target} -o {reason}-out"
+        if target == "hf":
+            call(line)
+            assert score(f"{reason}-out") == pytest.approx(score(reason), abs=2e-5)
+        else:
+            assert reason in refusal(line) and not Path(f"{reason}-out").exists()
 
 
 def test_hellaswag_takes_the_lowest_mean_loss():
