@@ -12,6 +12,7 @@ from .records import JSON_LINES, STDIN, TABLES, Reading, open_documents, suffix
 SHARDS = (".bin", ".npy")
 TEXT = (".txt", ".md", ".jsonl", ".ndjson")
 BESIDE_SHARDS = ("shards.json", "meta.pkl")  # read with the shards, for their tokenizer
+RUN_FILES = ("settings.json", "metrics.jsonl")  # those of a run that are named like data
 TRAINING = "named as training data"
 VALIDATION = "named as validation data"
 TEST = "named as test data"
@@ -67,8 +68,8 @@ def survey(patterns: list[str], reading: Reading, shards: bool = True) -> Roles:
             reason = None
             if path != named and not path.is_file():
                 reason = "a broken link, a pipe or a device"
-            elif path.name == "metrics.jsonl" and path.with_name("settings.json").exists():
-                reason = "the log of a run"
+            elif path.name in RUN_FILES and all(path.with_name(n).exists() for n in RUN_FILES):
+                reason = "the record of a run"
             elif named.is_dir():
                 reason = why_not_data(path, named, has_shards, reading)
             if not reason and first_names.setdefault(path.resolve(), path) != path:

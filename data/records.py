@@ -197,6 +197,8 @@ def table_records(path: Path, file: TextFile, field: str) -> Records:
     except csv.Error as error:
         where = f"{path}, line {len(top) + rows.line_num}"
         raise Mistake(f"{where}: {error}; put cells in quotes, and double those inside") from None
+    if len(top) > 1:
+        notice(f"Leaving out the {len(top) - 1} line(s) above the header of {path}")
 
 
 def parquet_records(path: Path, field: str, advance: Advance) -> Records:

@@ -93,7 +93,8 @@ def test_every_format_gives_the_same_tokens(name, field, capsys):
     assert read(name, field=field) == ids
     prepare(["."], "out", BYTES, Reading(field))
     assert splits("out") == (ids[len(ids) // 10 :], ids[: len(ids) // 10])
-    assert not capsys.readouterr().err
+    title = ["Leaving out the 3 line(s) above the header of excel.csv"] * 2
+    assert capsys.readouterr().err.splitlines() == (title if name == "excel.csv" else [])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "objects.json"])
@@ -333,11 +334,12 @@ def test_a_file_is_read_once(capsys):
     assert sum(prepare(names, "out", BYTES)) == len(ids)
 
 
-def test_a_run_is_never_data():
+def test_a_run_is_never_data(capsys):
     (ids,) = write_texts("books", "a.txt")
     write("books/run/settings.json", '{\n"flags": {}\n}')
     write("books/run/metrics.jsonl", '{"step": 0}\n')
     assert read("books") == read(".") == ids
+    assert "settings.json: the record of a run" in capsys.readouterr().err
 
 
 def test_an_old_run_goes_on_with_the_tokens_that_it_had():
