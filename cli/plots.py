@@ -144,12 +144,17 @@ def try_to_draw(folder: Path) -> None:
             print(f"warning: loss.png was not redrawn: {error}", file=sys.stderr)
 
 
-if __name__ == "__main__":
+def serve(folder: Path) -> None:
+    """Draw on each request from standard input, unless resting, and once more at its end."""
     new_figure(["step"], "")  # loads matplotlib, which is no part of a drawing's time
     rested = 0.0
     while os.read(0, 65536):  # requests that piled up make one drawing
         began = time.monotonic()
         if began >= rested:
-            try_to_draw(Path(sys.argv[1]))
+            try_to_draw(folder)
             rested = began + REST * (time.monotonic() - began)
-    try_to_draw(Path(sys.argv[1]))
+    try_to_draw(folder)
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))
