@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from . import Mistake, checkpoint, plots
+from . import Mistake, checkpoint, files, plots
 from .plots import Record, read_metrics
 from .progress import Progress, note, result
 
@@ -35,12 +35,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def replace_text(path: Path, text: str) -> None:
     """A crash or a full disk leaves the old file or the new one, whole."""
-    partial = path.with_name("." + path.name)
-    with partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    files.write_whole(path, [text.encode()])
 
 
 def llmc_line(record: Record) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from . import Backend, Config, Mistake, files, formula, load, open_backend, parameters, tokenizer
 from .flags import Settings
 from .progress import note
-from .sizes import SIZES, Size
+from .sizes import SIZES
 
 Description = tokenizer.Description
 ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
@@ -41,7 +41,7 @@ def with_attention(config: Config, s: Settings) -> Config:
 
 def new_config(s: Settings, vocab: int) -> Config:
     """The size that -e names, as --layers, --heads and --width change it."""
-    layers, heads, width, context = SIZES.get(s.model, Size(0, 0, 0))
+    layers, heads, width, context = SIZES.get(s.model, (0, 0, 0, 0))
     if s.width:
         width = s.width
         heads = max(width // 64, 1)

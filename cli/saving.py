@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from . import Mistake, Trainer, checkpoint, parameters
+from .flags import Flags
 from .folder import RunFolder
 from .plots import read_metrics
 from .start import Setup
@@ -26,15 +27,11 @@ def logged_loss(folder: Path, step: int) -> float:
 
 class Saver:
     def __init__(self, setup: Setup, trainer: Trainer, folder: RunFolder) -> None:
-        self.settings = setup.settings
-        self.stored = setup.stored
-        self.config = setup.config
-        self.tokenizer = setup.data.tokenizer
+        self.setup = setup
         self.trainer = trainer
         self.folder = folder
         self.writes = bool(setup.settings.save and folder.claimed)
         self.saved_step = setup.saved.step if setup.saved else None
-        self.newest: Path | None = None  # the last checkpoint that this process wrote
 
         # The best weights wait on the device, and reach the disk only along with a checkpoint.
         self.best = None
@@ -90,37 +87,34 @@ class Saver:
             self.folder.sync()
             self.save_best()
         finally:
-            s = self.settings
-            state = self.stored | {"position": step * s.step_tokens // s.seq}  # in sequences
+            s = self.setup.settings
+            state = self.setup.stored | {"position": step * s.step_tokens // s.seq}  # in sequences
             groups = {"weights": self.trainer.model.master, **self.trainer.optimizer.state()}
-            self.newest = checkpoint.save_checkpoint(
-                self.folder.path, step, self.config, self.tokenizer, state, **groups
-            )
+            self.write(self.folder.path, step, state, **groups)
             self.saved_step = step
             done_file(self.folder.path, step).touch()
 
+    def write(self, place: Path, step: int, state: Flags, **groups: checkpoint.Group) -> Path:
+        tokenizer = self.setup.data.tokenizer
+        return checkpoint.save_checkpoint(
+            place, step, self.setup.config, tokenizer, state, **groups
+        )
+
     def prune(self) -> None:
         """Delete what -nk and -nm do not keep."""
-        if not self.newest:
+        if not self.writes:
             return
         self.folder.move_if_lost()
-        path = self.folder.path
-        before = checkpoint.checkpoints(path).keys()
-        checkpoint.prune_checkpoints(
-            path, self.settings.keep, self.settings.keep_every, self.newest
-        )
-        for step in before - checkpoint.checkpoints(path).keys():
-            done_file(path, step).unlink(missing_ok=True)
+        s = self.setup.settings
+        for step in checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every):
+            done_file(self.folder.path, step).unlink(missing_ok=True)
 
     def save_best(self) -> None:
         self.folder.move_if_lost()
         place = self.folder.path / "best"
         if not self.best or self.best_step is None or self.best_saved_in == place:
             return
-        state = {"val_loss": self.best_loss}
-        newest = checkpoint.save_checkpoint(
-            place, self.best_step, self.config, self.tokenizer, state, weights=self.best
-        )
+        newest = self.write(place, self.best_step, {"val_loss": self.best_loss}, weights=self.best)
         for path in checkpoint.checkpoints(place).values():
             if path != newest:
                 path.unlink()

@@ -41,16 +41,15 @@ def open_data(
     them to the data. `found` is accepted from callers of `find_training`, and not needed."""
     train_paths, val_paths = choose_files(train, val, reading)
     name = train or ""
+    val_name = val or name
     train_shards, train_texts = open_files(name, train_paths, reading)
-    val_shards, val_texts = open_files(val or name, val_paths, reading)
+    val_shards, val_texts = open_files(val_name, val_paths, reading)
     has_text = bool(train_texts or val_texts or not train)
     tokenizer, vocab, encoder = agree(train_shards + val_shards, has_text, tokenizer, vocab)
 
     # Text becomes a shard in memory. With no other validation data, its start is held out.
     if encoder and val_texts:
-        val_shards = [
-            in_memory(val or name, encode_files(val or name, val_texts, encoder, reading))
-        ]
+        val_shards = [in_memory(val_name, encode_files(val_name, val_texts, encoder, reading))]
     if encoder and not train_shards:
         if train:
             ids = encode_files(name, train_texts, encoder, reading)

@@ -51,7 +51,9 @@ def file_pieces(path: Path, advance: Advance, reading: Reading, word_end: str) -
             at_start = True
             for piece in pieces(document, separator, word_end):
                 if "\0" in piece and not isinstance(document, io.StringIO):
-                    raise Mistake(f"{path} has zero bytes, so it is not text; {records.SAVE_AS_UTF8}")
+                    raise Mistake(
+                        f"{path} has zero bytes, so it is not text; {records.SAVE_AS_UTF8}"
+                    )
                 if not piece:
                     at_start = True
                 elif not at_start:

@@ -92,21 +92,14 @@ def save_checkpoint(
     return path
 
 
-def prune_checkpoints(
-    folder: Path, keep: int, keep_every: int = 0, fresh: Path | None = None
-) -> None:
-    """Leave the last `keep` (0: all), and those at multiples of `keep_every`. For each of the last
-    that is damaged, an older good one stays. `fresh` was just written, and needs no check."""
-    found = list(checkpoints(folder).items())
-    older = found[:-keep]
-    if not older:
-        return
-    damaged = sum(path != fresh and not is_whole(path) for _, path in found[-keep:])
-    for step, path in reversed(older):
-        if damaged and is_whole(path):
-            damaged -= 1
-        elif not keep_every or step % keep_every:
-            path.unlink()
+def prune_checkpoints(folder: Path, keep: int, keep_every: int = 0) -> list[int]:
+    """Leave the last `keep` (0: all) and those at multiples of `keep_every`. Returns the steps of
+    the others. Call it just after a save, so that one that stays is known to be good."""
+    found = checkpoints(folder)
+    steps = [step for step in list(found)[:-keep] if not keep_every or step % keep_every]
+    for step in steps:
+        found[step].unlink()
+    return steps
 
 
 class CheckedFile(TensorFile):

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
@@ -24,7 +23,7 @@ Description = dict[str, Any]  # of a tokenizer: see data/tokenizer.py
 GPT2_TOKENIZER: Description = {"name": "gpt2", "vocab": 50257}
 GPT2_VOCABS = (50257, 50304)  # nanoGPT counts the padding
 
-# The fields of Config that each export either writes or checks. Any other must have its default.
+# The fields of Config, each of which an export writes or checks. A test keeps the lists whole.
 SIZES = ("layers", "heads", "width", "vocab", "context")
 ATTENTION_FIELDS = ("attention", "temperature", "alpha", "rope", "learn")
 SOFTMAX = formula.parse("softmax(s)")
@@ -155,14 +154,6 @@ def classic_config(
         raise Mistake(f"{path} has sizes that cannot run here: {error}") from None
 
 
-def require_exportable(config: Config, target: str) -> None:
-    """Refuse a model with a setting that is not listed above: the target would ignore it."""
-    for field in fields(config):
-        value = getattr(config, field.name)
-        if field.name not in SIZES + ATTENTION_FIELDS and value != field.default:
-            raise Mistake(f"{target} has no place for this model's {field.name} = {value}")
-
-
 def fold_temperature(model: StoredModel, target: str) -> Weights:
     """The weights that give the same scores at temperature 1: dividing q divides the scores."""
     temperature = model.config.temperature
@@ -185,5 +176,4 @@ def classic_weights(model: StoredModel, target: str) -> Weights:
         raise Mistake(f"{target} knows only softmax, not ReLU or other attention; train with -r 0")
     if model.config.rope:
         raise Mistake(f"{target} has no rotary positions; train with --rope 0")
-    require_exportable(model.config, target)
     return fold_temperature(model, target)

@@ -121,7 +121,6 @@ def config_json(model: StoredModel, architecture: Architecture) -> bytes:
 def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[str, bytes]) -> None:
     """`tokenizer_files` is the tokenizer's huggingface_files(), or empty."""
     config = model.config
-    files.require_exportable(config, "transformers")
     small_files = dict(tokenizer_files)
     if "vocab.json" in small_files:  # else the architecture would choose the tokenizer's rules
         small_files.setdefault("tokenizer_config.json", b'{"tokenizer_class": "GPT2Tokenizer"}')

@@ -86,7 +86,7 @@ class LlmcupyForCausalLM(PreTrainedModel, GenerationMixin):
         return self.transformer.wte
 
     def forward(self, input_ids, attention_mask=None, labels=None, cache=None, **options):
-        """`options` are use_cache, output_attentions and output_hidden_states."""
+        """`options` are use_cache and output_attentions."""
         if cache is None:
             cache = options.get("past_key_values")  # its name in older versions of transformers
         if cache is None and options.get("use_cache"):
@@ -107,12 +107,9 @@ class LlmcupyForCausalLM(PreTrainedModel, GenerationMixin):
         x = self.transformer.wte(input_ids)
         if not self.config.llmcupy["rope"]:
             x = x + self.transformer.wpe(positions[:, -count:])
-        states = ()
         maps = ()
         for block in self.transformer.h:
             attended, weights = block.attn(block.ln_1(x), i, j, visible, cache)
-            if options.get("output_hidden_states", self.config.output_hidden_states):
-                states += (x,)
             if options.get("output_attentions", self.config.output_attentions):
                 maps += (weights,)
             x = x + attended
@@ -123,8 +120,7 @@ class LlmcupyForCausalLM(PreTrainedModel, GenerationMixin):
         loss = None
         if labels is not None:
             loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-        states = (*states, x) if states else None
-        return CausalLMOutputWithPast(loss, logits, cache, states, maps or None)
+        return CausalLMOutputWithPast(loss, logits, cache, attentions=maps or None)
 
 
 def attention_weights(s, i, j, n, h, H, learned, visible):

@@ -1,6 +1,7 @@
 """Choose tokens from a model's logits, one after another."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +12,19 @@ BLOCK = 256  # tokens whose weights `first_past` adds up in one go
 COLDEST = 1e-30  # dividing by a lower temperature overflows float32
 
 
+@dataclass
 class Sampler:
     """Temperature, then top-k, then top-p, among the first `vocab` tokens. Ties at a cut-off are
     all kept."""
 
-    def __init__(
-        self,
-        vocab: int,
-        seed: int | None,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-    ) -> None:
-        self.vocab = vocab
-        self.temperature = temperature
-        self.top_k = top_k
-        self.top_p = top_p
-        self.random = np.random.default_rng(seed)
+    vocab: int
+    seed: int | None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.random = np.random.default_rng(self.seed)
 
     def pick(self, logits: NDArray[np.float32]) -> int:
         logits = logits[: self.vocab]

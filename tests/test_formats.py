@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, fields, replace
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,7 +31,7 @@ from model.checkpoint import (
     save_checkpoint,
 )
 from model.config import Config
-from model.files import StoredModel
+from model.files import ATTENTION_FIELDS, SIZES, StoredModel
 from model.gpt2 import GPT2, Scorer
 from model.huggingface import export_huggingface
 from model.llmc import export_llmc
@@ -256,18 +256,6 @@ def test_a_checkpoint_without_checksums_opens(tmp_path):
         load_model(str(tmp_path / "deep.safetensors"))
 
 
-@pytest.mark.parametrize(
-    ("damaged", "keep", "left"),
-    [([3], 1, [2, 3]), ([2, 3], 1, [1, 3]), ([2], 2, [1, 2, 3]), ([1], 2, [2, 3]), ([], 1, [3])],
-)
-def test_pruning_never_gives_up_a_good_checkpoint_for_a_bad_one(tmp_path, damaged, keep, left):
-    paths = three_checkpoints(tmp_path)
-    for step in damaged:
-        paths[step - 1].write_bytes(zero_the_middle(paths[step - 1].read_bytes()))
-    prune_checkpoints(tmp_path, keep)
-    assert list(checkpoints(tmp_path)) == left
-
-
 # Other programs' models
 
 
@@ -315,16 +303,9 @@ def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, 
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("export", EXPORTS)
-def test_a_setting_that_an_export_does_not_know_must_have_its_default(tmp_path, export):
-    @dataclass(frozen=True)
-    class Later(Config):
-        window: int = 0
-
-    export(random_model(Later(**asdict(CLASSIC))), tmp_path / "default")
-    with pytest.raises(Mistake, match="window = 4"):
-        export(random_model(Later(**asdict(CLASSIC), window=4)), tmp_path / "changed")
-    assert [path.name for path in tmp_path.iterdir()] == ["default"]
+def test_the_exports_know_every_setting_of_a_model():
+    """They would drop a new one without a word: teach them to write or refuse it."""
+    assert {field.name for field in fields(Config)} == {*SIZES, *ATTENTION_FIELDS}
 
 
 def test_a_bad_model_file_is_refused_by_name(tmp_path):

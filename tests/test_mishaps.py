@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -196,6 +197,16 @@ def test_a_run_whose_checkpoints_are_gone_does_not_start_over(flags):
     assert contents("run") == before
 
 
+def test_a_damaged_checkpoint_is_not_resumed_and_pushes_out_no_good_one():
+    call(f"{TINY} -x 4 -n 2 -o run")
+    with open("run/step_000004.safetensors", "r+b") as file:
+        file.seek(-40_000, os.SEEK_END)
+        file.write(bytes(32 << 10))
+    before = contents("run")
+    assert "step_000002" in refusal(f"{TINY} -y 1 -o run -x 6 -nk 1")
+    assert contents("run") == before
+
+
 def test_the_best_weights_know_their_own_loss():
     call(f"{OVERFITS} -x 50")
     best = contents("run/best")
@@ -286,3 +297,22 @@ def test_a_long_log_is_drawn_with_few_points(monkeypatch):
     monkeypatch.setattr(plots, "new_figure", lambda *labels: (figure, [panel]))
     plots.draw_run(Path())
     assert list(panel.lines[0].get_ydata()) == [0.5] * plots.MAX_POINTS
+
+
+def test_the_plotter_rests_between_slow_drawings(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    drawings = []
+
+    def request_each_second(descriptor, size):
+        clock.now += 1
+        return b"\n" if clock.now < 100 else b""
+
+    def draw_for_two_seconds(folder):
+        drawings.append(clock.now)
+        clock.now += 2
+
+    monkeypatch.setattr(plots, "os", SimpleNamespace(read=request_each_second))
+    monkeypatch.setattr(plots, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(plots, "draw_run", draw_for_two_seconds)
+    plots.serve(Path())
+    assert drawings == [1, 41, 81, 100]
