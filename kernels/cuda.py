@@ -254,6 +254,7 @@ class CudaBackend:
         room = self.device.shared_bytes // LOSS_BLOCKS - 2048
         kept = min(padded, room // logits.itemsize // 128 * 128)
         sizes = {"THREADS": LOSS_THREADS, "BLOCKS": LOSS_BLOCKS, "FP8": codes is not None}
+        # The keywords become #defines. The launch checks the arguments against the C signature.
         module = self.device.module("cross_entropy", floatX=self.dtype, **sizes)
         arguments = (losses, logits, codes, targets, rows, vocab, padded, kept, scale)
         shared = kept * logits.itemsize

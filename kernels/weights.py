@@ -26,7 +26,7 @@ class AttentionWeights:
         # The formula's variables, shaped to broadcast over (H, queries, keys).
         heads = q.shape[-3] if q.ndim > 2 else 1
         j = np.arange(k.shape[-2])
-        i = j[-q.shape[-2] :, None]
+        i = j[-q.shape[-2] :, None]  # in training, all positions are queries
         h = np.arange(heads)[:, None, None]
         s = q @ k.mT * kind.score_scale
         self.variables = {"s": s, "i": i, "j": j, "n": i + 1, "h": h, "H": heads}

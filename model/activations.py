@@ -22,7 +22,10 @@ HEAD_ROWS = 5632
 
 
 def rotary_table(start: int, count: int, head_size: int) -> NDArray[np.float64]:
-    """(count, D/2, 2): the cosine and sine of each position's angles."""
+    """(count, D/2, 2): the cosine and sine of each position's angles.
+
+    Turning q and k by them makes a score depend on the distance between the two positions.
+    """
     frequencies = 10000.0 ** (-np.arange(0, head_size, 2) / head_size)
     angles = np.outer(np.arange(start, start + count), frequencies)
     return np.stack([np.cos(angles), np.sin(angles)], -1)
@@ -105,7 +108,7 @@ class Activations:
         self.targets = self.tokens[1]
         self.start = new(1, dtype=np.int32)  # the first token's position
         self.rotary = new(seq, D // 2, 2, dtype=ops.wide) if config.rope else None
-        if self.rotary is not None and not isinstance(ops, Counter):
+        if self.rotary is not None and not isinstance(ops, Counter):  # which only counts bytes
             ops.write(self.rotary, rotary_table(0, seq, D))
 
         if training:

@@ -85,7 +85,7 @@ class GPT2:
         N = len(targets)
         for first in range(0, N, len(acts.logits)):
             rows = slice(first, first + len(acts.logits))
-            logits = acts.logits[: N - first]
+            logits = acts.logits[: N - first]  # the whole buffer, except for the last rows
             lnf = acts.lnf[rows]
             products.matmul_forward(logits, lnf, wte)  # (rows, padded vocab)
             products.cross_entropy(acts.losses[rows], logits, targets[rows], vocab, 1 / N)
@@ -105,15 +105,26 @@ class GPT2:
         params = self.params
         norm_backward = ops.residual_layernorm_backward
         dx = acts.dx
-        dbranch = acts.dbranch  # dx after the mask that it last passed; without dropout, dx itself
+        # Each norm_backward updates dx, and with it the gradient of the branch that ended there.
+        dbranch = acts.dbranch  # without dropout, another name for dx
         dln = acts.dln
         dqkv = acts.dqkv
-        # A LayerNorm also gives the gradient of the bias that it added: that of the MLP below it.
+        # It also gives the gradient of the bias that it added. For a layer's first LayerNorm that
+        # is the bias of the MLP in the layer below, so this list is shifted by one.
         dbiases = [None, *(g.fcprojb for g in grads.layers)]
 
-        dfinal = (dbiases[-1], grads.lnfw, grads.lnfb)
         norm_backward(
-            dx, *dfinal, dln, None, acts.last, acts.lnf_stats, params.lnfw, add, acts.last_mask
+            dx,
+            dbiases[-1],
+            grads.lnfw,
+            grads.lnfb,
+            dln,
+            None,  # no skip leaves the last LayerNorm's input
+            acts.last,
+            acts.lnf_stats,
+            params.lnfw,
+            add,
+            acts.last_mask,
         )
         for layer in reversed(range(self.config.layers)):
             p = params.layers[layer]

@@ -27,6 +27,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
     "constant": lambda progress: 1,
+    # Warm-up, stable, decay: flat until the last fifth.
     "wsd": lambda progress: 1 - math.sqrt(max(5 * progress - 4, 0)),
     "trapezoid": lambda progress: min(2 - 2 * progress, 1),
 }
@@ -104,6 +105,7 @@ class AdamW:
             self.m = Group(table, ops, ops.wide)
             self.v = Group(table, ops, ops.wide)
             self.chunks = on_device(ops, np.flatnonzero(mine).astype(np.int32))
+        # Weight decay is for embeddings and matrices, and spares gains and biases.
         self.decayed = on_device(ops, decayed_chunks(config)[mine])
         self.settings = ops.zeros(len(AdamWSettings._fields), ops.wide)
 

@@ -118,6 +118,7 @@ class Trainer(Scorer):
             self.fp8.prepare(ranks)
         for index in range(count):
             rows = slice(index * self.batch, (index + 1) * self.batch)
+            # A GPU works in order, so this copy waits until the last micro-batch is done.
             self.ops.write(self.acts.tokens, np.stack([inputs[rows], targets[rows]]))
             if self.recipe.dropout:
                 sequence = rank * len(inputs) + rows.start  # its number within the whole step

@@ -1,5 +1,6 @@
 """Every relative link in the manual leads to a file, and every #anchor to a heading."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -47,3 +48,24 @@ def test_a_broken_link_is_seen(tmp_path):
         "[e](gone.md) [f](page.md#gone) [`g`](#comment)\n"
     )
     assert broken_links(page) == ["gone.md", "page.md#gone", "#comment"]
+
+
+def lines_of(path, parts):
+    """Of the whole file, or of its named functions, classes and methods."""
+    text = (ROOT / path).read_text()
+    total = 0
+    for name in re.findall("`(.+?)`", parts):
+        node = ast.parse(text)
+        for word in name.split("."):
+            (node,) = (child for child in node.body if getattr(child, "name", "") == word)
+        total += node.end_lineno - node.lineno + 1
+    return total or len(text.splitlines())
+
+
+def test_the_reading_path_has_its_parts_and_about_its_lines():
+    page = (ROOT / "docs/reading.md").read_text()
+    stops = re.findall(r"^\| \d+ \| \[(.+?)\]\S+ \| (.+?) \| (\d+) \|", page, re.MULTILINE)
+    assert len(stops) > 10
+    for path, parts, stated in stops:
+        assert lines_of(path, parts) == pytest.approx(int(stated), abs=10), path
+    assert f"| All | | {sum(int(stated) for *_, stated in stops):,} |" in page

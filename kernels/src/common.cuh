@@ -91,7 +91,7 @@ INLINE void store(T* to, const Pack<Wide, N>& values) {
     if constexpr (sizeof(rounded) % 16 != 0) {
         *reinterpret_cast<Pack<T, N>*>(to) = rounded;
     } else {
-        // 16 bytes at a time: in some loops the compiler splits an assignment into 4-byte stores.
+        // __stwb is one ordinary store of 16 bytes. The compiler may split an assignment into four.
         const uint4* words = reinterpret_cast<const uint4*>(&rounded);
         UNROLL for (int i = 0; i < sizeof(rounded) / 16; i++)
             __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);

@@ -29,15 +29,17 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
               u8* codes /* rows, padded */, const int* targets /* rows */, int rows, int vocab,
               int padded, int kept, float scale) {
     floatX* row = logits + i64(blockIdx.x) * padded;
-    const int target = targets[blockIdx.x];
-    const float target_logit = row[max(target, 0)];  // a target of -1 is not scored
+    const int target = targets[blockIdx.x];  // -1 is not scored
+    // Read before the second pass overwrites it: block_reduce makes all threads wait in between.
+    const float target_logit = row[max(target, 0)];
 
     // First pass: each thread keeps its largest logit so far, and its sum of exp(logit - peak).
     // Logits are multiplied by log2(e), as the hardware's exponential has base 2.
     float peak = -1e30f;  // finite, for threads that meet only padding
     float total = 0;
     for (int start = threadIdx.x * VEC; start < padded; start += IN_FLIGHT * THREADS * VEC) {
-        Logits loaded[IN_FLIGHT];  // one past the row's end reads its last logits, and is not used
+        // A load that would start past the row's end reads its last logits, and is not used.
+        Logits loaded[IN_FLIGHT];
         UNROLL for (int n = 0; n < IN_FLIGHT; n++) {
             loaded[n] = load<VEC>(row + min(start + n * THREADS * VEC, padded - VEC));
         }
@@ -55,11 +57,11 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
         }
     }
 
-    // Join the threads' sums into lse, the base-2 log of softmax's denominator.
+    // Join the threads' sums into the base-2 log of softmax's denominator.
     const float row_peak = block_reduce<THREADS>(peak, Max());
     const float row_total = block_reduce<THREADS>(total * fast_exp2(peak - row_peak));
-    const float lse = row_peak + log2f(row_total);
-    if (threadIdx.x == 0) losses[blockIdx.x] = target < 0 ? 0 : lse / LOG2E - target_logit;
+    const float log_total = row_peak + log2f(row_total);
+    if (threadIdx.x == 0) losses[blockIdx.x] = target < 0 ? 0 : log_total / LOG2E - target_logit;
     if (target < 0) scale = 0;
 
     // Second pass: the gradient is the probabilities, less 1 at the target.
@@ -67,7 +69,8 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
         const Logits loaded = first < kept ? load<VEC>(waiting(first)) : load<VEC>(row + first);
         const Logits x = without_padding(loaded, first, vocab);
         Pack<float, VEC> gradient;
-        UNROLL for (int i = 0; i < VEC; i++) gradient[i] = scale * fast_exp2(x[i] * LOG2E - lse);
+        UNROLL for (int i = 0; i < VEC; i++) gradient[i] =
+            scale * fast_exp2(x[i] * LOG2E - log_total);
         if (u32(target - first) < VEC) {  // in one comparison: first <= target < first + VEC
             UNROLL for (int i = 0; i < VEC; i++) {
                 if (first + i == target) gradient[i] -= scale;
