@@ -61,6 +61,8 @@ def sample_command(given: Flags) -> None:
 def export_command(given: Flags) -> None:
     model = load.load_model(given["model"])
     path = Path(given["output"])
+    if given.get("dtype") == "fp8":
+        raise Mistake("--dtype fp8 is for training, whose model is an ordinary one: drop the flag")
     if given["format"] == "llmc":
         llmc.export_llmc(model, path, given.get("dtype", "fp32"))
     elif given.get("dtype") == "bf16":

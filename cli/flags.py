@@ -49,7 +49,8 @@ TEXT = ranged(str, "text", lambda text: True)
 NAME = ranged(str, "some text", bool)
 LAYERS = ranged(int, "from 1 to 1000", lambda n: 1 <= n <= 1000)
 RELU = ranged(int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", lambda n: n in (0, 1))
-DTYPE = one_of("bf16", "fp32")
+SHUFFLE = ranged(int, "0, 1 or 2", lambda n: n in (0, 1, 2))
+DTYPE = one_of("bf16", "fp32", "fp8")
 KERNELS = one_of("auto", "portable")
 SCHEDULE = one_of("cosine", "linear", "constant", "wsd", "trapezoid")
 
@@ -74,7 +75,7 @@ class Settings:
     train_data: str | None = flag("-i", PATH, None, "training data (default: Tiny Shakespeare)")
     val_data: str | None = flag("-j", PATH, None, "validation data (default: a part of -i)")
     tokenizer: str | None = flag("", PATH, None, "gpt2 (default), bytes or a tokenizer.json")
-    shuffle: int = flag("", SWITCH, 1, "1 shuffles each epoch, 0 reads in order")
+    shuffle: int = flag("", SHUFFLE, 1, "0 in order, 1 shuffled, 2 also cut anew each epoch")
     overfit: int = flag("-a", SWITCH, 0, "1 repeats the first training batch")
     seed: int = flag("", WHOLE, 1337, "seeds the weights, the order of the data and sampling")
 
@@ -107,7 +108,7 @@ class Settings:
     tensorboard: int = flag("", SWITCH, 0, "1 also logs for TensorBoard")
 
     device: str = flag("", one_of("auto", "cuda", "cpu"), "auto", "auto, cuda or cpu")
-    dtype: str | None = flag("", DTYPE, None, "bf16 (where a GPU has it) or fp32")
+    dtype: str | None = flag("", DTYPE, None, "bf16 (where a GPU has it), fp32 or fp8")
     kernels: str = flag("", KERNELS, "auto", "auto, or portable to leave out the Hopper kernels")
     profile: bool = flag("", None, False, "print each kernel's share of a step, and exit")
 

@@ -62,6 +62,7 @@ class RunFolder(ExitStack):
         self.writing = False
         self.best = (math.inf, 0)  # the lowest validation loss, and its step
         self.validated_step: int | None = None  # of the last validation in the logs
+        self.peak_tokens_per_s = 0.0  # at full use of the cards, if that is known
         self.queue: list[Record] = []
 
     def claim(self, output: str | None, resume: bool) -> None:
@@ -192,6 +193,8 @@ class RunFolder(ExitStack):
 
     def add(self, **record: float) -> None:
         """Only queues, as the GPU is idle at that moment."""
+        if "tokens_per_s" in record and self.peak_tokens_per_s:
+            record["utilisation"] = round(record["tokens_per_s"] / self.peak_tokens_per_s, 4)
         if self.writing:
             self.queue.append(record)
 
@@ -204,7 +207,8 @@ class RunFolder(ExitStack):
             self.remember(record)
             self.add_to_board(record)
             if "loss" in record:
-                self.progress.show(step, record["loss"], record["tokens_per_s"])
+                speed = record["tokens_per_s"]
+                self.progress.show(step, record["loss"], speed, record.get("utilisation"))
                 continue
             if "hellaswag" in record:
                 result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")

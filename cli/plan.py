@@ -19,10 +19,10 @@ SHORT_RUN: Flags = {"steps": 300, "final_fraction": 0.1, "val_every": 50}
 GPU_SCHEDULE = SHORT_RUN | {"learning_rate": 1e-3, "warmup": 30}
 CPU_SCHEDULE = SHORT_RUN | {"learning_rate": 5e-3, "warmup": 10}
 
-# What --optimizer muon brings for the flags left out, with any model. AdamW's 3e-4 would starve
-# the embeddings.
-MUON_SCHEDULE: Flags = {"learning_rate": 1e-2, "muon_lr": 1e-2, "warmup": 20}
-MUON_SCHEDULE |= {"schedule": "linear", "final_fraction": 0.0}
+# What --optimizer muon brings for the flags left out, with any model; docs/performance.md has the
+# search. AdamW's usual 3e-4 would starve the embeddings.
+MUON_SCHEDULE: Flags = {"learning_rate": 1e-2, "muon_lr": 1e-2, "beta1": 0.8, "beta2": 0.99}
+MUON_SCHEDULE |= {"warmup": 20, "schedule": "trapezoid", "final_fraction": 0.0}
 
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:

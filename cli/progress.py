@@ -129,8 +129,12 @@ class Progress:
             initial=start, total=steps, unit="step", disable=None, leave=False, dynamic_ncols=True
         )
 
-    def show(self, step: int, loss: float, tokens_per_s: float) -> None:
+    def show(
+        self, step: int, loss: float, tokens_per_s: float, utilisation: float | None = None
+    ) -> None:
         status = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s"
+        if utilisation is not None:
+            status += f", {utilisation:.0%} utilisation"
         now = time.monotonic()
         if step == self.start:
             self.began = now  # after the first step, which compiles

@@ -10,6 +10,7 @@ from .flags import Flags
 from .folder import RunFolder
 from .ranks import Ranks
 from .saving import Saver
+from .utilisation import peak_tokens_per_s
 
 
 class Run:
@@ -25,6 +26,8 @@ class Run:
         self.start = setup.saved.step if setup.saved else 0
         self.examples = scores.open_hellaswag(self.settings, self.data.tokenizer)
         self.trainer = start.new_trainer(setup, world)
+        peak = peak_tokens_per_s(setup.ops.description, setup.config, self.settings.seq)
+        run_folder.peak_tokens_per_s = peak * world.size
         self.saver = Saver(setup, self.trainer, run_folder)
 
         sources = (self.settings, self.trainer.model, self.data.tokenizer)
@@ -39,7 +42,7 @@ class Run:
             step = 0
         count = s.step_tokens // s.seq // self.world.size
         first = count * (step * self.world.size + self.world.rank)
-        return loader.training_batch(self.data.train, first, count, s.seq, s.seed, bool(s.shuffle))
+        return loader.training_batch(self.data.train, first, count, s.seq, s.seed, s.shuffle)
 
     def learning_rates(self, step: int) -> tuple[float, float]:
         """AdamW's and Muon's, which follow one schedule."""
@@ -75,7 +78,7 @@ class Run:
         cure = "start again with a lower -l or a longer -u"
         if self.settings.attention:
             formula = self.trainer.model.config.weighting.text
-            cure = f"{formula} likely overflows. Bound it, raise --temperature, or {cure}"
+            cure = f"{formula} likely overflows or divides by 0. Bound it, or {cure}"
         # All ranks see the same values, and so stop together.
         self.world.agreed = FloatingPointError(f"step {step} is not finite ({shown}): {cure}")
         raise self.world.agreed

@@ -89,7 +89,7 @@ class Saver:
         finally:
             s = self.setup.settings
             state = self.setup.stored | {"position": step * s.step_tokens // s.seq}  # in sequences
-            groups = {"weights": self.trainer.model.master, **self.trainer.optimizer.state()}
+            groups = {"weights": self.trainer.model.master, **self.trainer.state()}
             self.write(self.folder.path, step, state, **groups)
             self.saved_step = step
             done_file(self.folder.path, step).touch()

@@ -42,7 +42,9 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     if asked.muon_lr and asked.optimizer != "muon":
         raise Mistake("--muon-lr needs --optimizer muon")
     is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
-    if not is_gpu and asked.dtype == "bf16" and "dtype" not in given:
+    was_on_gpu = before and not before["hardware"].startswith("CPU")
+    needs_gpu = asked.dtype == "bf16" or (asked.dtype == "fp8" and was_on_gpu)
+    if needs_gpu and not is_gpu and "dtype" not in given:
         chosen = chosen | {"dtype": None}  # a GPU's run can go on on the CPU
 
     # The data and the model. A wrong -i shows before a model is downloaded.
@@ -82,7 +84,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     ops = models.backend(settings, config, world.local_rank)
     stored = plan.to_store(settings, before, data, world)
     stored |= {"attention": config.formula, "typed": config.attention_flags}
-    stored["hardware"] = ops.description
+    stored["hardware"] = ops.description + (", FP8 products" if settings.dtype == "fp8" else "")
     if saved and before:
         stored["weights"] = before.get("weights")
     elif loaded:
@@ -95,7 +97,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     if settings.save and first_step < settings.steps:
         copies = 4 if keeps_best else 3  # the weights, up to two moments, and best/
         folder.require_room(4 * size * copies)
-    plan.show(settings, config, size, data, ops.description, world.size)
+    plan.show(settings, config, size, data, stored["hardware"], world.size)
     if before:
         plan.show_changes(before, stored)
     elif not shards and "steps" not in defaults | chosen:
@@ -146,7 +148,8 @@ def fingerprint(model: files.StoredModel) -> str:
 
 
 def recipe(s: Settings) -> optimizer.Recipe:
-    return optimizer.Recipe(s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed)
+    fp8 = s.dtype == "fp8"
+    return optimizer.Recipe(s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed, fp8)
 
 
 def require_memory(setup: Setup, size: int, world: Ranks) -> None:
@@ -175,5 +178,6 @@ def new_trainer(setup: Setup, world: Ranks) -> Trainer:
     if across_ranks:
         world.on_leaving = trainer.close
     if setup.saved:
-        setup.saved.restore(**trainer.optimizer.state())
+        had_fp8 = "fp8.peaks" in setup.saved.file.names  # else FP8 starts as in a first step
+        setup.saved.restore(**trainer.state() if had_fp8 else trainer.optimizer.state())
     return trainer

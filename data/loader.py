@@ -15,16 +15,22 @@ IGNORED = -1  # a target that takes no part in the loss
 
 
 def training_batch(
-    tokens: Tokens, first: int, count: int, seq: int, seed: int, shuffle: bool = True
+    tokens: Tokens, first: int, count: int, seq: int, seed: int, shuffle: int = 1
 ) -> Batch:
-    """`count` sequences, from number `first` of an endless order. An epoch has each once."""
+    """`count` sequences, from number `first` of an endless order. An epoch has each once.
+
+    With `shuffle` 2, each epoch also cuts the tokens into sequences at other places.
+    """
     per_epoch = (len(tokens) - 1) // seq
     rows = np.empty((count, seq + 1), np.int32)
     for row in range(count):
         epoch, index = divmod(first + row, per_epoch)
+        key = f"{seed} {epoch}"
         if shuffle:
-            index = shuffled(index, per_epoch, key=f"{seed} {epoch}")
-        rows[row] = tokens.read(index * seq, seq + 1)
+            index = shuffled(index, per_epoch, key)
+        shift = shuffled(0, seq, key) if shuffle == 2 else 0
+        start = (index * seq + shift) % (len(tokens) - seq)  # the last may wrap to the first
+        rows[row] = tokens.read(start, seq + 1)
 
     # The target at each position is the token that comes next.
     return rows[:, :-1].copy(), rows[:, 1:].copy()

@@ -343,6 +343,16 @@ def test_each_epoch_is_a_new_order_of_every_sequence_however_it_is_cut():
     ]
 
 
+@pytest.mark.parametrize("count", [41, 401, 439])
+def test_shuffle_2_cuts_each_epoch_elsewhere(count):
+    per_epoch = (count - 1) // 40
+    inputs, targets = training_batch(counting(count), 0, 30 * per_epoch, 40, seed=1, shuffle=2)
+    assert (targets == inputs + 1).all() and targets.max() < count
+    for epoch in np.split(inputs, 30):
+        assert len(set(epoch[:, 0])) == per_epoch and len(set(epoch.flat)) >= 40 * (per_epoch - 1)
+    assert count == 41 or len(set(inputs[:, 0] % 40)) > 15
+
+
 @pytest.mark.parametrize(
     ("count", "limit", "scored"), [(2, None, 1), (12, 99, 11), (37, None, 36), (99, 26, 26)]
 )

@@ -95,6 +95,7 @@ def test_a_step_depends_only_on_the_seed_and_its_size(flags):
     [
         "--seed 2",
         "--shuffle 0",
+        "--shuffle 2",
         "-r 1",
         "--temperature 0.01",
         "--rope 0",

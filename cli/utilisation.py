@@ -1,0 +1,27 @@
+"""How much of a card's peak a run uses, which llm.c calls MFU."""
+
+import re
+
+from . import Config
+
+# NVIDIA's figures for dense bf16 products with fp32 sums, in TFLOP/s, by the card's whole name.
+PEAKS = {
+    r"A100[- ](SXM4-\d+GB|PCIE-40GB|80GB PCIe)": 312,
+    r"H100 80GB HBM3|H200": 989,
+    r"H100 PCIe": 756,
+    r"H[12]00 NVL": 835,
+    r"L40S": 362,
+    r"GeForce RTX 4090": 165,
+    r"B200": 2250,
+}
+
+
+def peak_tokens_per_s(description: str, config: Config, seq: int) -> float:
+    """If one card did only the model's products, at bf16's peak. 0 if unknown, and in fp32."""
+    # A weight of a product takes 6 operations a token, forward and backward.
+    weights = (12 * config.layers * config.width + config.vocab) * config.width
+    attention = 6 * config.layers * seq * config.width
+    for name, peak in PEAKS.items():
+        if re.match(f"NVIDIA ({name}), bf16", description):
+            return peak * 1e12 / (6 * weights + attention)
+    return 0
