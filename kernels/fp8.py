@@ -36,9 +36,11 @@ class NumpyFp8:
     def __init__(self, ops: reference.NumpyBackend) -> None:
         self.ops = ops
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False) -> None:
+    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: bool = False) -> None:
         if gelu:
             x, _ = reference.gelu_and_slope(x)
+        if centre:
+            x = x - x.mean(0)
         out.peak[0] = np.fmax.reduce(abs(x), axis=None, initial=out.peak[0])
         encode(out, x / out.unit[0])
 
@@ -80,8 +82,13 @@ class CudaFp8:
         threads = 32 * WARPS_DOWN * WARPS_ACROSS
         module.launch("to_fp8", grid, threads, *arguments, label=f"to_fp8 {mode.lower()}")
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False) -> None:
-        self.launch("GELU" if gelu else "CAST", out, x)
+    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: bool = False) -> None:
+        if centre:
+            sums = self.device.scratch("bias sums", x.shape[1:], np.float32)
+            column_sums(self.device, [sums], x, add=False)
+            self.launch("CENTRE", out, x, sums=sums)
+        else:
+            self.launch("GELU" if gelu else "CAST", out, x)
 
     def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
         rows, columns = x.shape

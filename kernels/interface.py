@@ -61,8 +61,8 @@ class Fp8(Protocol):
 class Fp8Operations(Protocol):
     """What model/fp8.py builds its products from. Only --dtype fp8 needs them."""
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False) -> None:
-        """out = x or GELU(x), rounded to the nearest code. Its peak can only grow."""
+    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: bool = False) -> None:
+        """out = x, GELU(x), or x less its mean row, to the nearest code. Its peak can only grow."""
 
     def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
         """out = the gradient of GELU's input x, cast likewise; dbias = its exact column sums."""

@@ -120,8 +120,13 @@ class Fp8Products:
         self.ops.write(self.peaks, np.zeros(self.peaks.shape))
 
     def round_weights(self) -> None:
+        """The head's rows lose their mean, which changes no probability and no exact gradient.
+
+        But a row of the logits' gradient no longer sums to 0 once it is rounded, and what is left
+        would be multiplied by that mean. In OpenAI's weights the error was half the gradient.
+        """
         for out, weight in zip(self.cast_weights, self.weights, strict=True):
-            self.ops.fp8.cast(out, weight)
+            self.ops.fp8.cast(out, weight, centre=weight is self.weights[-1])
 
     def matmul_forward(
         self, out: Array, x: Array, weight: Array, bias: Array | None = None

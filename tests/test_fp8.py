@@ -92,6 +92,17 @@ def test_a_cast_finds_the_peak(ops, arena, shape, earlier_peak):
     assert_rounded(ours, x.astype(np.float64))
 
 
+@pytest.mark.parametrize("rows", [48, 2064])
+def test_a_cast_can_take_off_the_mean_row(ops, arena, rows):
+    x = (normal(rows, 80) + 9 * normal(80, seed=1)).astype(BF16)
+    ours = empty_fp8(arena.put, "e4m3", rows, 80, 2**-4)
+    ops.fp8.cast(ours, arena.put(x), centre=True)
+    exact = x.astype(np.float64) - x.astype(np.float64).mean(0)
+    ours = on_host(ops.device, ours)
+    assert_rounded(ours, exact, slack=1e-4)
+    assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=1e-4)
+
+
 @pytest.mark.parametrize("add", [False, True])
 def test_gelu_both_ways(ops, arena, add):
     x, dgelu, dbias = normal(144, 80), normal(144, 80, seed=1), normal(80, seed=2)
@@ -189,6 +200,21 @@ def test_steps_are_as_near_the_exact_ones_as_the_references(tensor_cores, monkey
         assert np.median(our_errors) < 1.25 * np.median(its_errors) < 2**-2
         assert max(our_errors) < 2 * max(its_errors)
     assert_close(ours.ops.read(ours.fp8.peaks), rounding.fp8.peaks, 2**-3)
+
+
+def test_outliers_like_those_of_openais_weights():
+    """A few columns of the last LayerNorm are huge, and all embeddings agree in them."""
+    config = replace(SMALL, vocab=256)
+    weights = rough_weights(config)
+    weights["lnfb"][:2] = 200
+    weights["wte"][:, :2] = 1.5 + weights["wte"][:, :2] / 100
+    ours, exact = (
+        Trainer(exact_model(config, weights), 4, 16, 0, recipe=r) for r in (FP8, Recipe())
+    )
+    batch = random_batch(config, 4, 16)
+    for _ in range(2):
+        assert step(ours, *batch)[0] == pytest.approx(step(exact, *batch)[0], rel=2**-6)
+        assert errors(ours, exact)["lnfb"] < 0.15
 
 
 def test_validation_is_not_in_fp8():

@@ -1,5 +1,5 @@
 // Makes an operand of the FP8 products: a matrix over its unit, as it is and transposed, and the
-// largest magnitude in it. GELU or its backward may come first.
+// largest magnitude in it. GELU or its backward may come first, or taking off the mean row.
 //
 // A thread takes 16 rows of 8 columns and transposes them in its registers, so no shared memory is
 // needed. A warp is 4 threads down and 8 across, which makes a tile, and stores 64 neighbouring
@@ -8,7 +8,7 @@
 // WARPS_ACROSS, in a block.
 #include "gelu.cuh"
 
-enum Mode { CAST, GELU, GELU_BACKWARD, TRANSPOSE };
+enum Mode { CAST, CENTRE, GELU, GELU_BACKWARD, TRANSPOSE };
 typedef Pack<float, 8> Values;
 
 // Eight neighbours of one row, before the cast.
@@ -17,7 +17,7 @@ INLINE Values values_at(const Input* inputs, const bf16* dgelus, i64 start) {
     const auto dgelu = MODE == GELU_BACKWARD ? load<8>(dgelus + start) : Pack<bf16, 8>{};
     Values values;
     UNROLL for (int i = 0; i < 8; i++) {
-        if constexpr (MODE == CAST) values[i] = x[i];
+        if constexpr (MODE == CAST || MODE == CENTRE) values[i] = x[i];
         if constexpr (MODE == GELU) values[i] = gelu<true>(x[i]).value;
         if constexpr (MODE == GELU_BACKWARD) values[i] = gelu<true>(x[i]).slope * dgelu[i];
         if constexpr (MODE == TRANSPOSE) values[i] = half_to_float(u16(x[i]) << 8);  // from e5m2
@@ -25,11 +25,11 @@ INLINE Values values_at(const Input* inputs, const bf16* dgelus, i64 start) {
     return values;
 }
 
-// `sums` gets the column sums of each 64 rows of GELU's backward. Rows and columns are multiples of
-// 16.
+// Rows and columns are multiples of 16. To centre, `sums` has x's column sums. GELU's backward
+// writes its own there, one row for each 64.
 KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
 to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, float* peak /* 1 */,
-       float* sums /* (rows+63)/64, columns */, const Input* __restrict__ x /* rows, columns */,
+       float* sums, const Input* __restrict__ x /* rows, columns */,
        const bf16* __restrict__ dgelu /* rows, columns */, const float* unit /* 4 */, i64 rows,
        i64 columns) {
     const int warp = threadIdx.x / 32;
@@ -43,6 +43,7 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, float*
     Values sum = {};
 
     if (inside) {
+        const Values totals = MODE == CENTRE ? load<8>(sums + column) : Values{};
         uint4 of_column[8];
         UNROLL for (int word = 0; word < 4; word++) {
             // Four rows go out as they are.
@@ -51,6 +52,7 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, float*
                 const i64 start = (row + 4 * word + r) * columns + column;
                 four[r] = values_at(x, dgelu, start);
                 UNROLL for (int i = 0; i < 8; i++) {
+                    if constexpr (MODE == CENTRE) four[r][i] -= totals[i] * (1.f / rows);
                     highest = fmaxf(highest, fabsf(four[r][i]));
                     sum[i] += four[r][i];
                     four[r][i] *= per_unit;
