@@ -162,6 +162,12 @@ def test_a_folder_gives_its_texts_in_order_and_names_the_rest(capsys):
     assert "e.png" in capsys.readouterr().err
 
 
+def test_shards_keep_the_order_of_their_names_on_which_stored_runs_depend():
+    for number in (2, 10):
+        write(f"shard_{number}.bin", shard([number] * 50))
+    assert all_of("shard_*.bin") == [10] * 50 + [2] * 50
+
+
 def test_too_much_text_is_sent_to_prepare(monkeypatch):
     monkeypatch.setattr(dataset, "TEXT_LIMIT", 10)
     with pytest.raises(Mistake, match="run `prepare`"):
