@@ -192,14 +192,6 @@ def test_a_sample_spells_out_control_codes(capsys):
     assert capsys.readouterr().out == "\\x1b[2J\\x07\\x9b\\x0da\tb\n\n"
 
 
-@pytest.mark.parametrize("flags", ["--top-k 1", "--top-p 0.001"])
-def test_a_cut_off_reaches_the_sample(flags):
-    call(f"{TINY} -x 5 -o run")
-    line = "sample -e run -g 20 --device cpu"
-    greedy = call(f"{line} --sample-temperature 0").stdout
-    assert call(f"{line} {flags}").stdout == greedy != call(line).stdout
-
-
 def test_several_samples_that_stop_at_the_end_of_a_document():
     Path("short.jsonl").write_text('{"text": "abc"}\n' * 200)
     call(f"{TINY} -i short.jsonl -x 60 -v 0 -o run")

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -97,6 +98,14 @@ def test_the_trainer_compiles_without_spills(arch):
     if arch == 90:
         modules += modules_of(BF16, True)
     assert_clean(modules, arch)
+
+
+@pytest.mark.parametrize("arch", [80, 90, 120])
+def test_dropout_compiles_without_spills_at_other_widths(arch):
+    device = DryRun(False)
+    for dtype, width in itertools.product((BF16, np.float32), (384, 1600)):
+        CudaBackend(device, dtype).layernorm(width, SimpleNamespace(rate=0.1))
+    assert_clean(device.wanted, arch)
 
 
 def test_the_other_names_compile_without_spills():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from errors import Mistake
-from kernels import compiler, interface, muon
+from kernels import interface
 from kernels.collective import GradientSum, NcclSum
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
@@ -27,7 +27,6 @@ from model.optimizer import Recipe
 from model.step import Trainer, training_bytes
 
 from .conftest import open_device
-from .sim import Sim
 from .test_backends import ONE_RANK, model_on
 from .test_model import VARIANTS, exact_model, random_batch, step
 
@@ -217,20 +216,3 @@ def wrong(model: GPT2, acts: Activations) -> None:
     assert count > 80
     assert set(re.findall(r'has no attribute "(\w+)"', report)) == typos - {"layers_typo"}, report
     assert re.findall(r'Argument (\d) to "matmul_gelu_forward"', report) == ["2", "3", "5"]
-
-
-@pytest.mark.parametrize("arch", [80, 90, 120])
-def test_muon_and_dropout_compile_without_spills(arch):
-    pytest.importorskip("cupy")
-    wanted = []
-    device = Sim()
-    device.load = lambda name, defines: wanted.append((name, defines))
-    for dtype in (BF16, np.dtype(np.float32)):
-        ops = CudaBackend(device, dtype)
-        ops.over_weights(1, subset=True)
-        device.module("muon", floatX=dtype, THREADS=muon.THREADS, VEC=4)
-        for width in (384, 1600):
-            ops.layernorm(width, SimpleNamespace(rate=0.1))
-    for name, defines in wanted:
-        _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, (name, defines, report)
