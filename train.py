@@ -37,8 +37,8 @@ def train(run: Run, signals: list[Exception]) -> None:
     clock = time.perf_counter()
 
     while step < settings.steps and not stop:
-        # Forward and backward on each micro-batch, then the update. On a GPU this call only queues
-        # the work, and returns at once.
+        # Forward and backward on each micro-batch, then the update. On a GPU this call returns as
+        # soon as the last micro-batch is queued.
         lr, muon_lr = run.learning_rates(step)
         trainer.start_step(inputs, targets, step, lr, muon_lr)
 
