@@ -19,13 +19,16 @@ from .weights import formula_of
 
 FUSED_HEAD_SIZES = tuple(range(16, 129, 16))
 GROUPS = {"forward": 3, "dq": 2, "dkv": 2}  # warpgroups in a Hopper block, for heads up to 64
+PACKED_GROUPS = GROUPS | {"dq": 3}  # the same where pair.cuh packs, which takes fewer registers
 MAX_STAGES = 8
 NOTES = 3  # numbers that attention_dq leaves on each query for attention_dkv
 PLAIN_WARPS = 4
 
 
 def with_formula(device: Device, name: str, kind: Attention, fast: bool, **defines: Any) -> Module:
-    return device.module(name, FAST=fast, **formula_defines(formula_of(kind)), **defines)
+    code = formula_defines(formula_of(kind))
+    packed = code["PACKED"] and fast and device.hopper  # only Hopper's fused kernels can
+    return device.module(name, FAST=fast, **code | {"PACKED": packed}, **defines)
 
 
 def is_relu(kind: Attention) -> bool:
@@ -136,7 +139,8 @@ def launch_fused(
     B, T, _, H, D = qkv.shape
     groups = 1
     if device.hopper:
-        groups = GROUPS[name] if D <= TILE else 2
+        packed = formula_defines(formula_of(kind))["PACKED"]
+        groups = (PACKED_GROUPS if packed else GROUPS)[name] if D <= TILE else 2
 
     # Shared memory holds an output tile for each warpgroup, and as many stages as fit. A stage has
     # two heads' tiles or one for each warpgroup, and brings its notes and two barriers.

@@ -24,6 +24,14 @@ UNSCALED = {
 }
 
 
+def square(node: Node) -> Node:
+    """A ReLU stays outermost, where pair.cuh can have it for free: relu(a)**2 = relu(a |a|)."""
+    if node.op != "relu":
+        return tree.times(node, node)
+    (inner,) = node.args
+    return tree.apply("relu", tree.times(inner, tree.apply("abs", inner)))
+
+
 def split(node: Node, changing: tuple[Node, ...] = ALONG_A_ROW) -> tuple[Node, Node]:
     """node = factor * rest, with as much as can be in a factor that uses nothing `changing`."""
     if not node.uses(*changing):
@@ -35,7 +43,7 @@ def split(node: Node, changing: tuple[Node, ...] = ALONG_A_ROW) -> tuple[Node, N
         return tree.negative(factor), rest
     if node.op == "**" and node.args[1] == tree.number(2):
         factor, rest = split(node.args[0], changing)
-        return tree.times(factor, factor), tree.times(rest, rest)
+        return tree.times(factor, factor), square(rest)
     if node.op in ("*", "/"):
         combine = tree.times if node.op == "*" else tree.over
         left_factor, left_rest = split(node.args[0], changing)
@@ -92,11 +100,16 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
         rest = formula.body
     slope = language.slope(formula.body, tree.SCORE)
     slope_factor, slope_rest = split(slope, WITHIN_A_HEAD if softmax else ALONG_A_ROW)
+    ends_in_relu = rest.op == slope_rest.op == "relu" and not softmax
+    if ends_in_relu:
+        rest = rest._replace(op="last_relu")
+        slope_rest = slope_rest._replace(op="last_relu")
     scalars = [tree.learned(k) for k in range(len(formula.learned))]
     learned = [split(language.slope(formula.body, scalar)) for scalar in scalars]
     return {
         "FORM": formula.form.upper(),
         "LEARNED": len(scalars),
+        "PACKED": ends_in_relu,
         "NUMERATOR": returning(rest),
         "NUMERATOR_FACTOR": returning(factor),
         "NUMERATOR_IS_X": rest == PRODUCT,

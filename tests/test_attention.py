@@ -22,6 +22,9 @@ AWKWARD = [
     "softmax(where(i - j < 5, s, -1e30) + log(i - j < 20))",
 ]
 
+# Packed on Hopper, as relu2 is, but with no divisor, a negative factor, and a ReLU in that factor.
+PACKED = "-relu(s - 0.3)**2 / (1 + relu(n - 9))"
+
 
 def learned_of(t, kind):
     """Each head's scalars, near their first values."""
@@ -135,9 +138,17 @@ def test_fused(tensor_cores, attention, shape):
     check_fused(tensor_cores, attention, *shape)
 
 
-@pytest.mark.parametrize("attention", ["relu2", AWKWARD[0], AWKWARD[1], *randoms([0])])
+@pytest.mark.parametrize("attention", ["relu2", PACKED, AWKWARD[0], AWKWARD[1], *randoms([0])])
 def test_fused_formulas(tensor_cores, attention):
     check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "packed"),
+    [("relu2", True), (PACKED, True), ("relu", False), ("softmax(relu(s)**2)", False)],
+)
+def test_which_formulas_are_packed(text, packed):
+    assert launchers.formula_defines(formula.formula_of(text))["PACKED"] == packed
 
 
 @pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
@@ -169,9 +180,10 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
     ("attention", "shape"),
     [
         *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, ALIBI]),
-        *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu"]),
-        *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu"]),
+        *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu", "relu2"]),
+        *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu", "relu2"]),
         *(("softmax", (4, 448, 12, D, True)) for D in (32, 96)),
+        ("relu2", (4, 300, 12, 32, True)),
     ],
     ids=str,
 )

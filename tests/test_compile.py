@@ -132,8 +132,9 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
     nvidia = pytest.importorskip("nvidia")
     found = [path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm*")]
     nvdisasm = next(iter(found), shutil.which("nvdisasm")) or pytest.skip("no nvdisasm")
-    fused = [module for module in modules_of(BF16, True) if "GROUPS" in module[1]]
-    assert len(fused) == 14
+    modules = modules_of(BF16, True, attentions=["softmax", "relu", "relu2"])
+    fused = [module for module in modules if "GROUPS" in module[1]]
+    assert len(fused) == 21
     for name, defines in fused:
         (tmp_path / "kernel").write_bytes(
             compiler.run_nvrtc(*compiler.read_sources(name, defines), 90)[0]

@@ -221,6 +221,7 @@ def test_fuzzed_text_is_refused_or_becomes_plain_arithmetic():
         code = " ".join(map(str, formula_code.defines(parsed).values()))
         words = set(re.findall(r"\b[A-Za-z_]\w*", code))
         words -= {*formula.parser.RESERVED, "const", "float", "return", "language", "at", "x"}
-        words -= {"scale", "divide", "power", "BARE", "SUM", "SOFTMAX", "True", "False"}
+        words -= {"scale", "divide", "power", "last_relu"}
+        words -= {"BARE", "SUM", "SOFTMAX", "True", "False"}
         assert all(word[0] == "t" and word[1:].isdecimal() for word in words), text
     assert accepted > 300

@@ -4,6 +4,7 @@
 #pragma once
 #include "attention_stream.cuh"
 #include "formula.cuh"
+#include "pair.cuh"
 
 // Starts scores = rows times others transposed, over a head's width.
 INLINE void start_scores(Block& scores, const HeadOperand& rows, u32 others) {
@@ -63,7 +64,7 @@ INLINE float in_log2(float value, const Place& at) {
     return __fmul_rn(value, LOG2E);
 }
 
-// What attention_dq notes on each query for attention_dkv.
+// What attention_dq notes on each query for attention_dkv, as one Single each.
 enum Note {
     WEIGHT,    // softmax: the log of the divisor; else what turns a numerator into a weight
     EXPECTED,  // E, the weights' mean of dw; outside a softmax, times the next note

@@ -8,10 +8,10 @@
 // More defines: WANT_DK and WANT_DV. Past D = 64 the registers hold only one of the two at a time.
 #include "attention.cuh"
 
-// The note on the query of a Block's element i.
-INLINE float note(const Stage& stage, int i, Note which) {
-    const u32 four = stage.notes + 256 * which + i / 8 * 64 + lane() % 4 * 16;
-    return load<4>(shared_pointer<float>(four))[i / 4 % 2 * 2 + i % 2];
+// The notes on the two queries of a Block's pair p.
+INLINE Pair note(const Stage& stage, int p, Note which) {
+    const int four = 64 * which + p / 4 * 16 + lane() % 4 * 4;
+    return load<2>(shared_pointer<Pair>(stage.notes + four * sizeof(Single)))[p / 2 % 2];
 }
 
 KERNEL(THREADS, 1)
@@ -47,47 +47,49 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
             await<WANT_DK>(x);
             if (query_tile > tile) stream.give_back();
 
-            // w = f / Z, and the slopes. Softmax's f = exp(F) brings its weight into them.
-            Block w, dx;
+            // f, and the slopes. Softmax's f = exp(F) comes out over Z, and enters its slope.
+            Block f, dx;
             UNROLL for (int i = 0; i < 32; i++) {
                 const Place at = place_of<true>(head, i, query_tile, tile);
+                f[i] = numerator(x[i], at);
                 dx[i] = slope(x[i], at);
                 if constexpr (FORM == SOFTMAX) {
-                    w[i] = fast_exp2(in_log2(numerator(x[i], at), at) - note(stage, i, WEIGHT));
-                    dx[i] *= w[i];
-                } else {
-                    w[i] = numerator(x[i], at) * note(stage, i, WEIGHT);
+                    f[i] = fast_exp2(in_log2(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]);
+                    dx[i] *= f[i];
                 }
             }
 
             // Neither counts for a query before its key, or beyond the sequence's end.
             if (query_tile == tile) {
-                mask(w, is_past<true>);
+                mask(f, is_past<true>);
                 mask(dx, is_past<true>);
             }
             if (RAGGED && query_tile == tiles - 1) {
                 auto exists = [&](int i) { return 64 * query_tile + column_of(i) < T; };
-                mask(w, exists);
+                mask(f, exists);
                 mask(dx, exists);
             }
 
-            // dv += w dy
+            // w = f / Z, and dv += w dy.
             Operand rounded_w, rounded_dx;
             if constexpr (WANT_DV) {
-                round_to(rounded_w, w);
+                UNROLL for (int p = 0; p < 16; p++) {
+                    Pair w = formula_pair(f, p);
+                    if (FORM != SOFTMAX) w = w * note(stage, p, WEIGHT);
+                    rounded_w[p] = rounded(w);
+                }
                 start_sum(dv, rounded_w, dy);
             }
 
             // dx = df times the slope, and dk += dx q.
             if constexpr (WANT_DK) {
                 await<WANT_DV>(dw);
-                UNROLL for (int i = 0; i < 32; i++) {
-                    float df = dw[i];
-                    if (FORM != SOFTMAX) df *= note(stage, i, FACTOR);
-                    if (FORM != BARE) df -= note(stage, i, EXPECTED);
-                    dx[i] *= df;
+                UNROLL for (int p = 0; p < 16; p++) {
+                    Pair df = pair_at(dw, p);
+                    if (FORM != SOFTMAX) df = df * note(stage, p, FACTOR);
+                    if (FORM != BARE) df = df - note(stage, p, EXPECTED);
+                    rounded_dx[p] = rounded(formula_pair(dx, p) * df);
                 }
-                round_to(rounded_dx, dx);
                 start_sum(dk, rounded_dx, q);
                 if (D > 64) await<0>(dk);  // the next scores need these registers
             }

@@ -42,15 +42,15 @@ INLINE void find_expected(Query (&queries)[2], const HeadOperand& dy, const Head
     UNROLL for (Query& query : queries) query.expected = warp_reduce<4>(query.expected);
 }
 
-INLINE void write_notes(float* notes, const Query& query) {
+INLINE void write_notes(Single* notes, const Query& query) {
     if constexpr (FORM == SOFTMAX) {
-        notes[64 * WEIGHT] = query.log_divisor;
-        notes[64 * EXPECTED] = query.expected;
+        notes[64 * WEIGHT] = Single(query.log_divisor);
+        notes[64 * EXPECTED] = Single(query.expected);
     } else {
         const float factor = over_divisor(slope_factor(query.at), query);
-        notes[64 * WEIGHT] = over_divisor(numerator_factor(query.at), query);
-        notes[64 * EXPECTED] = query.expected * factor;
-        notes[64 * FACTOR] = factor;
+        notes[64 * WEIGHT] = Single(over_divisor(numerator_factor(query.at), query));
+        notes[64 * EXPECTED] = Single(query.expected * factor);
+        notes[64 * FACTOR] = Single(factor);
     }
 }
 
@@ -105,7 +105,7 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
         if constexpr (FORM != BARE) find_expected(queries, dy, y);
         stream.take_own(q);
         const u32 tile_index = u32(head_index) * tiles + tile;
-        float* tile_notes = notes + tile_index * i64(NOTES) * 64;
+        Single* tile_notes = reinterpret_cast<Single*>(notes + tile_index * i64(NOTES) * 64);
         UNROLL for (int side = 0; side < 2; side++) {
             if (lane() % 4 == 0) write_notes(tile_notes + note_at(row_of(2 * side)), queries[side]);
         }
@@ -144,11 +144,14 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
 
             // dx = df times the slope, and dq += dx k. The divisor waits for the finished row.
             await<0>(dw);
-            UNROLL for (int i = 0; i < 32; i++) dx[i] *= dw[i] - queries[side_of(i)].expected;
-            Operand rounded;
-            round_to(rounded, dx);
-            start_sum(dq, rounded, k);
-            if (D > 64) await<0>(dq);  // the next scores need these registers
+            Operand rounded_dx;
+            UNROLL for (int p = 0; p < 16; p++) {
+                const float expected = queries[side_of(2 * p)].expected;
+                const Pair df = pair_at(dw, p) - pair_of(expected, expected);
+                rounded_dx[p] = rounded(formula_pair(dx, p) * df);
+            }
+            start_sum(dq, rounded_dx, k);
+            if (D > 64 || GROUPS == 3) await<0>(dq);  // the next scores need these registers
         }
         stream.keep(q);
         stream.keep(dy);

@@ -20,6 +20,15 @@ INLINE void exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total
     scale_rows(y, shrink);
 }
 
+// The sum of this thread's part of one row, which has every second pair. Each packed addition
+// rounds, so they form a tree, in which no element goes through more than three.
+INLINE float packed_sum(const Operand& x, int side) {
+    u32 sums[4];
+    UNROLL for (int n = 0; n < 4; n++) sums[n] = add_pairs(x[4 * n + side], x[4 * n + 2 + side]);
+    const u32 sum = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
+    return low_of(sum) + high_of(sum);
+}
+
 // `divisors` is for the backward: log2 of Z under a softmax, and 1 / Z under a sum.
 KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
@@ -55,12 +64,18 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
             // The future has no weight, and no share of the divisor.
             if (key_tile == tile) mask(f, is_past<false>, FORM == SOFTMAX ? -INF : 0);
             if constexpr (FORM == SOFTMAX) exponentiate(f, y, peak, total, head);
-            UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += f[i];
+            if constexpr (!PACKED) {
+                UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += f[i];
+            }
 
             // y += f v
-            Operand rounded;
-            round_to(rounded, f);
-            start_sum(y, rounded, v);
+            Operand rounded_f;
+            UNROLL for (int p = 0; p < 16; p++) rounded_f[p] = rounded(formula_pair(f, p));
+            start_sum(y, rounded_f, v);
+            if constexpr (PACKED) {  // only now has f had its last ReLU
+                total[0] += packed_sum(rounded_f, 0);
+                total[1] += packed_sum(rounded_f, 1);
+            }
         }
 
         // Each row's factor, over its divisor.

@@ -5,7 +5,7 @@
 // one for each score, and a factor that a whole row shares, which a kernel applies only once.
 //
 // Defines: FORM; LEARNED, the number of learned scalars; FAST, for approximations that are good
-// enough for bf16; and the bodies.
+// enough for bf16; PACKED, for pair.cuh; and the bodies.
 #pragma once
 #include "common.cuh"
 
@@ -64,6 +64,8 @@ INLINE float power(float a, float b) { return powf(a, b); }
 INLINE float abs(float x) { return fabsf(x); }
 INLINE float min(float a, float b) { return -max(-a, -b); }
 INLINE float relu(float x) { return max(x, 0); }
+// A ReLU that ends a body. If PACKED, pair.cuh applies it as it rounds.
+INLINE float last_relu(float x) { return PACKED ? x : relu(x); }
 // These two start alike, as one is the other's slope. Past 30 they are 1 and x, to fp32's last bit.
 INLINE float sigmoid(float x) {
     const float e = exp(min(x, 30));

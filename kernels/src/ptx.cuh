@@ -133,6 +133,26 @@ INLINE u32 pack_fp8(float a, float b, float c, float d) {
 
 // ---- Hopper ----
 
+// pack_bf16 of both floats' ReLU, in one instruction. A NaN stays one.
+INLINE u32 pack_relu(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+// Arithmetic on both bf16 of a word at once. A product and a sum may be joined in one rounding.
+INLINE u32 add_pairs(u32 a, u32 b) {
+    asm("add.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+INLINE u32 multiply_pairs(u32 a, u32 b) {
+    asm("mul.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+INLINE u32 subtract_pairs(u32 a, u32 b) {
+    asm("sub.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 #define CLUSTER_OF(BLOCKS) __cluster_dims__(BLOCKS, 1, 1)
 // A barrier for all threads of all the blocks in a cluster.
 INLINE void sync_cluster() {

@@ -22,6 +22,19 @@ u32 pack_fp8(float a, float b, float c, float d) {
     return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
 }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline u32 pack_relu(float low, float high) {
+    return pack_bf16(max_or_nan(low, 0), max_or_nan(high, 0));
+}
+inline float half_of(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
+inline u32 add_pairs(u32 a, u32 b) {
+    return pack_bf16(half_of(a, 0) + half_of(b, 0), half_of(a, 1) + half_of(b, 1));
+}
+inline u32 multiply_pairs(u32 a, u32 b) {
+    return pack_bf16(half_of(a, 0) * half_of(b, 0), half_of(a, 1) * half_of(b, 1));
+}
+inline u32 subtract_pairs(u32 a, u32 b) {
+    return pack_bf16(half_of(a, 0) - half_of(b, 0), half_of(a, 1) - half_of(b, 1));
+}
 inline u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 inline float half_to_float(u16 x) { return __builtin_bit_cast(_Float16, x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
@@ -46,7 +59,6 @@ T* shared(u32 address, Block* block = self->block) {
     return reinterpret_cast<T*>(block->shared + address);
 }
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
-inline float value(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
 
 enum Queue { COPIES, STORES, PRODUCTS };
 inline void defer(Queue queue, Deferred work) {
@@ -115,13 +127,13 @@ template <bool DEEP_ROWS, bool A_SHARED, int N>
 void run_wgmma(const Deferred& work) {
     const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
     auto element = [](u32 at) {
-        return value(*reinterpret_cast<u16*>(self->block->shared + swizzled(at)), 0);
+        return half_of(*reinterpret_cast<u16*>(self->block->shared + swizzled(at)), 0);
     };
     float a[2][16], *d = static_cast<float*>(work.to);
     for (int i = 0; i < 32; i++) {
         a[i / 16][i % 16] = A_SHARED
                                 ? element(work.words[0] + 128 * (row + i / 16 * 8) + i % 16 * 2)
-                                : value(work.words[i / 2], i % 2);
+                                : half_of(work.words[i / 2], i % 2);
     }
     for (int i = 0; i < N / 2; i++) {
         const int n = i / 4 * 8 + lane % 4 * 2 + i % 2;
@@ -190,8 +202,8 @@ inline void mma(float* d, const u32* a, const u32* b) {
     for (int i = 0; i < 4; i++) {
         const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
         for (int k = 0; k < 16; k++) {
-            d[i] += sim::value(all[row * 4 + k % 8 / 2].a[i / 2 + k / 8 * 2], k % 2) *
-                    sim::value(all[column * 4 + k % 8 / 2].b[k / 8], k % 2);
+            d[i] += half_of(all[row * 4 + k % 8 / 2].a[i / 2 + k / 8 * 2], k % 2) *
+                    half_of(all[column * 4 + k % 8 / 2].b[k / 8], k % 2);
         }
     }
 }
