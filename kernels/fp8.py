@@ -28,6 +28,13 @@ def encode(out: Fp8, values: Array) -> None:
     out.transposed[...] = out.codes.T
 
 
+def dithered(values: Array, keys: Array) -> Array:
+    """Each row up or down to e5m2's three digits, by its key, as `store_dithered` in fp8.cuh."""
+    noise = keys.astype(np.uint32) * np.uint32(0x9E3779B9) >> 11
+    bits = values.astype(np.float32).view(np.uint32) + noise[:, None]
+    return np.asarray(bits & np.uint32(0xFFE00000)).view(np.float32)
+
+
 def decode(x: Fp8) -> Array:
     return np.asarray(x.codes.view(FORMATS[x.format]).astype(x.unit.dtype) * x.unit[0])
 
@@ -36,11 +43,11 @@ class NumpyFp8:
     def __init__(self, ops: reference.NumpyBackend) -> None:
         self.ops = ops
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: bool = False) -> None:
+    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: Array | None = None) -> None:
         if gelu:
             x, _ = reference.gelu_and_slope(x)
-        if centre:
-            x = x - x.mean(0)
+        if centre is not None:
+            x = x - centre.mean(0)
         out.peak[0] = np.fmax.reduce(abs(x), axis=None, initial=out.peak[0])
         encode(out, x / out.unit[0])
 
@@ -53,7 +60,8 @@ class NumpyFp8:
         self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
     ) -> None:
         self.ops.cross_entropy(losses, logits, targets, vocab, scale)
-        encode(out, logits)
+        keys = np.where(np.isfinite(losses), np.arange(len(targets)) + targets, 0)
+        encode(out, dithered(logits, keys))
 
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False
@@ -70,7 +78,13 @@ class CudaFp8:
         self.device = ops.device
 
     def launch(
-        self, mode: str, out: Fp8, x: Array, dgelu: Array | None = None, sums: Array | None = None
+        self,
+        mode: str,
+        out: Fp8,
+        x: Array,
+        dgelu: Array | None = None,
+        sums: Array | None = None,
+        summed: int = 0,
     ) -> None:
         rows, columns = x.shape
         shape = {"WARPS_DOWN": WARPS_DOWN, "WARPS_ACROSS": WARPS_ACROSS}
@@ -78,15 +92,15 @@ class CudaFp8:
         module = self.device.module("fp8", **kind, **shape)
         grid = ceil_div(columns, TILE * WARPS_ACROSS), ceil_div(rows, TILE * WARPS_DOWN)
         codes = None if mode == "TRANSPOSE" else out.codes
-        arguments = codes, out.transposed, out.peak, sums, x, dgelu, out.unit, rows, columns
+        arguments = codes, out.transposed, out.peak, sums, x, dgelu, out.unit, rows, columns, summed
         threads = 32 * WARPS_DOWN * WARPS_ACROSS
         module.launch("to_fp8", grid, threads, *arguments, label=f"to_fp8 {mode.lower()}")
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: bool = False) -> None:
-        if centre:
+    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: Array | None = None) -> None:
+        if centre is not None:
             sums = self.device.scratch("bias sums", x.shape[1:], np.float32)
-            column_sums(self.device, [sums], x, add=False)
-            self.launch("CENTRE", out, x, sums=sums)
+            column_sums(self.device, [sums], centre, add=False)
+            self.launch("CENTRE", out, x, sums=sums, summed=len(centre))
         else:
             self.launch("GELU" if gelu else "CAST", out, x)
 

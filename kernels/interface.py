@@ -61,8 +61,8 @@ class Fp8(Protocol):
 class Fp8Operations(Protocol):
     """What model/fp8.py builds its products from. Only --dtype fp8 needs them."""
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: bool = False) -> None:
-        """out = x, GELU(x), or x less its mean row, to the nearest code. Its peak can only grow."""
+    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: Array | None = None) -> None:
+        """out = x, GELU(x), or x less centre's mean row, to the nearest code. Its peak may grow."""
 
     def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
         """out = the gradient of GELU's input x, cast likewise; dbias = its exact column sums."""
@@ -70,7 +70,11 @@ class Fp8Operations(Protocol):
     def cross_entropy(
         self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
     ) -> None:
-        """Each row's loss. out's codes become the gradient of scale * sum(losses), in e5m2."""
+        """Each row's loss. out's codes become the gradient of scale * sum(losses), in e5m2.
+
+        It is rounded up or down so as to be right on average. Rounded to the nearest, a row would
+        sum to less than 0 as a rule, and so push all steps the same wrong way.
+        """
 
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False

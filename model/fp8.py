@@ -65,6 +65,7 @@ class Fp8Products:
         if rows % 16 or model.config.width % 16:
             raise Mistake("--dtype fp8 needs multiples of 16 for -b times -t and for --width")
         ops = self.ops = model.ops
+        self.acts = acts
         wte = model.params.wte
         self.weights = [w for p in model.params.layers for w in (p.qkvw, p.fcw, p.fcprojw)] + [wte]
 
@@ -120,13 +121,17 @@ class Fp8Products:
         self.ops.write(self.peaks, np.zeros(self.peaks.shape))
 
     def round_weights(self) -> None:
-        """The head's rows lose their mean, which changes no probability and no exact gradient.
+        """The head's rows lose a common row, which changes no probability and no exact gradient.
 
         But a row of the logits' gradient no longer sums to 0 once it is rounded, and what is left
-        would be multiplied by that mean. In OpenAI's weights the error was half the gradient.
+        is multiplied by whatever the likely tokens' rows have in common. So the row that they lose
+        is the mean over this micro-batch's tokens. Rare tokens rule the vocabulary's own mean.
         """
+        wte = self.weights[-1]
+        embedded = self.acts.dx  # free until the backward
+        self.ops.encoder_forward(embedded, self.acts.inputs, wte, None, self.acts.start)
         for out, weight in zip(self.cast_weights, self.weights, strict=True):
-            self.ops.fp8.cast(out, weight, centre=weight is self.weights[-1])
+            self.ops.fp8.cast(out, weight, centre=embedded if weight is wte else None)
 
     def matmul_forward(
         self, out: Array, x: Array, weight: Array, bias: Array | None = None

@@ -10,7 +10,7 @@ from errors import Mistake
 from kernels.collective import GradientSum, gradient_sum
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
-from kernels.fp8 import FORMATS, LARGEST, decode
+from kernels.fp8 import FORMATS, LARGEST, decode, dithered
 from kernels.reference import NumpyBackend
 from model import activations
 from model.config import Config
@@ -93,11 +93,11 @@ def test_a_cast_finds_the_peak(ops, arena, shape, earlier_peak):
 
 
 @pytest.mark.parametrize("rows", [48, 2064])
-def test_a_cast_can_take_off_the_mean_row(ops, arena, rows):
-    x = (normal(rows, 80) + 9 * normal(80, seed=1)).astype(BF16)
+def test_a_cast_can_take_off_a_mean_row(ops, arena, rows):
+    x, others = ((normal(n, 80) + 9 * normal(80, seed=1)).astype(BF16) for n in (rows, 2 * rows))
     ours = empty_fp8(arena.put, "e4m3", rows, 80, 2**-4)
-    ops.fp8.cast(ours, arena.put(x), centre=True)
-    exact = x.astype(np.float64) - x.astype(np.float64).mean(0)
+    ops.fp8.cast(ours, arena.put(x), centre=arena.put(others))
+    exact = x.astype(np.float64) - others.astype(np.float64).mean(0)
     ours = on_host(ops.device, ours)
     assert_rounded(ours, exact, slack=1e-4)
     assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=1e-4)
@@ -129,7 +129,41 @@ def test_cross_entropy_writes_its_gradient_in_fp8(ops, arena):
     exact, exact_losses = logits.astype(BF16).astype(np.float64), np.zeros(32)
     REFERENCE.ops.cross_entropy(exact_losses, exact, targets, 300, 2**15)
     assert_close(arena.get(losses), exact_losses, 1e-5)
-    assert_rounded(on_host(ops.device, ours), exact, slack=1e-5 * abs(exact))
+
+    # Each code is the reference's, for a gradient within 1e-5 of the exact one.
+    keys = np.arange(32) + targets
+    low, high = (abs(dithered(exact * factor, keys)) for factor in (1 - 1e-5, 1 + 1e-5))
+    values = decode(on_host(ops.device, ours)) * np.sign(exact)
+    assert ((low - 2**-17 <= values) & (values <= high + 2**-17)).all()  # 2**-16 is the least code
+    assert not decode(on_host(ops.device, ours))[exact == 0].any()
+
+
+@pytest.mark.parametrize("on", ["reference", "device"])
+def test_the_logits_gradient_is_right_on_average(ops, arena, on):
+    """Rounded to the nearest, the target's 0.03 - 1 would be -1 in every row."""
+    rows = 256
+    probabilities = np.array([0.03, 0.56, 0.17, 0.14] + [0.1 / 124] * 124)
+    logits = np.tile(np.log(probabilities), (rows, 1)).astype(BF16)
+    targets = np.zeros(rows, np.int32)
+    exact = logits.astype(np.float64)
+    REFERENCE.ops.cross_entropy(np.zeros(rows), exact, targets, 128, 2**15)
+
+    fp8, put = (ops.fp8, arena.put) if on == "device" else (REFERENCE, np.array)
+    ours = empty_fp8(put, "e5m2", rows, 128)
+    given = put(logits if on == "device" else logits.astype(np.float64)), put(targets)
+    fp8.cross_entropy(put(np.zeros(rows, np.float32)), ours, *given, 128, 2**15)
+    values = decode(on_host(ops.device, ours) if on == "device" else ours)
+    assert (abs(values - exact) < abs(exact) / 4).all()  # one of the two neighbouring codes
+    np.testing.assert_allclose(values.mean(0), exact[0], rtol=2**-9)
+
+
+def test_a_nan_logit_stays_nan_in_its_gradient(ops, arena):
+    logits = normal(16, 128)
+    logits[5, 9] = np.nan
+    ours, losses = empty_fp8(arena.put, "e5m2", 16, 128), arena.poisoned(16, np.float32)
+    ops.fp8.cross_entropy(losses, ours, arena.put(logits), arena.put(np.ones(16, np.int32)), 128, 1)
+    nans = np.isnan(decode(on_host(ops.device, ours)))
+    assert nans[5].all() and nans.sum() == 128
 
 
 @pytest.mark.parametrize("depth", [48, 8192])  # with the quick sums, and without
@@ -170,6 +204,7 @@ def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, rec
         out.transposed[...] = values.T
 
     monkeypatch.setattr(kernels.fp8, "encode", encode)
+    monkeypatch.setattr(kernels.fp8, "dithered", lambda values, keys: values)
     monkeypatch.setattr(kernels.fp8, "decode", lambda x: x.codes * x.unit[0])
     config = replace(SMALL, rope=rope)
     model = exact_model(config)
@@ -215,6 +250,22 @@ def test_outliers_like_those_of_openais_weights():
     for _ in range(2):
         assert step(ours, *batch)[0] == pytest.approx(step(exact, *batch)[0], rel=2**-6)
         assert errors(ours, exact)["lnfb"] < 0.15
+
+
+def test_rare_tokens_far_from_the_others_do_not_spoil_the_gradient():
+    """As training leaves them: most of the vocabulary has drifted to where it is never chosen."""
+    config = replace(SMALL, vocab=256)
+    weights = rough_weights(config)
+    weights["lnfw"][:2] = 0
+    weights["lnfb"][:2] = 1
+    weights["wte"][32:, :2] = -30
+    ours, exact = (
+        Trainer(exact_model(config, weights), 4, 16, 0, recipe=r) for r in (FP8, Recipe())
+    )
+    batch = [tokens % 32 for tokens in random_batch(config, 4, 16)]
+    for trainer in ours, ours, exact:
+        step(trainer, *batch)
+    assert errors(ours, exact)["lnfb"] < 0.15
 
 
 def test_validation_is_not_in_fp8():

@@ -98,14 +98,6 @@ INLINE void store(T* to, const Pack<Wide, N>& values) {
     }
 }
 
-// The same for eight FP8 codes.
-template <bool E5M2, class Eight>
-INLINE void store_fp8(u8* to, const Eight& x) {
-    const u32 first = pack_fp8<E5M2>(x[0], x[1], x[2], x[3]);
-    const u32 second = pack_fp8<E5M2>(x[4], x[5], x[6], x[7]);
-    *reinterpret_cast<Pack<u32, 2>*>(to) = {first, second};
-}
-
 // One bit for each lane of the warp whose value equals this lane's.
 INLINE u32 lanes_with_same(int value) {
 #if __CUDA_ARCH__ >= 700

@@ -4,6 +4,7 @@
 // Defines: floatX, the type of the logits; THREADS; BLOCKS, how many share a multiprocessor; FP8,
 // to write the gradient to `codes` instead.
 #include "common.cuh"
+#include "fp8.cuh"
 
 constexpr int VEC = 16 / sizeof(floatX);  // logits in one load
 constexpr int IN_FLIGHT = 4;              // loads that a thread starts before it waits for one
@@ -77,7 +78,8 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
             }
         }
         if constexpr (FP8) {
-            store_fp8<true>(codes + i64(blockIdx.x) * padded + first, gradient);
+            const u32 key = log_total < INF ? blockIdx.x + target : 0;
+            store_dithered(codes + i64(blockIdx.x) * padded + first, gradient, key);
         } else {
             store(row + first, gradient);
         }

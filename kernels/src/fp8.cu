@@ -1,11 +1,12 @@
 // Makes an operand of the FP8 products: a matrix over its unit, as it is and transposed, and the
-// largest magnitude in it. GELU or its backward may come first, or taking off the mean row.
+// largest magnitude in it. GELU or its backward may come first, or taking off a mean row.
 //
 // A thread takes 16 rows of 8 columns and transposes them in its registers, so no shared memory is
 // needed. A warp is 4 threads down and 8 across, which makes a tile, and stores 64 neighbouring
 // bytes either way.
 // Defines: MODE; Input, which is bf16, or u8 to transpose; IS_E5M2, or else e4m3; WARPS_DOWN and
 // WARPS_ACROSS, in a block.
+#include "fp8.cuh"
 #include "gelu.cuh"
 
 enum Mode { CAST, CENTRE, GELU, GELU_BACKWARD, TRANSPOSE };
@@ -25,13 +26,13 @@ INLINE Values values_at(const Input* inputs, const bf16* dgelus, i64 start) {
     return values;
 }
 
-// Rows and columns are multiples of 16. To centre, `sums` has x's column sums. GELU's backward
-// writes its own there, one row for each 64.
+// Rows and columns are multiples of 16. To centre, `sums` has the column sums of `summed` rows.
+// GELU's backward writes its own there, one row for each 64.
 KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
 to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, float* peak /* 1 */,
        float* sums, const Input* __restrict__ x /* rows, columns */,
        const bf16* __restrict__ dgelu /* rows, columns */, const float* unit /* 4 */, i64 rows,
-       i64 columns) {
+       i64 columns, i64 summed) {
     const int warp = threadIdx.x / 32;
     const int lane = threadIdx.x % 32;
     const i64 row = 64 * (blockIdx.y * WARPS_DOWN + warp / WARPS_ACROSS) + lane / 8 * 16;
@@ -52,7 +53,7 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, float*
                 const i64 start = (row + 4 * word + r) * columns + column;
                 four[r] = values_at(x, dgelu, start);
                 UNROLL for (int i = 0; i < 8; i++) {
-                    if constexpr (MODE == CENTRE) four[r][i] -= totals[i] * (1.f / rows);
+                    if constexpr (MODE == CENTRE) four[r][i] -= totals[i] * (1.f / summed);
                     highest = fmaxf(highest, fabsf(four[r][i]));
                     sum[i] += four[r][i];
                     four[r][i] *= per_unit;
