@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from . import relu, rotary
-from .device import TILE, TILE_BYTES, Device, Module, ceil_div
+from .device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
 from .formula_code import defines as formula_defines
-from .interface import Array, Attention
+from .interface import Array, Attention, Fp8
 from .jobs import job_list
 from .reference import by_head
 from .sums import column_sums
@@ -26,9 +26,9 @@ PLAIN_WARPS = 4
 
 
 def with_formula(device: Device, name: str, kind: Attention, fast: bool, **defines: Any) -> Module:
-    code = formula_defines(formula_of(kind))
-    packed = code["PACKED"] and fast and device.hopper  # only Hopper's fused kernels can
-    return device.module(name, FAST=fast, **code | {"PACKED": packed}, **defines)
+    """Nothing is PACKED unless `defines` asks for it."""
+    code = formula_defines(formula_of(kind)) | {"PACKED": False} | defines
+    return device.module(name, FAST=fast, **code)
 
 
 def is_relu(kind: Attention) -> bool:
@@ -137,9 +137,9 @@ def launch_fused(
 ) -> None:
     """`products` counts those of T x T x D and `tensors` those of B x T x C, for the profile."""
     B, T, _, H, D = qkv.shape
+    packed = device.hopper and formula_defines(formula_of(kind))["PACKED"]
     groups = 1
     if device.hopper:
-        packed = formula_defines(formula_of(kind))["PACKED"]
         groups = (PACKED_GROUPS if packed else GROUPS)[name] if D <= TILE else 2
 
     # Shared memory holds an output tile for each warpgroup, and as many stages as fit. A stage has
@@ -153,7 +153,9 @@ def launch_fused(
     kernel = f"attention_{name}"
     shape = {"HOPPER": device.hopper, "D": D, "RAGGED": T % TILE > 0, "GROUPS": groups}
     memory = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "NOTES": NOTES, "SHARED_BYTES": shared}
-    module = with_formula(device, kernel, kind, fast=True, **shape, **memory, **defines)
+    module = with_formula(
+        device, kernel, kind, fast=True, PACKED=packed, **shape, **memory, **defines
+    )
     jobs, blocks = job_list(device, B, H, ceil_div(T, TILE), groups, name)
     threads = 128 * (groups + device.hopper)
     arguments = *arrays, jobs, len(jobs), B, T, H, *scalars
@@ -171,7 +173,8 @@ def fused_forward(
     learned: Array | None = None,
 ) -> None:
     arrays = out, lse, qkv, learned
-    launch_fused(device, "forward", qkv, kind, arrays, (kind.score_scale,), products=2, tensors=4)
+    scalars = (kind.score_scale,)
+    launch_fused(device, "forward", qkv, kind, arrays, scalars, products=2, tensors=4, FP8=False)
 
 
 def fused_backward(
@@ -187,22 +190,26 @@ def fused_backward(
     add: bool,
     learned: Array | None = None,
     dlearned: Array | None = None,
+    *,
+    fp8: Fp8 | None = None,
 ) -> None:
+    """Given `fp8`, the gradient goes there and not to dqkv."""
     B, T, _, H, D = qkv.shape
     tiles = ceil_div(T, TILE)
-    scalars = tiles, kind.score_scale
+    scalars = tiles, kind.score_scale, *fp8_arguments(fp8)
     bias_sums = device.scratch("bias sums", (B * tiles, 3 * H * D), np.float32)
     sums = learned_sums(device, B * tiles * 4, dlearned)  # one share from each warp
     notes = device.scratch("notes", (B, H, tiles, NOTES, TILE), np.float32)
 
     for_dq = dqkv, bias_sums, sums, notes, dout, out, lse, qkv, table, learned
-    launch_fused(device, "dq", qkv, kind, for_dq, scalars, products=3, tensors=6)
+    launch_fused(device, "dq", qkv, kind, for_dq, scalars, products=3, tensors=6, FP8=bool(fp8))
 
     # Wide heads take one launch for dk and one for dv.
     for_dkv = dqkv, bias_sums, notes, dout, qkv, table, learned
     for dk, dv in [(True, True)] if D <= TILE else [(True, False), (False, True)]:
         cost = 1 + 2 * dk + dv, 3 + 2 * dk + dv
-        launch_fused(device, "dkv", qkv, kind, for_dkv, scalars, *cost, WANT_DK=dk, WANT_DV=dv)
+        wanted = {"WANT_DK": dk, "WANT_DV": dv, "FP8": bool(fp8)}
+        launch_fused(device, "dkv", qkv, kind, for_dkv, scalars, *cost, **wanted)
     column_sums(device, [dbias], bias_sums, add)
     add_up_learned(device, dlearned, sums, add)
 

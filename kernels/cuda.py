@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import attention, dropout, embedding, matmul, muon, residual, rotary
-from .device import BF16, TILE, Device, Module, ceil_div, pack_size
+from .device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
 from .fp8 import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
-from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Fp8Operations, Mask
+from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Fp8, Fp8Operations, Mask
 from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
@@ -80,7 +80,9 @@ class CudaBackend:
         if dwpe is not None:
             column_sums(self.device, [dwpe[:T].reshape(-1)], dout.reshape(B, -1), add)
 
-    def layernorm(self, C: int, mask: Mask | None = None) -> tuple[Module, int, int]:
+    def layernorm(
+        self, C: int, mask: Mask | None = None, fp8: bool = False
+    ) -> tuple[Module, int, int]:
         """The kernels for one width, a block's threads, and the rows that it has in flight."""
         threads = 32 * ceil_div(C, 32 * 8)  # whole warps, with eight columns to a thread
         rows = 1  # or as many as fit in the registers
@@ -90,7 +92,7 @@ class CudaBackend:
         sizes["RESIDENT"] = max(LAYERNORM_RESIDENT // threads, 1)
         rate = mask.rate if mask else 0.0
         sizes |= {"DROPOUT": dropout.threshold(rate), "KEPT_SCALE": f"{1 / (1 - rate)}f"}
-        return self.device.module("layernorm", floatX=self.dtype, **sizes), threads, rows
+        return self.device.module("layernorm", floatX=self.dtype, FP8=fp8, **sizes), threads, rows
 
     def residual_layernorm_forward(
         self,
@@ -102,14 +104,19 @@ class CudaBackend:
         gain: Array,
         bias: Array,
         mask: Mask | None = None,
+        *,
+        fp8: Fp8 | None = None,
     ) -> None:
+        """Given `fp8`, the output goes to its codes and not to `out`."""
         N, C = x.shape
         if skip is not None and not (self.fused or mask):
             residual.forward(self.device, x, skip, final_bias=x_bias)
             skip = x_bias = None
-        module, threads, rows = self.layernorm(C, mask)
-        arguments = (out, stats, x, skip, x_bias, gain, bias, N, *mask_arguments(mask))
-        traffic = x.nbytes * (2 if skip is None else 4)
+        module, threads, rows = self.layernorm(C, mask, bool(fp8))
+        codes, _, unit, peak = fp8_arguments(fp8)
+        options = (*mask_arguments(mask), codes, unit, peak)
+        arguments = (out, stats, x, skip, x_bias, gain, bias, N, *options)
+        traffic = x.nbytes * (1 if skip is None else 3) + (out if codes is None else codes).nbytes
         module.launch("layernorm_forward", ceil_div(N, rows), threads, *arguments, traffic=traffic)
 
     def residual_layernorm_backward(

@@ -63,6 +63,11 @@ def pack_size(device: "Device", width: int, *arrays: Array | None) -> int:
     return values if aligned and width % values == 0 else 1
 
 
+def fp8_arguments(out: Fp8 | None) -> tuple[Array | None, ...]:
+    """For a kernel that can write its result in FP8."""
+    return (out.codes, out.transposed, out.unit, out.peak) if out else (None,) * 4
+
+
 def regroups(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     """Whether one shape is the other with neighbouring axes joined, as (6, 4) is (2, 3, 4)."""
     if math.prod(shape) != math.prod(wanted):

@@ -1,14 +1,15 @@
-"""interface.py's FP8 operations: in NumPy, and as launches of fp8.cu and cuBLASLt."""
+"""interface.py's FP8 operations: in NumPy, and as launches of kernels and of cuBLASLt."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
 
-from . import reference, rotary
-from .device import TILE, ceil_div
+from . import attention, matmul, reference, rotary
+from .cublas import FAST_DEPTH
+from .device import BF16, TILE, ceil_div, fp8_arguments
 from .interface import Array, Fp8
 from .sums import column_sums
 
@@ -43,18 +44,33 @@ class NumpyFp8:
     def __init__(self, ops: reference.NumpyBackend) -> None:
         self.ops = ops
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: Array | None = None) -> None:
-        if gelu:
-            x, _ = reference.gelu_and_slope(x)
+    def cast(self, out: Fp8, x: Array, centre: Array | None = None) -> None:
         if centre is not None:
             x = x - centre.mean(0)
         out.peak[0] = np.fmax.reduce(abs(x), axis=None, initial=out.peak[0])
         encode(out, x / out.unit[0])
 
-    def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
-        dx = dgelu * reference.gelu_and_slope(x)[1]
-        dbias[...] = dx.sum(0) + (dbias if add else 0)
-        self.cast(out, dx)
+    def layernorm_forward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+        self.ops.residual_layernorm_forward(spare, *arguments)
+        self.cast(out, spare)
+
+    def attention_backward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+        self.ops.attention_backward(spare, *arguments)
+        self.cast(out, spare.reshape(out.codes.shape))
+
+    def matmul_gelu_forward(
+        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array
+    ) -> None:
+        self.matmul(hidden, x, weight, bias)
+        self.cast(out, reference.gelu_and_slope(hidden)[0])
+
+    def matmul_gelu_backward(
+        self, out: Fp8, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+    ) -> None:
+        dgelu = decode(dout) @ decode(weight).T
+        dhidden = dgelu * reference.gelu_and_slope(hidden)[1]
+        dbias[...] = dhidden.sum(0) + (dbias if add else 0)
+        self.cast(out, dhidden)
 
     def cross_entropy(
         self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
@@ -77,6 +93,14 @@ class CudaFp8:
         self.ops = ops
         self.device = ops.device
 
+    def over_tiles(self, name: str, mode: str, out: Fp8, *arguments: Any) -> None:
+        """Runs a kernel of fp8.cu, with a warp for each of out's tiles."""
+        rows, columns = out.codes.shape
+        shape = {"WARPS_DOWN": WARPS_DOWN, "WARPS_ACROSS": WARPS_ACROSS}
+        module = self.device.module("fp8", MODE=mode, IS_E5M2=out.format == "e5m2", **shape)
+        grid = ceil_div(columns, TILE * WARPS_ACROSS), ceil_div(rows, TILE * WARPS_DOWN)
+        module.launch(name, grid, 32 * WARPS_DOWN * WARPS_ACROSS, *arguments, rows, columns)
+
     def launch(
         self,
         mode: str,
@@ -86,35 +110,69 @@ class CudaFp8:
         sums: Array | None = None,
         summed: int = 0,
     ) -> None:
-        rows, columns = x.shape
-        shape = {"WARPS_DOWN": WARPS_DOWN, "WARPS_ACROSS": WARPS_ACROSS}
-        kind = {"MODE": mode, "Input": x.dtype, "IS_E5M2": out.format == "e5m2"}
-        module = self.device.module("fp8", **kind, **shape)
-        grid = ceil_div(columns, TILE * WARPS_ACROSS), ceil_div(rows, TILE * WARPS_DOWN)
-        codes = None if mode == "TRANSPOSE" else out.codes
-        arguments = codes, out.transposed, out.peak, sums, x, dgelu, out.unit, rows, columns, summed
-        threads = 32 * WARPS_DOWN * WARPS_ACROSS
-        module.launch("to_fp8", grid, threads, *arguments, label=f"to_fp8 {mode.lower()}")
+        """A cast as a pass of its own."""
+        self.over_tiles("to_fp8", mode, out, *fp8_arguments(out), sums, x, dgelu, summed)
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: Array | None = None) -> None:
+    def transpose(self, out: Fp8) -> None:
+        self.over_tiles("transpose_fp8", "CAST", out, out.transposed, out.codes)
+
+    def cast(self, out: Fp8, x: Array, centre: Array | None = None) -> None:
         if centre is not None:
             sums = self.device.scratch("bias sums", x.shape[1:], np.float32)
             column_sums(self.device, [sums], centre, add=False)
             self.launch("CENTRE", out, x, sums=sums, summed=len(centre))
         else:
-            self.launch("GELU" if gelu else "CAST", out, x)
+            self.launch("CAST", out, x)
 
-    def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
-        rows, columns = x.shape
+    def layernorm_forward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+        self.ops.residual_layernorm_forward(spare, *arguments, fp8=out)
+        self.transpose(out)
+
+    def attention_backward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+        if spare.shape[1] % 16 == 0:  # so that each sequence starts at a whole store of 16 codes
+            attention.fused_backward(self.device, spare, *arguments, fp8=out)
+        else:
+            attention.fused_backward(self.device, spare, *arguments)
+            self.cast(out, spare.reshape(out.codes.shape))
+
+    def fuses(self, x: Fp8) -> bool:
+        """Whether matmul_fp8.cu runs, which has only the quick sums."""
+        depth = x.codes.shape[1]
+        return self.ops.fuses_products(depth) and depth <= FAST_DEPTH
+
+    def own_matmul(self, name: str, out: Fp8, a: Fp8, b: Fp8, hidden: Array, other: Array) -> None:
+        """One of its kernels. `other` is the bias, or the sums for its gradient."""
+        operands = a.codes.view(BF16), b.codes.view(BF16), a.unit, b.unit
+        arguments = *fp8_arguments(out), hidden, other, *operands, len(hidden)
+        matmul.launch(self.device, name, a.codes, b.codes, *arguments)
+
+    def matmul_gelu_forward(
+        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array
+    ) -> None:
+        if self.fuses(x):
+            self.own_matmul("matmul_gelu_fp8", out, x, weight, hidden, bias)
+        else:
+            self.matmul(hidden, x, weight, bias)
+            self.launch("GELU", out, hidden)
+
+    def matmul_gelu_backward(
+        self, out: Fp8, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+    ) -> None:
+        rows, columns = hidden.shape
         sums = self.device.scratch("bias sums", (ceil_div(rows, TILE), columns), np.float32)
-        self.launch("GELU_BACKWARD", out, x, dgelu, sums)
+        if self.fuses(dout):
+            self.own_matmul("matmul_gelu_backward_fp8", out, dout, weight, hidden, sums)
+        else:
+            dgelu = self.device.scratch("dgelu", hidden.shape, BF16)
+            self.matmul(dgelu, dout, weight)
+            self.launch("GELU_BACKWARD", out, hidden, dgelu, sums)
         column_sums(self.device, [dbias], sums, add)
 
     def cross_entropy(
         self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
     ) -> None:
         self.ops.cross_entropy(losses, logits, targets, vocab, scale, out.codes)
-        self.launch("TRANSPOSE", out, out.codes)
+        self.transpose(out)
 
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False

@@ -61,11 +61,24 @@ class Fp8(Protocol):
 class Fp8Operations(Protocol):
     """What model/fp8.py builds its products from. Only --dtype fp8 needs them."""
 
-    def cast(self, out: Fp8, x: Array, gelu: bool = False, centre: Array | None = None) -> None:
-        """out = x, GELU(x), or x less centre's mean row, to the nearest code. Its peak may grow."""
+    def cast(self, out: Fp8, x: Array, centre: Array | None = None) -> None:
+        """out = x, or x less centre's mean row, to the nearest code. Its peak may grow."""
 
-    def gelu_backward(self, out: Fp8, dbias: Array, dgelu: Array, x: Array, add: bool) -> None:
-        """out = the gradient of GELU's input x, cast likewise; dbias = its exact column sums."""
+    def layernorm_forward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+        """residual_layernorm_forward(spare, *arguments), cast to out. `spare` may not be filled."""
+
+    def attention_backward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+        """The same for the back end's attention_backward."""
+
+    def matmul_gelu_forward(
+        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array
+    ) -> None:
+        """hidden = x @ weight.T + bias, and out = GELU(hidden)."""
+
+    def matmul_gelu_backward(
+        self, out: Fp8, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+    ) -> None:
+        """out = dout @ weight.T times GELU's slope at `hidden`; dbias = its exact column sums."""
 
     def cross_entropy(
         self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
@@ -86,7 +99,23 @@ class Fp8Operations(Protocol):
 
 
 class Products(Protocol):
-    """The matrix products, and the loss between two of them. FP8 training replaces just these."""
+    """The matrix products, and what makes their operands. FP8 training replaces just these."""
+
+    def residual_layernorm_forward(
+        self,
+        out: Array,
+        stats: Array,
+        x: Array,
+        skip: Array | None,
+        x_bias: Array | None,
+        gain: Array,
+        bias: Array,
+        mask: Mask | None = None,
+    ) -> None:
+        """x = dropout(x + x_bias) + skip, each where given; then out = LayerNorm(x) * gain + bias.
+
+        x_bias comes only along with skip. `stats` (N, 2) gets each row's mean and 1 / deviation.
+        """
 
     def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
         """out = x @ weight.T"""
@@ -128,6 +157,22 @@ class Products(Protocol):
 
         Columns from `vocab` on, and rows whose target is -1, take no part.
         """
+
+    def attention_backward(
+        self,
+        dqkv: Array,
+        dbias: Array,
+        dout: Array,
+        out: Array,
+        lse: Array,
+        qkv: Array,
+        table: Array | None,
+        kind: Attention,
+        add: bool,
+        learned: Array | None = None,
+        dlearned: Array | None = None,
+    ) -> None:
+        """Back through attention, the rotation and qkv's bias."""
 
 
 class Backend(Products, Protocol):
@@ -172,22 +217,6 @@ class Backend(Products, Protocol):
     ) -> None:
         """dwte is always added to: the head shares wte, and has left its gradient there."""
 
-    def residual_layernorm_forward(
-        self,
-        out: Array,
-        stats: Array,
-        x: Array,
-        skip: Array | None,
-        x_bias: Array | None,
-        gain: Array,
-        bias: Array,
-        mask: Mask | None = None,
-    ) -> None:
-        """x = dropout(x + x_bias) + skip, each where given; then out = LayerNorm(x) * gain + bias.
-
-        x_bias comes only along with skip. `stats` (N, 2) gets each row's mean and 1 / deviation.
-        """
-
     def residual_layernorm_backward(
         self,
         dx: Array,
@@ -216,22 +245,6 @@ class Backend(Products, Protocol):
         `lse` (B, H, T) is for the back end's own backward: fused kernels keep each row's divisor
         there. `learned` has the formula's scalars, (names, H) in `wide`.
         """
-
-    def attention_backward(
-        self,
-        dqkv: Array,
-        dbias: Array,
-        dout: Array,
-        out: Array,
-        lse: Array,
-        qkv: Array,
-        table: Array | None,
-        kind: Attention,
-        add: bool,
-        learned: Array | None = None,
-        dlearned: Array | None = None,
-    ) -> None:
-        """Back through attention, the rotation and qkv's bias."""
 
     def attention_cached(
         self,

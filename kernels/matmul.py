@@ -1,4 +1,4 @@
-"""The launcher of matmul.cu: Hopper's own product, with an elementwise pass fused into it."""
+"""The launcher of matmul.cu and matmul_fp8.cu: Hopper's own product, with a pass fused into it."""
 
 from typing import Any
 
@@ -14,12 +14,13 @@ SHARED_BYTES = (4 * STAGES + 8) * TILE_BYTES + 256  # the stages, the output til
 def launch(
     device: Device, name: str, x: Array, weight: Array, *arguments: Any, traffic: int | None = None
 ) -> None:
-    """Runs a kernel of matmul.cu on `arguments`. x (rows, C) and `weight` give the sizes."""
+    """Runs a kernel on `arguments`. x (rows, C) and `weight` give the sizes and the type."""
+    fp8 = x.itemsize == 1
     layout = dict(THREADS=THREADS, CLUSTER=CLUSTER, STAGES=STAGES, SHARED_BYTES=SHARED_BYTES)
-    module = device.module("matmul", C=x.shape[1], **layout)
+    module = device.module("matmul_fp8" if fp8 else "matmul", C=x.shape[1], FP8=fp8, **layout)
     # One block on each multiprocessor, where it stays until all the work is done.
     blocks = device.multiprocessors // CLUSTER * CLUSTER
-    flops = 2 * len(x) * weight.size
+    flops = len(x) * weight.size * (1 if fp8 else 2)  # FP8 is multiplied at twice the rate
     module.launch(
         name, blocks, THREADS, *arguments, shared=SHARED_BYTES, flops=flops, traffic=traffic
     )

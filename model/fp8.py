@@ -10,7 +10,7 @@ Attention's projection stays as it is, as its casts would cost more than it save
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,6 @@ class Fp8(NamedTuple):
 
 
 class Product(NamedTuple):
-    role: Literal["qkv", "up", "down", "head"]
     x: Fp8
     weight: Fp8
     dout: Fp8
@@ -56,8 +55,8 @@ class Product(NamedTuple):
 class Fp8Products:
     """Stands in for the back end's products, and knows each by its weight and its number of rows.
 
-    What goes from one product straight to the next exists only in FP8: GELU's output, and the
-    gradients of GELU's input and of the logits.
+    What only a product reads is written in FP8 by the call that makes it: the outputs of the
+    layers' LayerNorms and of GELU, and the gradients of qkv, of GELU's input and of the logits.
     """
 
     def __init__(self, model: GPT2, acts: Activations) -> None:
@@ -74,10 +73,12 @@ class Fp8Products:
         self.peaks = self.state.padded["peaks"]
         self.units = ops.zeros((*self.peaks.shape, 4), ops.wide)
 
-        # The weights and x' wait for the backward. All else passes through two shared buffers.
+        # The weights and x' wait for the backward. All else passes through two pairs of shared
+        # buffers, as one kernel may read an operand of the model's width and write a wider one.
         head_rows = len(acts.logits)
-        size = max(rows * 4 * model.config.width, head_rows * len(wte))
-        shared = [ops.zeros(size, np.uint8) for _ in range(2)]
+        width = model.config.width
+        narrow = [ops.zeros(rows * width, np.uint8) for _ in range(2)]
+        wide = [ops.zeros(max(rows * 4 * width, head_rows * len(wte)), np.uint8) for _ in range(2)]
 
         def operand(number: int, which: int, buffers: list[Array], m: int, n: int) -> Fp8:
             codes = buffers[0][: m * n].reshape(m, n)
@@ -94,18 +95,22 @@ class Fp8Products:
             is_head = weight is wte  # whose last piece may have fewer rows
             for count in {head_rows, (rows - 1) % head_rows + 1} if is_head else {rows}:
                 kept = ops.zeros(count * inputs, np.uint8)
+                for_x, for_dout = (narrow if n == width else wide for n in (inputs, outputs))
                 self.products[id(weight), count] = Product(
-                    role="head" if is_head else ("qkv", "up", "down")[number % 3],
-                    x=operand(number, 0, [shared[0], kept], count, inputs),
+                    x=operand(number, 0, [for_x[0], kept], count, inputs),
                     weight=self.cast_weights[-1],
-                    dout=operand(number, 2, shared, count, outputs),
+                    dout=operand(number, 2, for_dout, count, outputs),
                 )
 
-        # Each of an MLP's products casts an operand for the other.
-        self.partners = {}
-        for p in model.params.layers:
-            self.partners[id(p.fcw)] = self.products[id(p.fcprojw), rows]
-            self.partners[id(p.fcprojw)] = self.products[id(p.fcw), rows]
+        # Where a call writes its result, by an argument that only this call has.
+        self.results: dict[int, Fp8] = {}
+        for p, a in zip(model.params.layers, acts.layers, strict=True):
+            qkv, up, down = (self.products[id(w), rows] for w in (p.qkvw, p.fcw, p.fcprojw))
+            self.results[id(a.ln1_stats)] = qkv.x
+            self.results[id(a.ln2_stats)] = up.x
+            self.results[id(p.fcw)] = down.x
+            self.results[id(p.fcprojw)] = up.dout
+            self.results[id(a.lse)] = qkv.dout
 
     def prepare(self, ranks: int) -> None:
         """Choose a step's units from the last step's peaks, which the ranks have summed.
@@ -133,13 +138,24 @@ class Fp8Products:
         for out, weight in zip(self.cast_weights, self.weights, strict=True):
             self.ops.fp8.cast(out, weight, centre=embedded if weight is wte else None)
 
+    def residual_layernorm_forward(self, out: Array, stats: Array, *rest: Any) -> None:
+        if id(stats) in self.results:
+            self.ops.fp8.layernorm_forward(self.results[id(stats)], out, stats, *rest)
+        else:  # the last, which the head casts piece by piece
+            self.ops.residual_layernorm_forward(out, stats, *rest)
+
+    def attention_backward(
+        self, dqkv: Array, dbias: Array, dout: Array, out: Array, lse: Array, *rest: Any
+    ) -> None:
+        self.ops.fp8.attention_backward(self.results[id(lse)], dqkv, dbias, dout, out, lse, *rest)
+
     def matmul_forward(
         self, out: Array, x: Array, weight: Array, bias: Array | None = None
     ) -> None:
         product = self.products.get((id(weight), len(x)))
         if not product:
             return self.ops.matmul_forward(out, x, weight)
-        if product.role != "down":
+        if weight is self.weights[-1]:  # the head
             self.ops.fp8.cast(product.x, x)
         self.ops.fp8.matmul(out, product.x, product.weight, bias)
 
@@ -149,8 +165,6 @@ class Fp8Products:
         product = self.products.get((id(weight), len(x)))
         if not product:
             return self.ops.matmul_backward(dx, dweight, dout, x, weight, add)
-        if product.role in ("qkv", "down"):
-            self.ops.fp8.cast(product.dout, dout)
         self.ops.fp8.matmul(dweight, product.dout.T, product.x.T, add=add)
         self.ops.fp8.matmul(dx, product.dout, product.weight.T)
 
@@ -165,8 +179,8 @@ class Fp8Products:
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
     ) -> None:
         """`slope` keeps GELU's input instead, and `out` is left alone."""
-        self.matmul_forward(slope, x, weight, bias)
-        self.ops.fp8.cast(self.partners[id(weight)].x, slope, gelu=True)
+        up = self.products[id(weight), len(x)]
+        self.ops.fp8.matmul_gelu_forward(self.results[id(weight)], slope, up.x, up.weight, bias)
 
     def matmul_gelu_backward(
         self,
@@ -178,9 +192,12 @@ class Fp8Products:
         weight: Array,
         add: bool,
     ) -> None:
-        dgelu = gelu  # a buffer that the forward did not need
-        self.matmul_backward(dgelu, dweight, dout, gelu, weight, add)
-        self.ops.fp8.gelu_backward(self.partners[id(weight)].dout, dbias, dgelu, slope, add)
+        fp8 = self.ops.fp8
+        down = self.products[id(weight), len(dout)]
+        fp8.cast(down.dout, dout)
+        fp8.matmul(dweight, down.dout.T, down.x.T, add=add)
+        dhidden = self.results[id(weight)]
+        fp8.matmul_gelu_backward(dhidden, dbias, slope, down.dout, down.weight.T, add)
 
     def cross_entropy(
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float

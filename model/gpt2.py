@@ -38,7 +38,7 @@ class GPT2:
         ops = self.ops
         products = acts.products
         params = self.params
-        add_and_norm = ops.residual_layernorm_forward
+        add_and_norm = products.residual_layernorm_forward
 
         ops.encoder_forward(acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start)
         # Attention and the MLP are branches off the residual stream. Each leaves its bare product
@@ -142,7 +142,7 @@ class GPT2:
             products.matmul_backward(datt, g.attprojw, dbranch, a.att, p.attprojw, add)
             saved = (a.att, a.lse, a.qkv, acts.rotary, self.config)
             learned = self.master.layers[layer].learned
-            ops.attention_backward(dqkv, g.qkvb, datt, *saved, add, learned, g.learned)
+            products.attention_backward(dqkv, g.qkvb, datt, *saved, add, learned, g.learned)
             products.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
             done(grads.buckets[layer + 1])
             norm_backward(

@@ -55,13 +55,13 @@ def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
     return device.wanted
 
 
-def modules_of_the_recipe(dtype, fp8=False):
+def modules_of_the_recipe(dtype, fp8=False, hopper=False):
     """What Muon and dropout compile, and FP8."""
-    device = DryRun(False)
+    device = DryRun(hopper)
     config = Config(1, 12, 768, vocab=100)
     model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
-    recipe = Recipe(optimizer="muon", dropout=0.1, fp8=fp8)
-    Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
+    for recipe in [Recipe(optimizer="muon", dropout=0.1, fp8=fp8), Recipe(fp8=fp8)]:
+        Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
     return device.wanted
 
 
@@ -96,7 +96,7 @@ def test_the_trainer_compiles_without_spills(arch):
     if arch >= 80:
         modules += modules_of(BF16, False) + modules_of_the_recipe(BF16, fp8=arch >= 89)
     if arch == 90:
-        modules += modules_of(BF16, True)
+        modules += modules_of(BF16, True) + modules_of_the_recipe(BF16, fp8=True, hopper=True)
     assert_clean(modules, arch)
 
 
@@ -121,7 +121,7 @@ def test_the_library_compiles_without_spills(arch):
 
 def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
-    modules += modules_of_the_recipe(BF16, fp8=True) + modules_of_the_library()
+    modules += modules_of_the_recipe(BF16, fp8=True, hopper=True) + modules_of_the_library()
     compiled = {name for name, _ in modules}
     assert compiled == {path.stem for path in compiler.SOURCES.glob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())
@@ -133,8 +133,9 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
     found = [path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm*")]
     nvdisasm = next(iter(found), shutil.which("nvdisasm")) or pytest.skip("no nvdisasm")
     modules = modules_of(BF16, True, attentions=["softmax", "relu", "relu2"])
+    modules += modules_of_the_recipe(BF16, fp8=True, hopper=True)
     fused = [module for module in modules if "GROUPS" in module[1]]
-    assert len(fused) == 21
+    assert len(fused) == 24
     for name, defines in fused:
         (tmp_path / "kernel").write_bytes(
             compiler.run_nvrtc(*compiler.read_sources(name, defines), 90)[0]

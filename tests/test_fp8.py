@@ -1,6 +1,7 @@
 """FP8: each kernel against NumPy, then whole steps, their units, and their mishaps."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from model.gpt2 import GPT2
 from model.optimizer import Recipe
 from model.step import Trainer, training_bytes
 
-from .harness import assert_close
+from .harness import Arena, assert_close
 from .test_backends import ONE_RANK, model_on, relative_error, wide
 from .test_model import exact_model, random_batch, rough_weights, step, tiny
 from .test_step import ranks_in_threads
@@ -103,23 +104,107 @@ def test_a_cast_can_take_off_a_mean_row(ops, arena, rows):
     assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=1e-4)
 
 
-@pytest.mark.parametrize("add", [False, True])
-def test_gelu_both_ways(ops, arena, add):
-    x, dgelu, dbias = normal(144, 80), normal(144, 80, seed=1), normal(80, seed=2)
-    value, slope = kernels.reference.gelu_and_slope(x.astype(np.float64))
-    dx = slope * dgelu.astype(np.float64)
-    forward = empty_fp8(arena.put, "e4m3", 144, 80, 2**-4)
-    backward = empty_fp8(arena.put, "e5m2", 144, 80, 2**-4)
-    sums = arena.put(dbias, np.float32)
-    ops.fp8.cast(forward, arena.put(x), gelu=True)
-    ops.fp8.gelu_backward(backward, sums, arena.put(dgelu), arena.put(x), add)
+@pytest.fixture
+def both_paths(tensor_cores):
+    """A back end on the portable kernels or on Hopper's, and its arena."""
+    arena = Arena(with_fp8(tensor_cores))
+    yield CudaBackend(tensor_cores, BF16), arena
+    arena.check_guards()
 
-    # The hardware's tanh is right to 11 bits.
-    for ours, exact in [(forward, value), (backward, dx)]:
+
+def cast_of(ops, arena, name, x, unit):
+    out = empty_fp8(arena.put, name, *x.shape, unit)
+    ops.fp8.cast(out, x)
+    return out
+
+
+def assert_same_cast(device, ours, theirs):
+    ours, theirs = on_host(device, ours), on_host(device, theirs)
+    np.testing.assert_array_equal(ours.codes, theirs.codes)
+    assert ours.peak[0] == theirs.peak[0] > 0
+
+
+# Hopper's own product takes widths in 64s: half a tile deep, and one and a half. With 528 rows the
+# shim's warpgroups take several patches each.
+@pytest.mark.parametrize(("rows", "width"), [(144, 80), (16, 64), (528, 192)])
+@pytest.mark.parametrize("add", [False, True])
+def test_products_with_gelu_both_ways(both_paths, rows, width, add):
+    ops, arena = both_paths
+
+    def operand(name, count, seed, size=1):
+        return cast_of(
+            ops, arena, name, arena.put(size * normal(count, width, seed=seed), BF16), size / 32
+        )
+
+    x, dout = operand("e4m3", rows, 0), operand("e5m2", rows, 1)
+    up, down = operand("e4m3", 4 * width, 2, 1 / 8), operand("e4m3", 4 * width, 3, 1 / 8)
+    bias, dbias = normal(4 * width, seed=4), normal(4 * width, seed=5)
+    forward = empty_fp8(arena.put, "e4m3", rows, 4 * width, 2**-4)
+    backward = empty_fp8(arena.put, "e5m2", rows, 4 * width, 2**-6)
+    hidden, sums = arena.poisoned((rows, 4 * width), BF16), arena.put(dbias, np.float32)
+    ops.fp8.matmul_gelu_forward(forward, hidden, x, up, arena.put(bias))
+    ops.fp8.matmul_gelu_backward(backward, sums, hidden, dout, down, add)
+
+    x, dout, up, down = (decode(on_host(ops.device, a)).astype(float) for a in (x, dout, up, down))
+    hidden = arena.get(hidden).astype(np.float64)
+    assert_close(hidden, x @ up.T + bias.astype(np.float64), 2**-7)
+    value, slope = kernels.reference.gelu_and_slope(hidden)
+    dhidden = slope * (dout @ down.T)
+
+    # The hardware's tanh is right to 11 bits. A product is rounded to bf16 on the way.
+    for ours, exact, error in [(forward, value, 2**-11), (backward, dhidden, 2**-8)]:
         ours = on_host(ops.device, ours)
-        assert_rounded(ours, exact, slack=2**-11 * abs(exact).max())
-        assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=2**-9)
-    assert_close(arena.get(sums), dx.sum(0) + add * dbias.astype(np.float64), 2**-9)
+        assert_rounded(ours, exact, slack=error * abs(exact).max())
+        assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=2 * error)
+    assert_close(arena.get(sums), dhidden.sum(0) + add * dbias.astype(np.float64), 2**-7)
+
+
+@pytest.mark.parametrize("width", [48, 768, 2064])
+@pytest.mark.parametrize("rate", [0, 0.2])
+def test_layernorm_writes_fp8(ops, arena, width, rate):
+    rows = 80  # with dropout, a block takes three
+    counters = np.array([1, 2, 3], np.uint32)
+    ours, theirs = (empty_fp8(put, "e4m3", rows, width, 2**-4) for put in (arena.put, np.array))
+
+    def run(call, put, wide):
+        x, skip = (put(normal(rows, width, seed=n)) for n in range(2))
+        vectors = [put(normal(width, seed=n)) for n in range(2, 5)]
+        mask = activations.Mask(rate, 1, 16, wide(counters), x) if rate else None
+        out, stats = put(np.zeros((rows, width), BF16)), wide(np.zeros((rows, 2), np.float32))
+        call(out, stats, x, skip, *vectors, mask)
+        return out, stats, x
+
+    _, stats, x = run(partial(ops.fp8.layernorm_forward, ours), arena.put, arena.put)
+    exact, its_stats, its_x = run(
+        partial(REFERENCE.layernorm_forward, theirs), lambda x: x.astype(np.float64), np.array
+    )
+    assert_close(arena.get(x), its_x, 2**-8)
+    assert_close(arena.get(stats), its_stats, 2**-8)
+    ours = on_host(ops.device, ours)
+    assert_rounded(ours, exact, slack=2**-8 * abs(exact).max())  # as x is rounded to bf16
+    assert ours.peak[0] == pytest.approx(theirs.peak[0], rel=2**-7)
+
+
+# 16 does not divide the last length, which takes a cast of its own.
+@pytest.mark.parametrize(("seq", "size"), [(128, 64), (80, 32), (144, 96), (72, 64)])
+@pytest.mark.parametrize("name", ["softmax", "relu2"])
+def test_attentions_backward_writes_the_cast_of_its_bf16_result(both_paths, name, seq, size):
+    ops, arena = both_paths
+    config = Config(1, 2, 2 * size, vocab=37, attention=name)
+    qkv, dout = arena.put(normal(2, seq, 3, 2, size)), arena.put(normal(2 * seq, 2 * size, seed=1))
+    table = arena.put(activations.rotary_table(0, seq, size), np.float32)
+    out, lse = arena.poisoned(dout.shape, BF16), arena.poisoned((2, 2, seq), np.float32)
+    dqkv, spare = (arena.poisoned(qkv.shape, BF16) for _ in range(2))
+    dbias, its_dbias = (arena.poisoned(6 * size, np.float32) for _ in range(2))
+    ours = empty_fp8(arena.put, "e5m2", 2 * seq, 6 * size, 2**-4)
+    ops.attention_forward(out, lse, qkv, config)
+    rest = dout, out, lse, qkv, table, config, False
+    ops.attention_backward(dqkv, its_dbias, *rest)
+    ops.fp8.attention_backward(ours, spare, dbias, *rest)
+    assert_same_cast(
+        ops.device, ours, cast_of(ops, arena, "e5m2", dqkv.reshape(2 * seq, -1), 2**-4)
+    )
+    np.testing.assert_array_equal(arena.get(dbias), arena.get(its_dbias))
 
 
 def test_cross_entropy_writes_its_gradient_in_fp8(ops, arena):

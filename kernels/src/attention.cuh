@@ -1,9 +1,10 @@
 // What the three fused attention kernels do with a square of 64 x 64 scores: the two kinds of
 // product, each element's place, the causal mask, and the way out to global memory.
-// More defines: RAGGED, whether the sequence ends inside a tile.
+// More defines: RAGGED, whether the sequence ends inside a tile; FP8, to write gradients in e5m2.
 #pragma once
 #include "attention_stream.cuh"
 #include "formula.cuh"
+#include "fp8.cuh"
 #include "pair.cuh"
 
 // Starts scores = rows times others transposed, over a head's width.
@@ -83,12 +84,50 @@ INLINE void scale_rows(HeadBlock& x, const float (&factor)[2]) {
     UNROLL for (int i = 0; i < D / 2; i++) x[i / 32][i % 32] *= factor[side_of(i)];
 }
 
-// Writes a warpgroup's rows at `column` of a tensor (batch, T, width), by way of shared memory to
+// Copies the first `columns` of a staged tile to its place in a tensor (batch, T, width). Eight
+// lanes make a line, and each takes its chunk of four rows.
+INLINE void copy_out(bf16* out, u32 staging, int batch, int tile, int column, int columns, int T,
+                     int width) {
+    typedef Pack<u32, 4> Chunk;
+    const int chunk = lane() % 8;
+    const int row = 16 * warp() + lane() / 8;
+    const int t = 64 * tile + row;
+    const bool inside = columns >= 64 || 8 * chunk < columns;
+    Chunk* to = reinterpret_cast<Chunk*>(out + (i64(batch) * T + t) * width + column) + chunk;
+    Chunk chunks[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        chunks[i] = *shared_pointer<Chunk>(chunk_at(staging, row + 4 * i, chunk));
+    }
+    UNROLL for (int i = 0; i < 4; i++, to += width / 2) {
+        if (inside && t + 4 * i < T) *to = chunks[i];
+    }
+    __syncwarp();
+}
+
+// The same with a cast to e5m2, for which 16 must divide T. Each thread takes 16 rows of two
+// columns, and each warp a quarter of the tile.
+INLINE void cast_out(const Fp8& out, u32 staging, int batch, int tile, int column, int columns,
+                     int T) {
+    const int row = warp() / 2 * 32 + lane() / 16 * 16;
+    const int pair = warp() % 2 * 16 + lane() % 16;
+    const int t = 64 * tile + row;
+    const bool inside = t < T && 2 * pair < columns;
+    Cast<true, 2> cast = {out, i64(batch) * T + t, column + 2 * pair, inside};
+    u32 pairs[16];
+    UNROLL for (int r = 0; r < 16; r++) {
+        pairs[r] = shared_pointer<u32>(chunk_at(staging, row + r, pair / 4))[pair % 4];
+    }
+    UNROLL for (int r = 0; r < 16; r++) {
+        cast.take(r, Pack<float, 2>{low_of(pairs[r]), high_of(pairs[r])});
+    }
+    cast.finish();
+}
+
+// Writes a warpgroup's rows at `column` of `out`, or with FP8 of `fp8`, by way of shared memory to
 // make whole lines of them. If SUMS, their column sums go to (batch, tiles, width).
 template <bool SUMS>
 INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, int tile, int column,
-                       int T, int width) {
-    typedef Pack<u32, 4> Chunk;
+                       int T, int width, const Fp8& fp8 = {}) {
     const u32 staging = dynamic_shared() + OUTPUTS_AT + threadIdx.x / 128 * TILE_BYTES;
     auto sync = [] { SUMS ? sync_warpgroup() : __syncwarp(); };  // the sums read all warps' rows
     UNROLL for (int panel = 0; panel < PANELS; panel++, column += 64) {
@@ -98,21 +137,8 @@ INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, in
         sync();
         store_operand(staging, rounded);
         sync();
-
-        // Eight lanes make a line, and each takes its chunk of four rows.
-        const int chunk = lane() % 8;
-        const int row = 16 * warp() + lane() / 8;
-        const int t = 64 * tile + row;
-        const bool inside = columns >= 64 || 8 * chunk < columns;
-        Chunk* to = reinterpret_cast<Chunk*>(out + (i64(batch) * T + t) * width + column) + chunk;
-        Chunk chunks[4];
-        UNROLL for (int i = 0; i < 4; i++) {
-            chunks[i] = *shared_pointer<Chunk>(chunk_at(staging, row + 4 * i, chunk));
-        }
-        UNROLL for (int i = 0; i < 4; i++, to += width / 2) {
-            if (inside && t + 4 * i < T) *to = chunks[i];
-        }
-        __syncwarp();
+        if constexpr (FP8) cast_out(fp8, staging, batch, tile, column, columns, T);
+        if constexpr (!FP8) copy_out(out, staging, batch, tile, column, columns, T, width);
 
         const i64 row_of_sums = i64(batch) * ceil_div(T, 64) + tile;
         if (SUMS) sum_columns(sums + row_of_sums * width + column, staging, columns);
@@ -120,9 +146,9 @@ INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, in
 }
 
 // The same for a part of dqkv.
-INLINE void write_gradient(bf16* dqkv, float* sums, HeadBlock& x, const Job& job, int tile,
-                           Part part, int T, int H) {
-    write_rows<true>(dqkv, sums, x, job.batch, tile, (part * H + job.head) * D, T, 3 * H * D);
+INLINE void write_gradient(bf16* dqkv, const Fp8& fp8, float* sums, HeadBlock& x, const Job& job,
+                           int tile, Part part, int T, int H) {
+    write_rows<true>(dqkv, sums, x, job.batch, tile, (part * H + job.head) * D, T, 3 * H * D, fp8);
 }
 
 INLINE Rotation<D> rotation_of(const float* table, int tile, int T) {

@@ -20,7 +20,9 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
               TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
               const float* __restrict__ learned /* LEARNED, H */,
               const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-              int tiles, float scale) {
+              int tiles, float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
+              const float* unit /* 4 */, float* peak /* 1 */) {
+    const Fp8 fp8 = {codes, transposed, unit, peak, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int step) {
         if (step < 0) return stage.fetch_own(qkv, job, step == -1 ? K : V, H);
         const int tile = job.first + step;
@@ -101,14 +103,14 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
         const auto rotation = rotation_of(WANT_DK ? rotary : nullptr, tile, T);
         if constexpr (WANT_DV) {
             await<WANT_DK>(dv);
-            write_gradient(dqkv, bias_sums, dv, job, tile, V, T, H);
+            write_gradient(dqkv, fp8, bias_sums, dv, job, tile, V, T, H);
         }
         if constexpr (WANT_DK) await<0>(dk);
         stream.give_back();
         if constexpr (WANT_DK) {
             if (FORM == SOFTMAX) scale_rows(dk, {slope_factor(head), slope_factor(head)});
             if (rotary) rotation.turn(dk[0], -1);
-            write_gradient(dqkv, bias_sums, dk, job, tile, K, T, H);
+            write_gradient(dqkv, fp8, bias_sums, dk, job, tile, K, T, H);
         }
     });
 }

@@ -80,7 +80,9 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
              TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
              const float* __restrict__ learned /* LEARNED, H */,
              const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
-             float scale) {
+             float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
+             const float* unit /* 4 */, float* peak /* 1 */) {
+    const Fp8 fp8 = {codes, transposed, unit, peak, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int step) {
         if (step == -3) return stage.fetch_own(out, job);
         if (step == -2) return stage.fetch_own(dout, job);
@@ -168,6 +170,6 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
         stream.give_back();
         scale_rows(dq, factor);
         if (rotary) rotation.turn(dq[0], -1);
-        write_gradient(dqkv, bias_sums, dq, job, tile, Q, T, H);
+        write_gradient(dqkv, fp8, bias_sums, dq, job, tile, Q, T, H);
     });
 }

@@ -1,13 +1,17 @@
-// Rounding to FP8, for the kernels that write it.
+// Rounding to FP8 and storing it in both layouts, for the kernels that write it.
 #pragma once
 #include "common.cuh"
 
-// Rounds eight values to the nearest codes, and writes them to global memory.
-template <bool E5M2, class Eight>
-INLINE void store_fp8(u8* to, const Eight& x) {
-    const u32 first = pack_fp8<E5M2>(x[0], x[1], x[2], x[3]);
-    const u32 second = pack_fp8<E5M2>(x[4], x[5], x[6], x[7]);
-    *reinterpret_cast<Pack<u32, 2>*>(to) = {first, second};
+// Rounds two or eight values to the nearest codes, and writes them to global memory.
+template <bool E5M2, int N>
+INLINE void store_fp8(u8* to, const Pack<float, N>& x) {
+    if constexpr (N == 2) {
+        *reinterpret_cast<u16*>(to) = pack_fp8<E5M2>(x[0], x[1], 0, 0);
+    } else {
+        const u32 first = pack_fp8<E5M2>(x[0], x[1], x[2], x[3]);
+        const u32 second = pack_fp8<E5M2>(x[4], x[5], x[6], x[7]);
+        *reinterpret_cast<Pack<u32, 2>*>(to) = {first, second};
+    }
 }
 
 // The same for e5m2, but right on average over the values of `key`. Noise is added to the 21 bits
@@ -19,4 +23,81 @@ INLINE void store_dithered(u8* to, Eight x, u32 key) {
         x[i] = __uint_as_float((__float_as_uint(x[i]) + noise) & 0xffe00000);
     }
     store_fp8<true>(to, x);
+}
+
+// Raises `peak` to the warp's `highest`. `known` is an earlier reading, which spares most atomics.
+// Positive floats are ordered as their bits are, and a maximum is the same in any order.
+INLINE void raise_peak(float* peak, float known, float highest) {
+    highest = warp_reduce(highest, Max());
+    if (threadIdx.x % 32 == 0 && highest > known) {
+        atomicMax(reinterpret_cast<u32*>(peak), __float_as_uint(highest));
+    }
+}
+
+// A matrix in FP8, as interface.py describes it. Its rows and columns are multiples of 16.
+struct Fp8 {
+    u8 *codes, *transposed;
+    const float* unit;
+    float* peak;
+    i64 rows, columns;
+};
+
+// One thread's cast of 16 rows of N columns: `take` each row in order, and then `finish`. It
+// transposes them in its registers, where the 16 codes of a column make one store.
+template <bool E5M2, int N>
+struct Cast {
+    Fp8 out;
+    i64 row, column;  // of its first value
+    bool inside;      // if not, it writes nothing
+    float per_unit = 1 / out.unit[0];
+    float known_peak = out.peak[0];
+    float highest = 0;
+    Pack<float, N> sums = {};  // of the columns
+    Pack<float, N> four[4];    // the latest rows, in units
+    uint4 of_column[N] = {};
+
+    INLINE void take(int r, const Pack<float, N>& values) {
+        UNROLL for (int i = 0; i < N; i++) {
+            highest = fmaxf(highest, fabsf(values[i]));
+            sums[i] += values[i];
+            four[r % 4][i] = values[i] * per_unit;
+        }
+        u8* to = out.codes + (row + r) * out.columns + column;
+        if (inside) store_fp8<E5M2>(to, four[r % 4]);
+
+        // Every four rows make one word of each column.
+        if (r % 4 < 3) return;
+        UNROLL for (int i = 0; i < N; i++) {
+            u32* words = reinterpret_cast<u32*>(of_column + i);
+            words[r / 4] = pack_fp8<E5M2>(four[0][i], four[1][i], four[2][i], four[3][i]);
+        }
+    }
+
+    // All lanes of a warp must call this together.
+    INLINE void finish() {
+        UNROLL for (int i = 0; i < N; i++) {
+            u8* to = out.transposed + (column + i) * out.rows + row;
+            if (inside) __stwb(reinterpret_cast<uint4*>(to), of_column[i]);
+        }
+        raise_peak(out.peak, known_peak, inside ? highest : 0);
+    }
+
+    // For a cast from `share_of_tile`: joins the warp's column sums. They go to a tensor that has
+    // one row for each 64 of out's. A thread that is not inside must have taken only zeros.
+    INLINE void store_sums(float* to) {
+        UNROLL for (int i = 0; i < N; i++) {
+            sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], 8);
+            sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], 16);
+        }
+        if (inside && row % 64 == 0) store(to + row / 64 * out.columns + column, sums);
+    }
+};
+
+// A thread's share of the tile of 64 x 64 that its warp casts. The warp is 4 threads down and 8
+// across, and so stores 64 neighbouring bytes in either layout.
+template <bool E5M2>
+INLINE Cast<E5M2, 8> share_of_tile(const Fp8& out, i64 row, i64 column) {
+    row += threadIdx.x % 32 / 8 * 16;
+    column += threadIdx.x % 8 * 8;
+    return {out, row, column, row < out.rows && column < out.columns};
 }

@@ -3,9 +3,11 @@
 // while it reads each tensor once. The last rows go first: the product before has just left them in
 // the L2 cache.
 // Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight;
-// RESIDENT, the backward's blocks on a multiprocessor; EPSILON; and those of dropout.cuh.
+// RESIDENT, the backward's blocks on a multiprocessor; EPSILON; FP8, for the forward to write
+// `codes` in place of `out`; and those of dropout.cuh.
 #include "common.cuh"
 #include "dropout.cuh"
+#include "fp8.cuh"
 
 constexpr bool ALIGNED = C % 8 == 0;  // whether eight columns can move as one, or only singly
 typedef Pack<float, 8> Values;        // a thread's columns of one row, to compute with
@@ -40,7 +42,8 @@ KERNEL(THREADS)
 layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX* x /* rows, C */,
                   const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
                   const floatX* gain /* C */, const floatX* bias /* C */, i64 rows,
-                  const u32* counters /* 3 */, u32 place, u32 seq) {
+                  const u32* counters /* 3 */, u32 place, u32 seq, u8* codes /* rows, C */,
+                  const float* unit /* 4 */, float* peak /* 1 */) {
     // Start every load before using any.
     const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
     Stored xs[ROWS];
@@ -52,6 +55,8 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
     const Stored x_biases = load_row(x_bias);
     const Stored gains = load_row(gain);
     const Stored biases = load_row(bias);
+    const float per_unit = FP8 ? 1 / unit[0] : 1;
+    const float known_peak = FP8 ? peak[0] : 0;
 
     // The residual add, and each row's sum.
     Values values[ROWS];
@@ -94,10 +99,23 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
         UNROLL for (int i = 0; i < 8; i++) {
             values[r][i] = values[r][i] * scale * gains[i] + biases[i];
         }
-        store_row(out, values[r], first + r, rows);
+        if (!FP8) store_row(out, values[r], first + r, rows);
         if (threadIdx.x == 0 && first + r < rows) {
             store(stats + 2 * (first + r), Pack<float, 2>{mean, scale});
         }
+    }
+
+    if constexpr (FP8) {
+        float highest = 0;
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            if (first + r >= rows || !is_column(0)) continue;
+            UNROLL for (int i = 0; i < 8; i++) {
+                highest = fmaxf(highest, fabsf(values[r][i]));
+                values[r][i] *= per_unit;
+            }
+            store_fp8<false>(codes + (first + r) * C + 8 * threadIdx.x, values[r]);
+        }
+        raise_peak(peak, known_peak, highest);
     }
 }
 

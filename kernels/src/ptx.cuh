@@ -290,12 +290,18 @@ INLINE void wgmma(float (&d)[32], const u32* a, u64 b, bool add) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
 }
 
-// The same for a d of 64 x 128, with a in shared memory.
-template <bool DEEP_ROWS>
+// The same for a d of 64 x 128, with a in shared memory. If a is in FP8, then b is in e4m3 with d's
+// columns as its rows, and the product is 32 deep.
+enum Format { BF16, E4M3, E5M2 };
+template <bool DEEP_ROWS, Format A>
 INLINE void wgmma(float (&d)[64], u64 a, u64 b, bool add) {
-    asm volatile(
-        "{.reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
-        " {" THIRTY TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63}, %64, %65, add, 1, 1, 0, %67;}"
-        : F32(d, 0), F32(d, 32)
-        : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)));
+#define WGMMA(TYPES, LAYOUTS)                                                                  \
+    asm volatile(                                                                              \
+        "{.reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128" TYPES \
+        " {" THIRTY TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63}, %64, %65, add, 1, 1" LAYOUTS ";}"  \
+        : F32(d, 0), F32(d, 32)                                                                \
+        : "l"(a), "l"(b), "r"(int(add)), "n"(int(DEEP_ROWS)))
+    if constexpr (A == BF16) WGMMA("k16.f32.bf16.bf16", ", 0, %67");
+    if constexpr (A == E4M3) WGMMA("k32.f32.e4m3.e4m3", "");
+    if constexpr (A == E5M2) WGMMA("k32.f32.e5m2.e4m3", "");
 }

@@ -49,6 +49,7 @@ struct Tiles {
 };
 #define TILES const Tiles
 #define CLUSTER_OF(BLOCKS)
+enum Format { BF16, E4M3, E5M2 };
 
 namespace sim {
 
@@ -147,6 +148,24 @@ void run_wgmma(const Deferred& work) {
         d[i] = upper + (work.words[17] ? d[i] : 0);
         d[i + 2] = lower + (work.words[17] ? d[i + 2] : 0);
         i += i % 2 * 2;
+    }
+}
+
+template <Format A>
+void run_wgmma_fp8(const Deferred& work) {
+    const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+    auto element = [](u32 at, Format format) {
+        const u8 code = self->block->shared[swizzled(at)];
+        if (format == E5M2) return half_to_float(code << 8);
+        // e4m3's bits, moved to their places in a half, stand for a number 256 times too small.
+        return code % 128 == 127 ? NAN : 256 * half_to_float(code / 128 << 15 | code % 128 << 7);
+    };
+    float* d = static_cast<float*>(work.to);
+    for (int i = 0; i < 64; i++) {
+        const u32 a = work.words[0] + 128 * (row + i / 2 % 2 * 8);
+        const u32 b = work.words[16] + 128 * (i / 4 * 8 + lane % 4 * 2 + i % 2);
+        if (!work.words[17]) d[i] = 0;
+        for (int k = 0; k < 32; k++) d[i] += element(a + k, A) * element(b + k, E4M3);
     }
 }
 
@@ -279,9 +298,11 @@ void wgmma(float (&d)[32], const u32* a, u64 b, bool add) {
     work.words[17] = add;
     sim::defer(sim::PRODUCTS, work);
 }
-template <bool DEEP_ROWS, int N>
-void wgmma(float (&d)[N], u64 a, u64 b, bool add) {
-    sim::Deferred work = {sim::run_wgmma<DEEP_ROWS, true, 2 * N>, d, nullptr, {u32(16 * a)}};
+template <bool DEEP_ROWS, Format A>
+void wgmma(float (&d)[64], u64 a, u64 b, bool add) {
+    static_assert(A == BF16 || !DEEP_ROWS, "FP8 operands cannot be transposed");
+    auto run = A == BF16 ? sim::run_wgmma<DEEP_ROWS, true, 128> : sim::run_wgmma_fp8<A>;
+    sim::Deferred work = {run, d, nullptr, {u32(16 * a)}};
     work.words[16] = 16 * b;
     work.words[17] = add;
     sim::defer(sim::PRODUCTS, work);

@@ -1,0 +1,173 @@
+// Hopper's own matrix product, for the places where an elementwise pass would otherwise follow
+// cuBLASLt's. matmul.cu has those in bf16, and matmul_fp8.cu those in FP8.
+//
+// The result is cut into patches of 128 x 128, four Blocks each. These products are only C deep, so
+// finishing a patch (bias, GELU, storing) takes almost as long as multiplying it. Two warpgroups
+// therefore take turns: while one has the tensor cores, the other finishes its last patch. One
+// thread of a third warpgroup keeps the copy engine ahead of both. The two blocks of a cluster work
+// on neighbouring rows of the same columns, so each fetches half the weights for both.
+//
+// The copy engine moves FP8 as if two codes were one bf16, so a tile of it is 128 deep.
+//
+// Defines: C; FP8; THREADS; CLUSTER; STAGES; SHARED_BYTES.
+#pragma once
+#define HOPPER 1
+#include "tiles.cuh"
+
+constexpr int DOWN = 2;    // Blocks down a patch
+constexpr int ACROSS = 2;  // and across it
+constexpr int BLOCKS = DOWN * ACROSS;
+constexpr int STEPS = ceil_div(C, FP8 ? 128 : 64);  // a patch takes a stage for each tile of depth
+
+// Shared memory holds the stages, an output tile for each Block of each of the two warpgroups, the
+// ring's barriers, and 64 bytes of barriers for each of the two warpgroups.
+constexpr int STAGE_BYTES = (DOWN + ACROSS) * TILE_BYTES;
+constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
+constexpr int BARRIERS_AT = OUTPUTS_AT + 2 * BLOCKS * TILE_BYTES;
+static_assert(BARRIERS_AT + Ring::BYTES + 2 * 64 <= SHARED_BYTES);
+static_assert(C % 64 == 0 && THREADS == 3 * 128 && CLUSTER == 2);
+
+// The thread that speaks to the copy engine for its warpgroup.
+INLINE bool leader() { return threadIdx.x % 128 == 0; }
+
+INLINE u32 output_tile(int i) {
+    return dynamic_shared() + OUTPUTS_AT + (threadIdx.x / 128 * BLOCKS + i % BLOCKS) * TILE_BYTES;
+}
+// Tells a warpgroup that the tensor cores are its own.
+INLINE u32 turn_barrier(int group) {
+    return dynamic_shared() + BARRIERS_AT + Ring::BYTES + 64 * group;
+}
+// Tells this warpgroup that an input has arrived in one of its output tiles.
+INLINE u32 input_barrier(int block) { return turn_barrier(threadIdx.x / 128) + 8 + 8 * block; }
+
+// After this the leader may send off the tiles just written, and all others are free again.
+INLINE void publish() {
+    tma_fence();
+    if (leader()) tma_store_wait<0>();
+    sync_warpgroup();
+}
+
+// Brings a patch of a tensor to the output tiles, while the product is still under way.
+INLINE void fetch_inputs(const Tiles& from, int row, int column) {
+    publish();
+    for (int block = 0; leader() && block < BLOCKS; block++) {
+        const u32 barrier = input_barrier(block);
+        barrier_expect(barrier, TILE_BYTES);
+        tma_load(output_tile(block), from, 0, row + block / ACROSS * 64,
+                 column + block % ACROSS * 64, barrier);
+    }
+}
+
+// Fills one stage after the other with what a patch needs: this block's rows of x, and the half of
+// the weights that it fetches for the whole cluster, which starts at `column`.
+template <bool DEEP_ROWS>
+INLINE void fetch_patch(Ring& ring, const Tiles& x, const Tiles& weight, int row, int column,
+                        int rank) {
+    for (int k = 0; k < 64 * STEPS; k += 64) {
+        const u32 stage = dynamic_shared() + ring.stage * STAGE_BYTES;
+        ring.wait_until_empty();
+        barrier_expect(ring.full(), STAGE_BYTES);
+        UNROLL for (int m = 0; m < DOWN; m++) {
+            tma_load(stage + m * TILE_BYTES, x, 0, row + 64 * m, k, ring.full());
+        }
+        const u32 to = stage + (DOWN + rank) * TILE_BYTES;
+        tma_load_for_both(to, weight, DEEP_ROWS ? k : column, DEEP_ROWS ? column : k, ring.full());
+        ring.advance();
+    }
+}
+
+// x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. It calls
+// begin(row, column) ahead of each patch, and finish(sums, block, row, column, lap) on each of the
+// patch's Blocks. `lap` is 0 and 1 by turns, from one patch of a warpgroup to its next.
+template <int N, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish>
+INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish) {
+    // A job is a patch for each block of a cluster. The clusters take the jobs in turn.
+    constexpr int JOBS_ACROSS = ceil_div(N, 64 * ACROSS);
+    const int group = warpgroup();
+    const int rank = blockIdx.x % CLUSTER;
+    const int clusters = gridDim.x / CLUSTER;
+    const int jobs = ceil_div(rows, CLUSTER * 64 * DOWN) * JOBS_ACROSS;
+    auto first_row = [&](int job) { return (job / JOBS_ACROSS * CLUSTER + rank) * 64 * DOWN; };
+    auto first_column = [&](int job) { return job % JOBS_ACROSS * 64 * ACROSS; };
+
+    // Each stage is read by four warps in each block.
+    Ring ring = {dynamic_shared() + BARRIERS_AT};
+    if (threadIdx.x == 0) ring.init(CLUSTER * 4);
+    if (leader() && group < 2) {
+        barrier_init(turn_barrier(group), 4);
+        for (int block = 0; block < BLOCKS; block++) barrier_init(input_barrier(block), 1);
+    }
+    sync_cluster();
+
+    if (group == 2) {
+        // The third warpgroup only fetches, and leaves its registers to the others.
+        release_registers<40>();
+        for (int job = blockIdx.x / CLUSTER; leader() && job < jobs; job += clusters) {
+            const int row = first_row(job);
+            fetch_patch<DEEP_ROWS>(ring, x, weight, row, first_column(job) + 64 * rank, rank);
+        }
+    } else {
+        // The other two take every second job, and step over each other's stages.
+        claim_registers<232>();
+        if (group == 1) ring.advance(STEPS);
+        int lap = 0;
+        for (int job = blockIdx.x / CLUSTER + group * clusters; job < jobs; job += 2 * clusters) {
+            const int row = first_row(job);
+            const int column = first_column(job);
+            begin(row, column);
+
+            // Both blocks write into a stage, so each warp tells both when it has read one.
+            u32 last_read = 0;
+            auto give_back = [&] {
+                if (lane() < CLUSTER) barrier_arrive_in_block(last_read, lane());
+            };
+
+            // Wait for the tensor cores, which warpgroup 0 has first, and multiply stage by stage.
+            // The last step hands them on.
+            float sums[DOWN][32 * ACROSS];
+            barrier_wait(turn_barrier(group), lap ^ group ^ 1);
+#pragma unroll 1
+            for (int step = 0; step < STEPS; step++) {
+                const u64 a = wgmma_operand(dynamic_shared() + ring.stage * STAGE_BYTES);
+                const u64 b = a + DOWN * TILE_BYTES / 16;
+                ring.wait_until_full();
+                wgmma_begin();
+                UNROLL for (int k = 0; k < 4; k++) {
+                    UNROLL for (int m = 0; m < DOWN; m++) {
+                        const u64 part_of_a = deeper<false>(a + m * TILE_BYTES / 16, k);
+                        wgmma<DEEP_ROWS, X>(sums[m], part_of_a, deeper<DEEP_ROWS>(b, k), step || k);
+                    }
+                }
+                wgmma_commit();
+                if (step == STEPS - 1 && lane() == 0) barrier_arrive(turn_barrier(1 - group));
+
+                // While this step's products run, the stage of the step before becomes free.
+                wgmma_wait<1>();
+                if (step > 0) give_back();
+                last_read = ring.empty();
+                ring.advance();
+            }
+            await<0>(sums);
+            give_back();
+            ring.advance(STEPS);
+
+            UNROLL for (int block = 0; block < BLOCKS; block++) {
+                const int m = block / ACROSS;
+                const int n = block % ACROSS;
+                finish(sums[m] + 32 * n, block, row + 64 * m, column + 64 * n, lap);
+            }
+            lap ^= 1;
+        }
+        if (leader()) tma_store_wait<0>();
+    }
+    sync_cluster();  // the other block may still be arriving at our barriers
+}
+
+// Adds the bias to a Block. One that lies past the last column, and is never stored, takes any.
+template <int N>
+INLINE void add_bias(float* sums, const bf16* bias, int column) {
+    UNROLL for (int i = 0; i < 32; i += 4) {
+        const auto pair = load<2>(bias + min(column, N - 64) + column_of(i));
+        UNROLL for (int j = 0; j < 4; j++) sums[i + j] += pair[j % 2];
+    }
+}
