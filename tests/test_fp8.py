@@ -13,6 +13,7 @@ from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from kernels.fp8 import FORMATS, LARGEST, decode, dithered
 from kernels.reference import NumpyBackend
+from kernels.sums import column_sums
 from model import activations
 from model.config import Config
 from model.fp8 import Fp8
@@ -102,6 +103,27 @@ def test_a_cast_can_take_off_a_mean_row(ops, arena, rows):
     ours = on_host(ops.device, ours)
     assert_rounded(ours, exact, slack=1e-4)
     assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=1e-4)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_gelu_both_ways(ops, arena, add):
+    """The casts that follow cuBLASLt, on exact inputs: no product blurs their error."""
+    x, dgelu, dbias = normal(144, 80), normal(144, 80, seed=1), normal(80, seed=2)
+    value, slope = kernels.reference.gelu_and_slope(x.astype(np.float64))
+    dx = slope * dgelu.astype(np.float64)
+    forward = empty_fp8(arena.put, "e4m3", 144, 80, 2**-4)
+    backward = empty_fp8(arena.put, "e5m2", 144, 80, 2**-4)
+    sums, shares = arena.put(dbias, np.float32), arena.poisoned((3, 80), np.float32)
+    ops.fp8.launch("GELU", forward, arena.put(x))
+    ops.fp8.launch("GELU_BACKWARD", backward, arena.put(x), arena.put(dgelu), shares)
+    column_sums(ops.device, [sums], shares, add)
+
+    # The hardware's tanh is right to 11 bits.
+    for ours, exact in [(forward, value), (backward, dx)]:
+        ours = on_host(ops.device, ours)
+        assert_rounded(ours, exact, slack=2**-11 * abs(exact).max())
+        assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=2**-9)
+    assert_close(arena.get(sums), dx.sum(0) + add * dbias.astype(np.float64), 2**-9)
 
 
 @pytest.fixture
