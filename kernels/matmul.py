@@ -17,7 +17,7 @@ def launch(
     """Runs a kernel on `arguments`. x (rows, C) and `weight` give the sizes and the type."""
     fp8 = x.itemsize == 1
     layout = dict(THREADS=THREADS, CLUSTER=CLUSTER, STAGES=STAGES, SHARED_BYTES=SHARED_BYTES)
-    module = device.module("matmul_fp8" if fp8 else "matmul", C=x.shape[1], FP8=fp8, **layout)
+    module = device.module("matmul_fp8" if fp8 else "matmul", C=x.shape[1], **layout)
     # One block on each multiprocessor, where it stays until all the work is done.
     blocks = device.multiprocessors // CLUSTER * CLUSTER
     flops = len(x) * weight.size * (1 if fp8 else 2)  # FP8 is multiplied at twice the rate

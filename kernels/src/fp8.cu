@@ -52,8 +52,8 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, const 
 KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
 transpose_fp8(u8* transposed /* columns, rows */, const u8* __restrict__ codes /* rows, columns */,
               i64 rows, i64 columns) {
-    const i64 row = tile_row() + threadIdx.x % 32 / 8 * 16;
-    const i64 column = tile_column() + threadIdx.x % 8 * 8;
+    const i64 row = tile_row() + row_in_tile();
+    const i64 column = tile_column() + column_in_tile();
     if (row >= rows || column >= columns) return;
     u64 of_row[16];
     UNROLL for (int r = 0; r < 16; r++) {

@@ -93,11 +93,14 @@ struct Cast {
     }
 };
 
-// A thread's share of the tile of 64 x 64 that its warp casts. The warp is 4 threads down and 8
-// across, and so stores 64 neighbouring bytes in either layout.
+// Where a thread's share starts, in the tile of 64 x 64 that its warp casts. The warp is 4 threads
+// down and 8 across, and so stores 64 neighbouring bytes in either layout.
+INLINE u32 row_in_tile() { return threadIdx.x % 32 / 8 * 16; }
+INLINE u32 column_in_tile() { return threadIdx.x % 8 * 8; }
+
 template <bool E5M2>
 INLINE Cast<E5M2, 8> share_of_tile(const Fp8& out, i64 row, i64 column) {
-    row += threadIdx.x % 32 / 8 * 16;
-    column += threadIdx.x % 8 * 8;
+    row += row_in_tile();
+    column += column_in_tile();
     return {out, row, column, row < out.rows && column < out.columns};
 }

@@ -53,7 +53,7 @@ matmul_gelu(TILES out /* rows, 4*C */, TILES slope /* rows, 4*C */, TILES x /* r
             tma_store(slope, row, column, tile + TILE_BYTES);
         }
     };
-    product<4 * C, false>(x, weight, rows, [](int, int) {}, finish);
+    product<4 * C, false>(x, weight, rows, Nothing(), finish);
 }
 
 // slope *= dout weight, which makes it the gradient of GELU's input. Its column sums over each 64

@@ -6,24 +6,23 @@
 #include "gelu.cuh"
 #include "product.cuh"
 
-// Puts a Block in its output tile. After the patch's last, all four are there for every warp.
+// Puts a Block in its output tile.
 INLINE void set_down(const float* sums, int block) {
     Operand rounded;
     round_to(rounded, sums);
     store_operand(output_tile(block), rounded);
-    if (block == BLOCKS - 1) publish();
 }
 
-// Casts the patch whose last Block starts at `row` and `column`, or GELU of it. Each warp takes
-// one of the output tiles.
+// Casts a published patch, or GELU of it. Each warp takes one of the output tiles.
 template <bool E5M2, bool GELU>
 INLINE auto cast_patch(const Fp8& out, int row, int column) {
-    row += 64 * (warp() / ACROSS - 1);
-    column += 64 * (warp() % ACROSS - 1);
+    row += warp() / ACROSS * 64;
+    column += warp() % ACROSS * 64;
     auto cast = share_of_tile<E5M2>(out, row, column);
     if (cast.inside) {
         UNROLL for (int r = 0; r < 16; r++) {
-            const u32 chunk = chunk_at(output_tile(warp()), lane() / 8 * 16 + r, lane() % 8);
+            const u32 chunk =
+                chunk_at(output_tile(warp()), row_in_tile() + r, column_in_tile() / 8);
             const auto x = load<8>(shared_pointer<bf16>(chunk));
             Pack<float, 8> values;
             UNROLL for (int i = 0; i < 8; i++) values[i] = GELU ? gelu<true>(x[i]).value : x[i];
@@ -44,20 +43,19 @@ matmul_gelu_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows */,
     const Fp8 out = {codes, transposed, unit, peak, rows, 4 * C};
     const float scale = x_unit[0] * weight_unit[0];
     auto free_tiles = [](int, int) { publish(); };
-    auto finish = [&](float* sums, int block, int row, int column, int) {
+    auto finish = [&](float* sums, int block, int, int column, int) {
         UNROLL for (int i = 0; i < 32; i++) sums[i] *= scale;
         add_bias<4 * C>(sums, bias, column);
         set_down(sums, block);
-        if (block < BLOCKS - 1) return;
-
-        // The last Block lies one down and one across from the patch's start.
+    };
+    auto store_and_cast = [&](int row, int column) {
+        publish();
         for (int b = 0; leader() && b < BLOCKS; b++) {
-            tma_store(hidden, row + 64 * (b / ACROSS - 1), column + 64 * (b % ACROSS - 1),
-                      output_tile(b));
+            tma_store(hidden, row + b / ACROSS * 64, column + b % ACROSS * 64, output_tile(b));
         }
         cast_patch<false, true>(out, row, column);
     };
-    product<4 * C, false, E4M3>(x, weight, rows, free_tiles, finish);
+    product<4 * C, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
 }
 
 // dout weight', times GELU's slope at `hidden`, in e5m2: the gradient of `hidden`. Its column sums
@@ -73,7 +71,7 @@ matmul_gelu_backward_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows 
     const float scale = dout_unit[0] * weight_unit[0];
 
     auto fetch_hiddens = [&](int row, int column) { fetch_inputs(hidden, row, column); };
-    auto finish = [&](float* sums, int block, int row, int column, int lap) {
+    auto finish = [&](float* sums, int block, int, int, int lap) {
         Operand x;
         barrier_wait(input_barrier(block), lap);
         load_operand(x, output_tile(block));
@@ -82,7 +80,10 @@ matmul_gelu_backward_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows 
             sums[2 * p + 1] *= scale * gelu<true>(high_of(x[p])).slope;
         }
         set_down(sums, block);
-        if (block == BLOCKS - 1) cast_patch<true, false>(out, row, column).store_sums(bias_sums);
     };
-    product<4 * C, false, E5M2>(dout, weight, rows, fetch_hiddens, finish);
+    auto cast_and_sum = [&](int row, int column) {
+        publish();
+        cast_patch<true, false>(out, row, column).store_sums(bias_sums);
+    };
+    product<4 * C, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
 }

@@ -9,7 +9,7 @@
 //
 // The copy engine moves FP8 as if two codes were one bf16, so a tile of it is 128 deep.
 //
-// Defines: C; FP8; THREADS; CLUSTER; STAGES; SHARED_BYTES.
+// Defines: C; THREADS; CLUSTER; STAGES; SHARED_BYTES.
 #pragma once
 #define HOPPER 1
 #include "tiles.cuh"
@@ -17,7 +17,6 @@
 constexpr int DOWN = 2;    // Blocks down a patch
 constexpr int ACROSS = 2;  // and across it
 constexpr int BLOCKS = DOWN * ACROSS;
-constexpr int STEPS = ceil_div(C, FP8 ? 128 : 64);  // a patch takes a stage for each tile of depth
 
 // Shared memory holds the stages, an output tile for each Block of each of the two warpgroups, the
 // ring's barriers, and 64 bytes of barriers for each of the two warpgroups.
@@ -60,7 +59,7 @@ INLINE void fetch_inputs(const Tiles& from, int row, int column) {
 
 // Fills one stage after the other with what a patch needs: this block's rows of x, and the half of
 // the weights that it fetches for the whole cluster, which starts at `column`.
-template <bool DEEP_ROWS>
+template <bool DEEP_ROWS, int STEPS>
 INLINE void fetch_patch(Ring& ring, const Tiles& x, const Tiles& weight, int row, int column,
                         int rank) {
     for (int k = 0; k < 64 * STEPS; k += 64) {
@@ -76,11 +75,19 @@ INLINE void fetch_patch(Ring& ring, const Tiles& x, const Tiles& weight, int row
     }
 }
 
-// x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. It calls
-// begin(row, column) ahead of each patch, and finish(sums, block, row, column, lap) on each of the
-// patch's Blocks. `lap` is 0 and 1 by turns, from one patch of a warpgroup to its next.
-template <int N, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish>
-INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish) {
+struct Nothing {
+    INLINE void operator()(int, int) const {}
+};
+
+// x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. For each patch
+// it calls begin(row, column), then finish(sums, block, row, column, lap) on each of its Blocks,
+// and then end(row, column). `lap` is 0 and 1 by turns, from one patch of a warpgroup to its next.
+template <int N, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish, class End = Nothing>
+INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish,
+                    End end = {}) {
+    // A patch takes a stage for each tile of depth.
+    constexpr int STEPS = ceil_div(C, X == BF16 ? 64 : 128);
+
     // A job is a patch for each block of a cluster. The clusters take the jobs in turn.
     constexpr int JOBS_ACROSS = ceil_div(N, 64 * ACROSS);
     const int group = warpgroup();
@@ -104,7 +111,8 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
         release_registers<40>();
         for (int job = blockIdx.x / CLUSTER; leader() && job < jobs; job += clusters) {
             const int row = first_row(job);
-            fetch_patch<DEEP_ROWS>(ring, x, weight, row, first_column(job) + 64 * rank, rank);
+            fetch_patch<DEEP_ROWS, STEPS>(ring, x, weight, row, first_column(job) + 64 * rank,
+                                          rank);
         }
     } else {
         // The other two take every second job, and step over each other's stages.
@@ -156,6 +164,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
                 const int n = block % ACROSS;
                 finish(sums[m] + 32 * n, block, row + 64 * m, column + 64 * n, lap);
             }
+            end(row, column);
             lap ^= 1;
         }
         if (leader()) tma_store_wait<0>();
