@@ -65,10 +65,10 @@ class NumpyFp8:
         self.cast(out, reference.gelu_and_slope(hidden)[0])
 
     def matmul_gelu_backward(
-        self, out: Fp8, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+        self, out: Fp8, spare: Array, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
     ) -> None:
-        dgelu = decode(dout) @ decode(weight).T
-        dhidden = dgelu * reference.gelu_and_slope(hidden)[1]
+        self.matmul(spare, dout, weight)
+        dhidden = spare * reference.gelu_and_slope(hidden)[1]
         dbias[...] = dhidden.sum(0) + (dbias if add else 0)
         self.cast(out, dhidden)
 
@@ -156,16 +156,15 @@ class CudaFp8:
             self.launch("GELU", out, hidden)
 
     def matmul_gelu_backward(
-        self, out: Fp8, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+        self, out: Fp8, spare: Array, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
     ) -> None:
         rows, columns = hidden.shape
         sums = self.device.scratch("bias sums", (ceil_div(rows, TILE), columns), np.float32)
         if self.fuses(dout):
             self.own_matmul("matmul_gelu_backward_fp8", out, dout, weight, hidden, sums)
         else:
-            dgelu = self.device.scratch("dgelu", hidden.shape, BF16)
-            self.matmul(dgelu, dout, weight)
-            self.launch("GELU_BACKWARD", out, hidden, dgelu, sums)
+            self.matmul(spare, dout, weight)
+            self.launch("GELU_BACKWARD", out, hidden, spare, sums)
         column_sums(self.device, [dbias], sums, add)
 
     def cross_entropy(

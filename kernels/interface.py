@@ -76,9 +76,12 @@ class Fp8Operations(Protocol):
         """hidden = x @ weight.T + bias, and out = GELU(hidden)."""
 
     def matmul_gelu_backward(
-        self, out: Fp8, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+        self, out: Fp8, spare: Array, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
     ) -> None:
-        """out = dout @ weight.T times GELU's slope at `hidden`; dbias = its exact column sums."""
+        """out = dout @ weight.T times GELU's slope at `hidden`; dbias = its column sums.
+
+        They are summed before the cast. `spare`, of hidden's shape, is for the back end's own use.
+        """
 
     def cross_entropy(
         self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float

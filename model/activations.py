@@ -116,7 +116,9 @@ class Activations:
             self.dx = new(N, C)  # the gradient of the residual stream
             self.dbranch = self.dx  # of a branch's output: the same, unless there is dropout
             self.dln = new(N, C)  # of a LayerNorm's output
-            self.dqkv = new(batch, seq, 3, H, D)
+            # An FP8 step keeps nothing in GELU's buffer, so dqkv can borrow it.
+            room = self.layers[0].gelu.reshape(-1) if fp8 else new(3 * N * C)
+            self.dqkv = room[: 3 * N * C].reshape(batch, seq, 3, H, D)
         else:  # with no backward to come, the layers take turns in one set of buffers
             self.layers = [new_layer()] * config.layers
 

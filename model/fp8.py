@@ -192,12 +192,13 @@ class Fp8Products:
         weight: Array,
         add: bool,
     ) -> None:
+        """`gelu` holds nothing in FP8, and serves as spare memory."""
         fp8 = self.ops.fp8
         down = self.products[id(weight), len(dout)]
         fp8.cast(down.dout, dout)
         fp8.matmul(dweight, down.dout.T, down.x.T, add=add)
         dhidden = self.results[id(weight)]
-        fp8.matmul_gelu_backward(dhidden, dbias, slope, down.dout, down.weight.T, add)
+        fp8.matmul_gelu_backward(dhidden, gelu, dbias, slope, down.dout, down.weight.T, add)
 
     def cross_entropy(
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float

@@ -165,7 +165,8 @@ def test_products_with_gelu_both_ways(both_paths, rows, width, add):
     backward = empty_fp8(arena.put, "e5m2", rows, 4 * width, 2**-6)
     hidden, sums = arena.poisoned((rows, 4 * width), BF16), arena.put(dbias, np.float32)
     ops.fp8.matmul_gelu_forward(forward, hidden, x, up, arena.put(bias))
-    ops.fp8.matmul_gelu_backward(backward, sums, hidden, dout, down, add)
+    spare = arena.poisoned(hidden.shape, BF16)
+    ops.fp8.matmul_gelu_backward(backward, spare, sums, hidden, dout, down, add)
 
     x, dout, up, down = (decode(on_host(ops.device, a)).astype(float) for a in (x, dout, up, down))
     hidden = arena.get(hidden).astype(np.float64)
@@ -436,9 +437,14 @@ def test_the_same_bits_on_every_run_and_through_nccl(card):
     assert losses[-1][0] < losses[0][0]
 
 
-def test_gpt2_takes_less_memory_than_in_bf16(ops):
+@pytest.mark.parametrize("batch", [16, 32])
+def test_gpt2_takes_less_memory_than_in_bf16(ops, batch):
     config = Config(12, 12, 768)
-    assert training_bytes(config, ops, 32, 1024, FP8) < training_bytes(config, ops, 32, 1024)
+    assert training_bytes(config, ops, batch, 1024, FP8) < training_bytes(config, ops, batch, 1024)
+
+
+def test_a_model_that_no_machine_holds_is_counted_without_being_built():
+    assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7, FP8) > 10**20
 
 
 def test_sizes_that_the_products_cannot_take_are_refused():
