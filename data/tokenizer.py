@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +144,13 @@ class JsonTokenizer(Tokenizer):
         self.start = self.end_of_text or 0
         self.library = parse_tokenizer(description["json"], self.end_of_text)
 
+        # Special tokens are ordinary text: an argument in tokenizers 1, and a setting before it.
+        self.encode_batch = self.library.encode_batch
+        if hasattr(self.library, "encode_special_tokens"):
+            self.library.encode_special_tokens = True
+        else:
+            self.encode_batch = partial(self.encode_batch, encode_special_tokens=True)
+
         # A token may read differently at the start of a text, so take it as it reads after itself.
         self.pieces = []
         for token in range(description["vocab"]):
@@ -161,7 +168,7 @@ class JsonTokenizer(Tokenizer):
 
     def encode_array(self, text: str) -> Ids:
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
-        (encoded,) = self.library.encode_batch([text], add_special_tokens=False)  # frees the GIL
+        (encoded,) = self.encode_batch([text], add_special_tokens=False)  # frees the GIL
         return np.array(encoded.ids, self.dtype)
 
     def encode_rest(self, text: str) -> Ids:
@@ -183,17 +190,16 @@ def json_files(text: str, eos_token: str | None) -> dict[str, bytes]:
 
 
 def parse_tokenizer(text: str, end_of_text: int | None) -> Any:
-    """The library's tokenizer. It finds added tokens in a text, all but end-of-text."""
+    """The library's tokenizer. Of its added tokens, only end-of-text counts as special."""
     tokenizers = import_extra("tokenizers", "tokenizers", "a tokenizer.json")
     try:
         spec = json.loads(text) | {"truncation": None, "padding": None}
         for added in spec.get("added_tokens", []):
             added["special"] = added["id"] == end_of_text
         library = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return library.compile() if hasattr(library, "compile") else library  # from version 1 on
     except Exception as error:  # the library raises a bare Exception
         raise Mistake(f"not a tokenizer.json ({error}); give --tokenizer a whole one") from None
-    library.encode_special_tokens = True  # as ordinary text
-    return library
 
 
 @lru_cache(maxsize=1)  # every shard of a folder asks for the same one

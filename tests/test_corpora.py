@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import os
+import re
 import struct
 import sys
 import tarfile
@@ -20,7 +21,7 @@ from data.dataset import open_data, open_validation
 from data.loader import training_batch
 from data.prepare import prepare
 from data.records import Reading
-from data.tokenizer import describe_tokenizer, load_tokenizer
+from data.tokenizer import Tokenizer, describe_tokenizer, load_tokenizer
 from errors import Mistake
 
 from .test_data import BYTES, GPT2, PROSE, everything, header, shard, write
@@ -391,57 +392,71 @@ def test_a_download_that_fails_on_certificates_says_so(monkeypatch):
 # tokenizer.json
 
 
-def trained(kind):
-    """A small tokenizer in the style of Llama 3, Llama 2 or BERT, saved as tokenizer.json."""
-    tokenizers = pytest.importorskip("tokenizers")
-    from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
-
-    library = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
-    trainer = trainers.BpeTrainer(vocab_size=300, show_progress=False)
+def saved(kind):
+    """Saves a tokenizer.json in the style of Llama 3, Llama 2 or BERT, and gives its vocabulary.
+    It is written by hand, as tokenizers 1 cannot train one."""
+    pytest.importorskip("tokenizers")
     if kind == "bytes":
-        words = tokenizers.Regex(r" ?\w+| ?[^\s\w]+\n*|\s+")
-        steps = [
-            pre_tokenizers.Split(words, "isolated"),
-            pre_tokenizers.ByteLevel(False, use_regex=False),
-        ]
-        library.pre_tokenizer = pre_tokenizers.Sequence(steps)
-        library.decoder = decoders.ByteLevel()
-        trainer.initial_alphabet = pre_tokenizers.ByteLevel.alphabet()
+        letters = json.loads(Tokenizer().huggingface_files()["vocab.json"])
+        letters.pop("<|endoftext|>")
+        words = [word.replace(" ", "Ġ") for word in re.findall(" ?[a-z]+", PROSE)]
+        pattern = {"Regex": r" ?\w+| ?[^\s\w]+\n*|\s+"}
+        split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+        level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        steps = [split, level | {"use_regex": False}]
+        spec = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": level}
     elif kind == "spaces":
-        library.normalizer = normalizers.Sequence(
-            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        )
-        library.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("▁|\n"), "merged_with_next")
-        library.decoder = decoders.Metaspace()
+        letters = sorted(set(PROSE + "▁"))
+        words = ["▁" + word for word in re.findall("[a-z]+", PROSE)]
+        replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        steps = [{"type": "Prepend", "prepend": "▁"}, replace]
+        decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+        spec = {"normalizer": {"type": "Sequence", "normalizers": steps}, "decoder": decoder}
     else:
-        library = tokenizers.Tokenizer(models.WordPiece())
-        library.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        library.decoder = decoders.WordPiece()
-        trainer = trainers.WordPieceTrainer(special_tokens=["[UNK]"], show_progress=False)
-    library.train_from_iterator([PROSE], trainer)
-    library.add_special_tokens(["<|user|>", "<|end|>"])
-    library.save("tokenizer.json")
+        letters = ["[UNK]", *sorted(set(PROSE)), *("##" + letter for letter in sorted(set(PROSE)))]
+        words = re.findall("[a-z]+", PROSE)
+        decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+        spec = {"pre_tokenizer": {"type": "BertPreTokenizer"}, "decoder": decoder}
+
+    # Every word grows from its start, a letter at a time.
+    starts = sorted({word[:end] for word in words for end in range(2, len(word) + 1)})
+    vocab = {word: token for token, word in enumerate([*letters, *starts])}
+    model = {"type": "BPE", "merges": [[start[:-1], start[-1]] for start in starts]}
+    if kind == "wordpiece":
+        model = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##"}
+        model["max_input_chars_per_word"] = 100
+    added = {"<|user|>": len(vocab), "<|end|>": len(vocab) + 1}
+    rules = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    spec |= {
+        "version": "1.0",
+        "model": model | {"vocab": vocab},
+        "added_tokens": [{"id": added[w], "content": w, "special": True} | rules for w in added],
+    }
+    write("tokenizer.json", json.dumps(spec))
     write("tokenizer_config.json", '{"eos_token": {"content": "<|end|>"}}')
-    return library
+    return vocab | added
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces", "wordpiece"])
 def test_a_tokenizer_json_gives_the_ids_of_the_whole_text(kind, monkeypatch):
-    library = trained(kind)
+    vocab = saved(kind)
+    library = pytest.importorskip("tokenizers").Tokenizer.from_file("tokenizer.json")
+    ids = getattr(library, "compile", lambda: library)().encode(PROSE).ids
+    assert any(vocab[word] in ids for word in vocab if word.endswith("end"))  # whole words
     description = describe_tokenizer(".")
     monkeypatch.setattr(text, "PIECE", 64)
     tokens = open_validation(write("a.txt", PROSE), description, description["vocab"])
-    assert everything(tokens) == [library.token_to_id("<|end|>"), *library.encode(PROSE).ids]
+    assert everything(tokens) == [vocab["<|end|>"], *ids]
 
 
 def test_added_tokens_are_found_but_end_of_text_stays_text():
-    library = trained("bytes")
-    library.enable_truncation(2)
-    library.save("tokenizer.json")
+    vocab = saved("bytes")
+    cut = {"truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0}}
+    write("tokenizer.json", json.dumps(json.loads(Path("tokenizer.json").read_bytes()) | cut))
     tokenizer = load_tokenizer(json.loads(json.dumps(describe_tokenizer("tokenizer.json"))))
     words = "<|user|>Ωμέγα, then <|end|>"
     ids = tokenizer.encode(words)
-    assert ids[0] == library.token_to_id("<|user|>") and tokenizer.end_of_text not in ids
+    assert ids[0] == vocab["<|user|>"] and tokenizer.end_of_text not in ids
     assert b"".join(tokenizer.pieces[token] for token in ids).decode() == words
     assert tokenizer.decode(ids) == words
     files = tokenizer.huggingface_files()

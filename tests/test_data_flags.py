@@ -16,6 +16,7 @@ from .running import (
     refusal,
     workspace,  # noqa: F401
 )
+from .test_corpora import saved
 
 DOCUMENTS = [f"the cat sat on {number} mats" for number in range(30)]
 
@@ -67,14 +68,10 @@ def test_a_run_inside_its_data_goes_on(output):
 
 
 def test_a_run_keeps_its_tokenizer_json():
-    tokenizers = pytest.importorskip("tokenizers")
-    words = tokenizers.Tokenizer(tokenizers.models.BPE())
-    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    words.decoder = tokenizers.decoders.ByteLevel()
-    words.train(["text.txt"], tokenizers.trainers.BpeTrainer(special_tokens=["<|endoftext|>"]))
-    words.save("words.json")
+    vocab = saved("bytes")
+    Path("tokenizer.json").rename("words.json")
     line = f"{TINY} --tokenizer words.json -y 1 -o run"
-    assert f"vocabulary {words.get_vocab_size()}:" in call(f"{line} -x 1").stderr
+    assert f"vocabulary {len(vocab)}:" in call(f"{line} -x 1").stderr
     call(f"{line} -x 2")
 
     Path("words.json").unlink()
