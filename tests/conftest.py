@@ -1,4 +1,6 @@
 import functools
+import inspect
+import re
 
 import pytest
 
@@ -6,6 +8,34 @@ from kernels import gpu_count
 
 from .harness import Arena
 from .sim import Sim
+
+# tokenizers is among them because transformers brings another version of it.
+ASKS_FOR_TORCH = r"(importorskip|find_spec)\W+(torch|transformers|accelerate|tokenizers)\b"
+
+
+def pytest_addoption(parser):
+    about = "only the tests that need PyTorch or transformers and no GPU; a skip is a failure"
+    parser.addoption("--torch", action="store_true", help=about)
+
+
+def needs_torch(item):
+    """Whether the test asks for it, or the part of its file that all tests share does."""
+    shared = re.sub(r"(?ms)^def test_.*?(?=^\S|\Z)", "", inspect.getsource(item.module))
+    return re.search(ASKS_FOR_TORCH, shared + inspect.getsource(item.function))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("torch"):
+        items[:] = [one for one in items if not one.get_closest_marker("gpu") and needs_torch(one)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if item.config.getoption("torch") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"--torch allows no skip: {call.excinfo.value}"
+    return report
 
 
 def pytest_configure(config):

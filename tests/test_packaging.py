@@ -100,3 +100,11 @@ def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
     relu_zeros, softmax_zeros = map(int, re.findall(r"(\d+)% of the weights are 0", shown))
     assert 10 < relu_zeros < 90 and softmax_zeros == 0
     assert Path("attention.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_dependency_is_bounded_below_a_major_version():
+    text = re.sub("#.*", "", (ROOT / "pyproject.toml").read_text())
+    lists = re.findall(r"(?ms)^\w+ = \[(.*?)\]$", text[: text.index("[project.scripts]")])
+    requirements = re.findall('"(.*?)"', "".join(lists))
+    assert len(requirements) > 30
+    assert [line for line in requirements if not re.search("<|==", line.split(";")[0])] == []
