@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +39,8 @@ def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32"
     if device not in ("auto", "cpu", "cuda") or dtype not in ("fp32", "bf16"):
         choices = "device is auto, cpu or cuda, and dtype is fp32 or bf16"
         raise Mistake(f"{choices}, not {device!r} and {dtype!r}")
+    if not isinstance(name, str | os.PathLike):
+        raise Mistake(f"name must be a string or a path, not {name!r}")
     stored = load_model(os.fspath(name))
     return Model(stored, open_backend(device, dtype, stored.config.head_size))
 
@@ -54,6 +57,8 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """The text's token ids, with nothing put before or after them."""
+        if not isinstance(text, str):
+            raise Mistake(f"text must be a string, not {type(text).__name__}")
         return self._tokenizer.encode(text)
 
     def decode(self, ids: Ids) -> str:
@@ -95,8 +100,16 @@ class Model:
         stop_at_end: bool = False,
     ) -> str | list[int]:
         """What follows the prompt: text for text, ids for ids. With no seed, calls differ."""
-        if not (tokens >= 0 and temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1):
-            raise Mistake("tokens, temperature and top_k are at least 0, and top_p is 0 to 1")
+        for name, count in {
+            "tokens": tokens,
+            "top_k": top_k,
+            "seed": 0 if seed is None else seed,
+        }.items():
+            if not isinstance(count, Integral) or count < 0:
+                raise Mistake(f"{name} must be a whole number from 0, not {count!r}")
+        numbers = isinstance(temperature, Real) and isinstance(top_p, Real)
+        if not (numbers and temperature >= 0 and 0 <= top_p <= 1):
+            raise Mistake("temperature must be a number from 0, and top_p one from 0 to 1")
         vocab = self.config.vocab
         if isinstance(prompt, str):
             prompt_ids = self.encode(prompt) or [self._tokenizer.start]

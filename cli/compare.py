@@ -1,16 +1,19 @@
 """`compare`: a table and a plot of runs, grouped where they differ only by seed."""
 
+import shlex
 import statistics
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from . import Mistake
-from .flags import CHANGEABLE, TRAINING, flag_name, with_defaults
+from . import Mistake, formula
+from .flags import CHANGEABLE, TRAINING, Settings, flag_name, with_defaults
 from .folder import read_settings
+from .models import ANY_SIZE, ATTENTIONS, tree, with_attention
 from .plots import Record, draw_comparison, read_metrics
 from .progress import note, result
+from .sizes import SIZES
 
 # What sets a run's losses or its speed. Data and first weights count by their fingerprints.
 IGNORED = {*CHANGEABLE.split(), "seed", "val_batches", "val_tokens"}
@@ -20,6 +23,7 @@ COMPARED = [name for name in TRAINING if name not in IGNORED] + [
     "kernels",
     "tokenizer",
 ]
+SIZE = ["layers", "heads", "width"]
 DIVERGED = 1.1  # a run that ends above this many times its first loss
 
 
@@ -43,15 +47,38 @@ class Run:
         return float(before["seconds"] + share * (after["seconds"] - before["seconds"]))
 
     def settings(self) -> dict[str, Any]:
+        """Equal for runs that differ only by seed, however their flags were spelled."""
         flags = with_defaults(self.stored["flags"])
-        settings = {flag_name(name): flags[name] for name in COMPARED}
-        if flags["attention"]:  # whole, as it can be typed again
-            settings["--attention"] = self.stored["typed"].removeprefix("--attention ")
-            settings |= {"--temperature": None, "--learn": None}
+        settings = {name: flags[name] for name in COMPARED}
+        config = with_attention(ANY_SIZE, Settings(**flags))
+        attention = (tree(config), sorted(config.learn))
+        settings |= dict.fromkeys(["relu", "relu_alpha", "attention", "learn"], attention)
+        if flags["model"] in SIZES and flags["rope"]:  # then its name says no more than its sizes
+            settings |= dict.fromkeys(["model", *SIZE], tuple(flags[name] for name in SIZE))
         settings["weights"] = self.stored.get("weights")
-        settings["data"] = self.stored["data"]["train"][:8]
-        settings["on"] = self.stored["hardware"]
+        settings["train_data"] = self.stored["data"]["train"][:8]
+        settings["dtype"] = settings["device"] = self.stored["hardware"]
         return settings
+
+    def spelled_out(self) -> dict[str, str]:
+        """Each setting as it could be typed, but for those that another one implies."""
+        flags = with_defaults(self.stored["flags"])
+        attention = flags["attention"] or ATTENTIONS[flags["relu"]]
+        implied = {"temperature": formula.default_temperature(attention), "relu_alpha": 0.5}
+        if flags["model"] in SIZES:
+            if SIZES[flags["model"]][:3] == tuple(flags[name] for name in SIZE):
+                implied |= {name: flags[name] for name in SIZE}
+            else:
+                implied["model"] = flags["model"]
+        words = {}
+        for name in COMPARED:
+            if flags[name] not in (None, implied.get(name)):
+                words[name] = shlex.join([flag_name(name), str(flags[name])])
+        if self.stored.get("weights"):
+            words["weights"] = f"weights {self.stored['weights']}"
+        words["train_data"] = f"data {self.stored['data']['train'][:8]}"
+        words["device"] = f"on {self.stored['hardware']}"
+        return words
 
 
 def read_run(folder: Path) -> Run:
@@ -61,12 +88,15 @@ def read_run(folder: Path) -> Run:
     records = read_metrics(folder)
     steps = [record for record in records if "loss" in record]
     validations = [record for record in records if "val_loss" in record]
+    length = stored["flags"]["steps"]
+    reached = records[-1]["step"] + ("loss" in records[-1]) if records else 0
+    if reached < length:
+        return Run(stored, [], 0, f"unfinished, at step {reached} of {length}")
     if not steps or not validations:
         missing = "validation" if steps else "steps"
         raise Mistake(f"{folder} has no {missing} to compare: train it with -j and -v")
-    last_step = validations[-1]["step"]
-    if last_step < stored["flags"]["steps"]:
-        note(f"warning: {folder} is unfinished: its final loss is that of step {last_step}")
+    if validations[-1]["step"] < length:
+        return Run(stored, [], 0, f"unfinished, with no validation at step {length}")
 
     # Time goes by the median step: the clock would charge one run for compiling the kernels of all.
     speed = statistics.median(record["tokens_per_s"] for record in steps)
@@ -89,16 +119,35 @@ def spread(values: list[float], form: str) -> str:
     return f"{mean} ± {statistics.stdev(values):{form}}"
 
 
-def label(run: Run, runs: list[Run]) -> str:
-    """The run's value for each setting in which the runs differ."""
-    parts = []
-    everyone = [other.settings() for other in runs]
-    for name, value in run.settings().items():
-        differs = any(theirs[name] != value for theirs in everyone)
-        unused = name == "--relu-alpha" and run.stored["flags"]["relu"] != 1
-        if differs and not unused and value is not None:
-            parts.append(f"{name} {value}")
-    return " ".join(parts) or "(all alike)"
+def labels(runs: list[Run]) -> list[str]:
+    """What was typed for each run's settings that differ. Runs that are alike share a label."""
+    settings = [run.settings() for run in runs]
+    differing = [
+        name for name in settings[0] if any(s[name] != settings[0][name] for s in settings)
+    ]
+    typed = [run.stored.get("words", {}) for run in runs]  # older runs have none
+    chosen = [name for name in differing if len({words.get(name) for words in typed}) > 1]
+
+    def join(words: dict[str, str], names: list[str]) -> str:
+        return " ".join(words[name] for name in words if name in names)
+
+    # A run that left those flags out shows their values. If that is not enough, all are shown.
+    full = [join(run.spelled_out(), differing) for run in runs]
+    short = []
+    for run, words in zip(runs, typed, strict=True):
+        label = join(words, chosen) or join(run.spelled_out(), chosen)
+        short.append(label if words else "")
+    firsts = [settings.index(own) for own in settings]
+    taken = [short[first] for first in set(firsts)]
+    shown = []
+    for first in firsts:
+        is_clear = short[first] and taken.count(short[first]) == 1
+        shown.append(
+            short[first]
+            if is_clear
+            else full[first] or ("(defaults)" if differing else "(all alike)")
+        )
+    return shown
 
 
 def final_loss(group: list[Run]) -> float:
@@ -140,15 +189,16 @@ def compare(paths: list[str], picture: str) -> None:
             note(f"warning: these runs saw different {what}, so their losses do not compare")
 
     groups: dict[str, list[Run]] = {}
-    for run in runs:
+    names = labels(runs)
+    for run, name in zip(runs, names, strict=True):
         if not run.fault:
-            groups.setdefault(label(run, runs), []).append(run)
+            groups.setdefault(name, []).append(run)
     groups = dict(sorted(groups.items(), key=lambda item: final_loss(item[1])))
     if groups:
         print_table(groups)
         curves = {name: [run.validations for run in group] for name, group in groups.items()}
         draw_comparison(curves, Path(picture))
         note(f"± is the standard deviation over seeds; the curves are in {picture}")
-    for folder, run in zip(folders, runs, strict=True):
+    for folder, run, name in zip(folders, runs, names, strict=True):
         if run.fault:
-            result(f"set aside: {folder}, with {label(run, runs)}, {run.fault}")
+            result(f"set aside: {folder}, with {name}, {run.fault}")

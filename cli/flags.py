@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
@@ -13,6 +14,12 @@ from .progress import note
 Flags = dict[str, Any]  # some settings, by name
 Parser = Callable[[str], Any]
 MARK = "\0"  # before each value, or argparse would drop one that reads "--"
+
+
+class Typed(Flags):
+    """The settings of a command line. `words` has each as it was typed, as in `-l 1e-2`."""
+
+    words: dict[str, str]
 
 
 def ranged(kind: Parser, wanted: str, allowed: Callable[[Any], bool]) -> Parser:
@@ -154,6 +161,27 @@ COMMANDS = {  # name: (summary, required flags, other flags)
     "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
 }
 
+# A flag's help and default, where a subcommand's differ from training's.
+OWN = "the model's"
+LOADED_HELP = {
+    "model": ("a run, or a model's file, folder or name, as gpt2", None),
+    "relu": ("attention: 0 softmax, 1 ReLU", OWN),
+    "relu_alpha": ("-r 1 divides by (i + 1)^X", OWN),
+    "rope": ("1 rotary positions, 0 GPT-2's learned table", OWN),
+    "tokenizer": ("gpt2, bytes or a tokenizer.json", OWN),
+    "seq": ("tokens per sequence", "the model's context"),
+    "val_data": ("the data to score", "the run's own validation data"),
+    "val_batches": ("score N batches; -1 is all", -1),
+    "seed": ("seeds sampling", 1337),
+    "dtype": ("bf16 (where a GPU has it) or fp32", None),
+    "output": ("where to write", None),
+}
+OTHER_HELP: dict[str, dict[str, tuple[str, Any]]] = {
+    "prepare": {"tokenizer": ("gpt2, bytes or a tokenizer.json", "gpt2")},
+    "export": {"dtype": ("fp32, or for llmc also bf16", "fp32")},
+    "compare": {"output": ("the picture: a .png, .svg or .pdf", "compare.png")},
+}
+
 # The flags of llm.c that have no use here.
 LLMC_COMPUTING = ["-z", "-ge", "-w", "-f", "-lg"]
 LLMC_SKIPPING = ["-sl", "-sg"]
@@ -179,7 +207,7 @@ class ArgumentParser(argparse.ArgumentParser):
         raise Mistake(f"{message} (-h lists the flags)")
 
 
-def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
+def spell_out(words: list[str], names: list[str], typed: Flags | None = None) -> Iterator[str]:
     """Join each flag to its value: argparse alone reads `-lg 5` as `-l g`, and -1e-3 as a flag."""
     known = {flag_name(name): name for name in names} | {long_name(name): name for name in names}
     ignored = LLMC_COMPUTING + LLMC_SKIPPING if "steps" in names else []
@@ -203,6 +231,8 @@ def spell_out(words: list[str], names: list[str]) -> Iterator[str]:
         else:
             values[spelling] = value if equals else rest.pop(0)
             if spelling in known:
+                if typed is not None:
+                    typed[known[spelling]] = shlex.join([spelling, values[spelling]])
                 yield f"{long_name(known[spelling])}={MARK}{values[spelling]}"
     report_llmc_flags(values)
 
@@ -227,10 +257,14 @@ def add_flag(parser: ArgumentParser, command: str, name: str, required: bool) ->
     spellings = dict.fromkeys([flag_name(name), long_name(name)])
     convert = entry.metadata["parse"]
     text = entry.metadata["help"]
+    default = entry.default
+    if command != "train":
+        text, default = OTHER_HELP.get(command, {}).get(name) or LOADED_HELP.get(
+            name, (text, default)
+        )
     if convert is None:
         parser.add_argument(*spellings, action="store_true", help=text)
         return
-    default = -1 if (command, name) == ("eval", "val_batches") else entry.default
     if not required and default not in (None, ""):
         text += f" (default: {default})"
     parser.add_argument(*spellings, type=convert, required=required, metavar="X", help=text)
@@ -256,7 +290,9 @@ def parse(words: list[str]) -> tuple[str, Flags]:
         parser.add_argument("paths", nargs="+", type=os.path.expanduser, metavar=what)
     for name in names:
         add_flag(parser, command, name, name in required.split())
-    given = vars(parser.parse_intermixed_args(list(spell_out(words, names))))
+    typed: Flags = {}
+    given = Typed(vars(parser.parse_intermixed_args(list(spell_out(words, names, typed)))))
+    given.words = typed
     if given.get("step_tokens") == -1:  # llm.c's way to leave it out
         del given["step_tokens"]
     return command, given

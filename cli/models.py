@@ -1,5 +1,7 @@
 """From the flags to a model, new or loaded, and the back end that runs it."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,21 +24,48 @@ def with_attention(config: Config, s: Settings) -> Config:
         config = replace(config, rope=bool(s.rope))
 
     attention = s.attention or config.attention
-    learn = config.learn if attention == config.attention else ()
-    if s.learn:
-        learn = formula.parse_learned(s.learn)
-    new = replace(config, attention=attention, learn=learn)
     if s.relu is not None:
-        named = replace(config, attention=ATTENTIONS[s.relu], learn=learn if s.learn else ())
-        if s.attention and named.weighting != new.weighting:
-            raise Mistake(f"-r {s.relu} and --attention {s.attention} disagree: drop one")
-        new = named
+        attention = ATTENTIONS[s.relu]
+    new = with_formula(config, attention, s.learn)
+    if s.attention and tree(with_formula(config, s.attention, s.learn)) != tree(new):
+        raise Mistake(f"-r {s.relu} and --attention {s.attention} disagree: drop one")
 
-    if new.weighting == config.weighting:  # the same in other words
-        new = replace(new, attention=config.attention)
+    if tree(new) == tree(config):  # the same in other words
+        learn = tuple((dict(config.learn) | dict(new.learn)).items())
+        new = replace(config, learn=learn)
     else:
         new = replace(new, temperature=formula.default_temperature(new.attention))
     return replace(new, temperature=s.temperature or new.temperature)
+
+
+def with_formula(config: Config, attention: str, learn: str | None) -> Config:
+    """The model keeps those of its learned scalars that the new formula names."""
+    text = formula.NAMED[attention].text if attention in formula.NAMED else attention
+    starts = {name: start for name, start in config.learn if name in re.findall(r"\w+", text)}
+    if learn:
+        starts |= formula.parse_learned(learn)
+    return replace(config, attention=attention, learn=tuple(starts.items()))
+
+
+def tree(config: Config) -> formula.Formula:
+    """Equal for all spellings of an attention, and for its scalars in any order."""
+    return formula.parse(config.weighting.text, tuple(sorted(dict(config.learn))))
+
+
+def fixed_scalars(weighting: formula.Formula) -> Iterator[str]:
+    """The learned scalars whose gradient is always 0."""
+    along_a_row = (formula.tree.SCORE, formula.tree.variable("j"))
+    for index, name in enumerate(weighting.learned):
+        leaf = formula.tree.learned(index)
+        slope = formula.slope(weighting.body, leaf)
+        cancels = weighting.form == "softmax" and not slope.uses(*along_a_row)
+        if cancels or (slope == formula.tree.ZERO and weighting.offset != leaf):
+            yield name
+
+
+def warn_of_unused_alpha(s: Settings, config: Config) -> None:
+    if s.relu_alpha is not None and config.attention != "relu":
+        note("warning: --relu-alpha does nothing, as it is only for -r 1")
 
 
 def new_config(s: Settings, vocab: int) -> Config:
@@ -95,6 +124,7 @@ def open_model(s: Settings) -> files.StoredModel:
             )
 
     config = with_attention(own, s)
+    warn_of_unused_alpha(s, config)
     weights = parameters.carry_learned(weights, own, config)
     if config.formula != own.formula:
         note(

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from . import Backend, Config, Mistake, dataset, records, tokenizer
 from .flags import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, with_defaults
-from .models import ANY_SIZE, with_attention
+from .models import ANY_SIZE, fixed_scalars, with_attention
 from .progress import note
 from .ranks import Ranks
 
@@ -78,6 +78,24 @@ def show_changes(before: Flags, after: Flags) -> None:
         )
     if after["hardware"] != before["hardware"]:
         note(f"warning: the run was on {before['hardware']}, and goes on on {after['hardware']}")
+
+
+def warn_of_idle_settings(s: Settings, given: Flags, config: Config) -> None:
+    """Of what was asked for, and will not happen."""
+    for name in fixed_scalars(config.weighting):
+        note(f"warning: {name} will never be learnt, as the formula gives it a gradient of 0")
+    if 0 < s.steps < s.warmup:
+        note(f"warning: -x {s.steps} ends inside the warm-up, -u {s.warmup}, and never reaches -l")
+    for names, is_idle, cause in [
+        ("final_fraction", s.schedule == "constant" and s.final_fraction < 1, "-k constant"),
+        ("schedule", s.schedule != "constant" and s.final_fraction == 1, "-q 1"),
+        ("checkpoint_every keep keep_every", not s.save, "--save 0"),
+        ("hellaswag score_hellaswag", not s.val_every, "-v 0"),
+        ("prompt", not s.sample_every, "-s 0"),
+    ]:
+        for name in names.split():
+            if is_idle and name in given:
+                note(f"warning: {flag_name(name)} does nothing with {cause}")
 
 
 def count_validation(s: Settings) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from . import loader, optimizer, samples, scores, start
+from . import formula, loader, optimizer, samples, scores, start
 from .flags import Flags
 from .folder import RunFolder
 from .ranks import Ranks
 from .saving import Saver
+from .sizes import SIZES
 from .utilisation import peak_tokens_per_s
 
 
@@ -75,13 +76,33 @@ class Run:
         self.save_best()
         self.folder.mark_diverged(step)
         shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
-        cure = "start again with a lower -l or a longer -u"
-        if self.settings.attention:
-            formula = self.trainer.model.config.weighting.text
-            cure = f"{formula} likely overflows or divides by 0. Bound it, or {cure}"
+        cure = self.cause_and_cure(step)
         # All ranks see the same values, and so stop together.
         self.world.agreed = FloatingPointError(f"step {step} is not finite ({shown}): {cure}")
         raise self.world.agreed
+
+    def cause_and_cure(self, step: int) -> str:
+        """Of a value that is not finite. Before the first update, no learning rate is to blame."""
+        s = self.settings
+        weighting = self.trainer.model.config.weighting
+        cures = []
+        if weighting.form == "sum" and weighting.offset == formula.tree.ZERO:
+            cures.append(
+                f"{weighting.text} divides by 0 in a row that sums to 0, or overflows. "
+                "Divide by (1e-6 + sum)"
+            )
+        elif s.attention:
+            cures.append(
+                f"{weighting.text} or its gradient likely overflows or divides by 0. Bound it"
+            )
+        if step > 0:
+            cures.append("start again with a lower -l or a longer -u")
+        elif s.model not in SIZES:
+            cures.append(f"check that the weights of {s.model} are finite and suit this attention")
+        return (
+            ", or ".join(cures)
+            or f"attention's scores overflow at --temperature {s.temperature:g}: raise it"
+        )
 
     def save(self, step: int, prune: bool = True) -> None:
         self.saver.save(step)

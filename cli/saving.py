@@ -7,7 +7,7 @@ from . import Mistake, Trainer, checkpoint, parameters
 from .flags import Flags
 from .folder import RunFolder
 from .plots import read_metrics
-from .start import Setup
+from .start import Setup, whole_best
 
 
 def done_file(folder: Path, step: int) -> Path:
@@ -50,10 +50,9 @@ class Saver:
 
     def find_best(self, best: parameters.Parameters) -> None:
         """Only a lower loss than that of the weights in best/ may replace them."""
-        path = checkpoint.latest_checkpoint(self.folder.path / "best")
-        if not path:
+        kept = whole_best(self.folder.path)
+        if not kept:
             return
-        kept = checkpoint.Checkpoint(path)
         if "val_loss" in kept.state:
             self.best_loss = kept.state["val_loss"]
         else:  # release 0.1.0 has it only in the log, which is about to be cut back

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import Backend, Config, Mistake, Trainer, checkpoint, collective, dataset, files, gpt2
 from . import gpu_count, models, open_backend, optimizer, parameters, plan, training_bytes
-from .flags import Flags, Settings
+from .flags import CHANGEABLE, Flags, Settings, Typed
 from .folder import RunFolder
 from .progress import note
 from .ranks import Ranks
@@ -46,6 +46,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     needs_gpu = asked.dtype == "bf16" or (asked.dtype == "fp8" and was_on_gpu)
     if needs_gpu and not is_gpu and "dtype" not in given:
         chosen = chosen | {"dtype": None}  # a GPU's run can go on on the CPU
+    if before and not was_on_gpu and not is_gpu:
+        chosen = chosen | {"device": "cpu"}  # as its FP8, if any, was asked for there
 
     # The data and the model. A wrong -i shows before a model is downloaded.
     if world.size > 1 and "-" in (asked.train_data, asked.val_data):
@@ -74,6 +76,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         config = models.with_context(loaded.config, settings.seq)
     else:
         config = models.new_config(settings, data.vocab)
+        models.warn_of_unused_alpha(Settings(**given), config)
     settings = models.spelled_out(settings, config, data.tokenizer)
     if settings.steps < first_step:
         raise Mistake(
@@ -85,6 +88,15 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     stored = plan.to_store(settings, before, data, world)
     stored |= {"attention": config.formula, "typed": config.attention_flags}
     stored["hardware"] = ops.description + (", FP8 products" if settings.dtype == "fp8" else "")
+    if len(kinds := dict.fromkeys(world.gather(stored["hardware"]))) > 1:
+        note(f"warning: the ranks differ, so their weights may drift apart: {'; '.join(kinds)}")
+    words = given.words if isinstance(given, Typed) else {}
+    if not before:
+        stored["words"] = words
+    elif "words" in before:
+        stored["words"] = before["words"] | {
+            name: words[name] for name in words if name in CHANGEABLE.split()
+        }
     if saved and before:
         stored["weights"] = before.get("weights")
     elif loaded:
@@ -98,6 +110,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         copies = 4 if keeps_best else 3  # the weights, up to two moments, and best/
         folder.require_room(4 * size * copies)
     plan.show(settings, config, size, data, stored["hardware"], world.size)
+    plan.warn_of_idle_settings(settings, given, config)
     if before:
         plan.show_changes(before, stored)
     elif not shards and "steps" not in defaults | chosen:
@@ -129,14 +142,28 @@ def find_earlier_run(
 
 def refuse_to_start_over(path: Path) -> None:
     """Only a run that ended before its first checkpoint starts again from step 0."""
-    best = checkpoint.latest_checkpoint(path / "best")
-    from_release = best and "val_loss" not in checkpoint.Checkpoint(best).state  # wrote no DONE_
+    best = whole_best(path)
+    from_release = best and "val_loss" not in best.state  # wrote no DONE_
     if from_release or any(path.glob("DONE_*")):
-        weights = f"; -e {best.parent} starts from its best weights" if best else ""
+        weights = f"; -e {path / 'best'} starts from its best weights" if best else ""
         raise Mistake(
             f"the checkpoints of the run in {path} are gone, and starting again would wipe its "
             f"logs: put one back, or choose another -o{weights}"
         )
+
+
+def whole_best(folder: Path) -> checkpoint.Checkpoint | None:
+    """What is in best/. A run can do without it, so damage there stops nothing."""
+    path = checkpoint.latest_checkpoint(folder / "best")
+    if not path:
+        return None
+    try:
+        best = checkpoint.Checkpoint(path)
+        best.model()
+    except Mistake:
+        note(f"warning: {path} is damaged; the best weights from here on will replace it")
+        return None
+    return best
 
 
 def fingerprint(model: files.StoredModel) -> str:

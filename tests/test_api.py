@@ -89,6 +89,30 @@ def test_wrong_options_are_refused():
         on_cpu(random_model()).generate(IDS, top_p=90)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 2.5},
+        {"tokens": None},
+        {"seed": -1},
+        {"seed": "a"},
+        {"temperature": "1"},
+        {"top_p": None},
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(options):
+    with pytest.raises(Mistake, match=next(iter(options))):
+        on_cpu(random_model()).generate(IDS, **options)
+
+
+@pytest.mark.parametrize("wrong", [None, 3, b"text", ["text"]])
+def test_text_of_the_wrong_type_is_refused(wrong):
+    model = on_cpu(random_model(tokenizer=NAMED["bytes"]))
+    for function in (model.encode, model.decode, model.generate, api.load):
+        with pytest.raises(Mistake, match="must be"):
+            function(wrong)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [2, 37, 130])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])

@@ -199,3 +199,29 @@ def test_several_samples_that_stop_at_the_end_of_a_document():
     assert call(f"{line} 0").stdout == "abc<|endoftext|>abc\n"
     assert call(f"{line} 0 --samples 2 --stop-at-end 1").stdout == "abc\n---\nabc\n"
     assert len(set(call(f"{line} 9 --samples 3").stdout.split("\n---\n"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--relu-alpha 0.3", "--relu-alpha does nothing"),
+        ("--relu-alpha 0.3 --attention relu2", "--relu-alpha does nothing"),
+        ("-u 3", "-x 2 ends inside the warm-up"),
+        ("--optimizer muon", "-x 2 ends inside the warm-up"),
+        ("-k linear", "-k does nothing with -q 1"),
+        ("-k constant -q 0", "-q does nothing"),
+        ("--save 0 -n 1", "-n does nothing"),
+        ("--prompt the", "--prompt does nothing"),
+        ("-r 1 --relu-alpha 0.3 -u 2 -k linear -q 0 -n 1", None),
+    ],
+)
+def test_a_flag_that_does_nothing_gets_a_warning(flags, words):
+    shown = call(f"{TINY} -x 2 {flags}").stderr
+    assert f"warning: {words}" in shown if words else "warning" not in shown
+
+
+@pytest.mark.parametrize("command", ["eval", "sample", "export"])
+def test_the_help_of_a_subcommand_offers_nothing_of_training(command, capsys):
+    with pytest.raises(SystemExit):
+        parse([command, "-h"])
+    assert not re.search(r"d12|gpt3:|fp8|runs/|1024|part of -i", capsys.readouterr().out)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def test_the_figures_of_runs_with_known_curves():
     assert table(shown.stdout) == [
         ["settings", "runs", "final loss", "best loss", "tokens/s", "seconds to 3.0000"],
         ["-r 0", "2", "2.2500 ± 0.3536", "2.0000 ± 0.0000", "32 ± 0", "8.33 ± 2.36"],
-        ["-r 1 --relu-alpha 0.0", "1", "3.0000", "3.0000", "64", "10.00"],
+        ["-r 1 --relu-alpha 0", "1", "3.0000", "3.0000", "64", "10.00"],
     ]
     assert "warning" not in shown.stderr and Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -59,11 +60,70 @@ def test_diverged_runs_are_set_aside_and_rows_go_by_loss():
         call(f"{TINY} -x 20 -v 5 -l {rate} -o {rate}")
     call(f"{TINY} -x 20 -v 5 -l 1e30 -o 1e30", status=1)
     _, fast, slow, high, infinite = table(call("compare 10 1e-4 1e30 1e-2").stdout)
-    assert [fast[0], slow[0]] == ["-l 0.01", "-l 0.0001"]
+    assert [fast[0], slow[0]] == ["-l 1e-2", "-l 1e-4"]
     assert slow[-1] != "0.00"
-    assert high[0].startswith("set aside: 10, with -l 10.0, diverged, from a loss of 5.")
-    assert infinite[0].startswith("set aside: 1e30, with -l 1e+30, diverged at step")
+    assert high[0].startswith("set aside: 10, with -l 10, diverged, from a loss of 5.")
+    assert infinite[0].startswith("set aside: 1e30, with -l 1e30, diverged at step")
     assert call("compare 1e30").stdout.startswith("set aside")
+
+
+@pytest.mark.parametrize(
+    ("lines", "fault"),
+    [(0, "at step 0 of 6"), (5, "at step 3 of 6"), (8, "with no validation at step 6")],
+)
+def test_an_unfinished_run_is_set_aside(lines, fault):
+    for seed in (1, 2):
+        call(f"{TINY} -x 6 -v 3 --seed {seed} -o {seed}")
+    log = Path("2/metrics.jsonl")
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:lines]))
+    _, row, (aside,) = table(call("compare 1 2").stdout)
+    assert row[1:3] == ["1", f"{logged('1', 'val_loss')[-1][1]:.4f}"]
+    assert aside.startswith("set aside: 2") and aside.endswith(f"unfinished, {fault}")
+
+
+def labels(*lines, old=False):
+    """Of a run for each line. `old` runs lack the typed words, as those of the releases do."""
+    for index, line in enumerate(lines):
+        call(f"{TINY} -x 1 -o {index}", *shlex.split(line))
+        if old:
+            stored = json.loads(Path(f"{index}/settings.json").read_text())
+            del stored["words"]
+            Path(f"{index}/settings.json").write_text(json.dumps(stored))
+    rows = table(call("compare", *range(len(lines))).stdout)[1:]
+    return {row[0] for row in rows}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["--attention relu2", "--attention 'relu( s )**2/(sum+1.0)' --temperature 4"],
+        ["--attention consmax", "--attention exp(s-b)/g --learn g=100,b=2"],
+        ["-r 0", "--attention softmax(s) --relu-alpha 0 -e d6"],
+    ],
+)
+def test_one_attention_in_two_spellings_is_one_row(lines):
+    assert labels(*lines) == {"(all alike)"}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["--attention softmax", "-r 1", "--attention 'relu(s) / n' --temperature 2"],
+        ["--optimizer muon", "--weight-decay 3e-3", "--dtype fp8"],
+        ["--layers 1", "--layers 3"],
+    ],
+)
+def test_labels_are_what_was_typed(lines):
+    assert labels(*lines) == set(lines)
+
+
+def test_a_flag_that_one_run_left_out_is_labelled_with_its_value():
+    assert labels("", "--optimizer muon") == {"--optimizer adamw", "--optimizer muon"}
+
+
+def test_the_labels_of_older_runs_leave_out_what_is_implied():
+    shown = labels("", "-r 1", "--attention relu2 --temperature 2 -e d6", old=True)
+    assert shown == {"-r 0", "-r 1", "--temperature 2.0 --attention relu2"}
 
 
 def test_a_run_that_never_improves_sets_no_common_loss():
@@ -110,13 +170,12 @@ def make_compare(folder, *variables):
 def test_make_compare_picks_up_where_it_stopped(tmp_path):
     call(f"{TINY} -i {tmp_path / 'text.txt'} -x 4 -r 0 --seed 1 -o out/softmax-1")
     before = logged("out/softmax-1", "tokens_per_s")
-    softmax, relu = sorted(make_compare(tmp_path, "RELU_ARGS=--temperature 3"))
-    assert softmax == "-r 0 --temperature 1.0" and relu.startswith("-r 1 --temperature 3.0")
+    relu, softmax = sorted(make_compare(tmp_path, "RELU_ARGS=--temperature 3"))
+    assert (relu, softmax) == ("--attention relu --temperature 3", "-r 0")
     assert logged("out/softmax-1", "tokens_per_s") == before and Path("out/compare.png").exists()
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_make_compare_takes_names_and_formulas_with_their_flags(tmp_path):
     rows = make_compare(tmp_path, "ATTENTIONS=relu2 'sigmoid(a * s - 2) --learn a=1'")
-    relu2, sigmoid = sorted(rows)
-    assert "(1 + sum)" in relu2 and "sigmoid(a" in sigmoid and "--learn a=1" in sigmoid
+    assert sorted(rows) == ["--attention 'sigmoid(a * s - 2)' --learn a=1", "--attention relu2"]

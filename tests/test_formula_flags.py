@@ -92,13 +92,55 @@ def test_a_loaded_model_takes_another_formula():
 
 def test_compare_carries_the_formula():
     call(f"{TINY} -x 3 -o softmax")
-    banner = call(f"{TINY} -x 3 {LEARNING} -o other").stderr
+    call(f"{TINY} -x 3 {LEARNING} -o other")
     rows = call("compare softmax other").stdout.splitlines()[1:]
     labels = sorted(shlex.split(row.split("  ")[0]) for row in rows)
-    assert labels[0] == typed_flags(banner) and labels[1][:2] == ["-r", "0"]
+    assert labels == [LEARNING.split(), ["-r", "0"]]
 
 
 @pytest.mark.parametrize("validation", ["", "-v 0"])
 def test_a_formula_that_overflows_is_named_at_step_0(validation):
     message = call(f"{TINY} {validation} --attention exp(s+100)", status=1).stderr.splitlines()[-1]
     assert "step 0 is not finite" in message and "exp(s" in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--attention relu(s)/sum", "a row that sums to 0"),
+        ("--attention relu(s)/sum -v 0", "a row that sums to 0"),
+        ("--attention log(s)", "log(s)"),
+        ("--temperature 1e-300", "--temperature"),
+    ],
+)
+def test_no_learning_rate_is_blamed_before_the_first_update(flags, cause):
+    message = call(f"{TINY} {flags}", status=1).stderr.splitlines()[-1]
+    assert cause in message and " -l " not in message and " -u" not in message
+
+
+@pytest.mark.parametrize(
+    ("attention", "is_fixed"),
+    [
+        ("relu(s)*(j>w)/n", True),
+        ("softmax(s+w*i)", True),
+        ("softmax(s+w*j)", False),
+        ("relu(s)*(j>w)/(w+sum)", False),
+    ],
+)
+def test_a_scalar_that_can_never_move_gets_a_warning(attention, is_fixed):
+    shown = call(f"{TINY} -x 0 --attention {attention} --learn w=2").stderr
+    assert ("warning: w will never be learnt" in shown) == is_fixed
+
+
+def test_a_model_keeps_its_scalars_under_another_spelling():
+    call(f"{TINY} -x 4 -o unbroken {LEARNING} --temperature 2")
+    call(f"{TINY} -x 2 -o run {LEARNING} --temperature 2")
+    call(f"{TINY} -x 3 -y 1 -o run --learn b=-2,a=1")
+    call(f"{TINY} -x 4 -y 1 -o run --attention", "sigmoid(a*s + b)")
+    np.testing.assert_equal(tensors("run"), tensors("unbroken"))
+    line = "eval -e run --device cpu"
+    plain = call(line)
+    for flags in (["--attention", "sigmoid(a * s + b)"], ["--learn", "b=0,a=0"]):
+        shown = call(line, *flags)
+        assert (shown.stdout, shown.stderr) == (plain.stdout, plain.stderr)
+    assert "now runs with" in call(f"{line} --attention sigmoid(a*s)").stderr

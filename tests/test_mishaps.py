@@ -316,3 +316,24 @@ def test_the_plotter_rests_between_slow_drawings(monkeypatch):
     monkeypatch.setattr(plots, "draw_run", draw_for_two_seconds)
     plots.serve(Path())
     assert drawings == [1, 41, 81, 100]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-9] + b"x" * 9, lambda data: b""]
+)
+def test_damage_in_best_stops_no_run(damage):
+    call(f"{TINY} -x 6 -v 2 -o unbroken")
+    call(f"{TINY} -x 4 -v 2 -o run")
+    (path,) = Path("run/best").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert f"warning: {path} is damaged" in call("-x 6 -y 1 -o run --device cpu").stderr
+    assert_same_run("run", "unbroken")
+    np.testing.assert_equal(tensors("run/best"), tensors("unbroken/best"))
+
+
+def test_a_run_in_fp8_on_the_cpu_goes_on_from_its_folder_alone(monkeypatch):
+    monkeypatch.setattr("cli.start.gpu_count", lambda: 0)
+    call(f"{TINY} --dtype fp8 -x 3 -o unbroken")
+    call(f"{TINY} --dtype fp8 -x 1 -o run")
+    call("-x 3 -y 1 -o run")
+    np.testing.assert_equal(tensors("run"), tensors("unbroken"))

@@ -207,6 +207,19 @@ def test_the_other_ranks_wait_for_a_slow_checkpoint():
 
 
 @needs_mpi
+def test_ranks_on_different_hardware_get_a_warning():
+    script = """if True:
+        from mpi4py import MPI
+        from cli import models
+        ops = models.open_backend("cpu")
+        ops.description = f"card {MPI.COMM_WORLD.rank}"
+        models.open_backend = lambda *arguments: ops
+    """
+    shown = launch(f"{LINE} -x 1 -o run", with_changes(script))
+    assert shown.stderr.count("may drift apart: card 0; card 1") == 1
+
+
+@needs_mpi
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "rtol"), [("fp32", 1e-4), ("bf16", 2**-8)]
