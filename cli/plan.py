@@ -200,7 +200,7 @@ def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks
     if before and before["data"] != ours:
         raise Mistake(
             f"-i and -j give other tokens than the run in {s.output} had: "
-            "name its data, or a new -o"
+            "name its data, or a new -o (also if 0.2.0 misread a table, JSON or .xz among them)"
         )
     if s.tensorboard and not find_spec("tensorboardX"):
         raise Mistake("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")

@@ -1,7 +1,7 @@
 """From text to tokens, shards and batches.
 
 files.py      which files a name stands for, and which of them are for validation
-records.py    the documents in a file, whatever its format
+records.py    the documents in a file, whatever its format; tables.py reads CSV and TSV
 tokenizer.py  text to ids and back; download.py fetches GPT-2's vocabulary
 text.py       documents to tokens, on all cores; prepare.py saves those as shards
 shards.py     token files, as one long stream

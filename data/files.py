@@ -102,7 +102,8 @@ def choose(roles: Roles, validation: bool) -> list[Path]:
 def split(roles: Roles) -> Split:
     """The training files, and the validation files beside them."""
     train = choose(roles, validation=False)
-    return train, [path for path in roles if roles[path] == VALIDATION and path not in train]
+    val = [path for path in roles if roles[path] == VALIDATION]
+    return train, [] if val == train else val
 
 
 def report(roles: Roles, used: list[Path]) -> None:

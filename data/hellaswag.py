@@ -78,6 +78,9 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
         raise FileNotFoundError(f"--hellaswag {name} is not a file; {CURE}")
     if not tokenizer:
         raise Mistake(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
+    if path.suffix.lower() == ".parquet":
+        cure = 'pandas.read_parquet(FILE).to_json("val.jsonl", orient="records", lines=True)'
+        raise Mistake(f"{path} is Parquet, and --hellaswag reads JSON Lines; convert it: {cure}")
     if first_bytes(path).startswith(LLMC_START):
         if not can_read(tokenizer, NAMED["gpt2"]):
             raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")

@@ -8,14 +8,14 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from . import Mistake, import_extra, notice
+from . import Mistake, import_extra, notice, tables
 
 TextFile: TypeAlias = "io.TextIOWrapper[Any]"
 Records: TypeAlias = Iterator[tuple[object, Any]]  # where each record is, and the record
@@ -28,9 +28,13 @@ JSON_LINES = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv")
 COMPRESSED = (".gz", ".zst", ".zstd", ".xz")
 JSON_START = r'\s*(\[\s*\{?|\{)\s*"'
-# What UTF-16 becomes in a wrong encoding: control codes by turns, or a swapped line end or comma.
-GARBLED = r"(?s)([\x01-\x08\x0e-\x1f].){4}|[\u0a00\u0cff]"
 SAVE_AS_UTF8 = "save it as UTF-8 (iconv -f cp1252, or -f utf-16le for UTF-16 that lacks its mark)"
+PARQUET_TEXT = "(large_|dictionary<values=)*(string|binary|null)"  # as Arrow names the types
+PATIENCE = 100_000  # records to look through for a first one that has the field
+CONVERSATIONS = (
+    'holds conversations, not documents; join the turns of each into one "text", as with '
+    """jq -c '{text: (.messages | map(.content) | join("\\n"))}'"""
+)
 IMPOSTORS = {  # by their first bytes
     rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed; unpack it first",
@@ -97,13 +101,40 @@ class Counted(io.RawIOBase):
         return count
 
 
+class XzStreams(io.RawIOBase):
+    """Every stream of an .xz file. `lzma.open` ends in silence at padding, or at a damaged one."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.stream = lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        text = b""
+        while not text:
+            packed = b""
+            if self.stream.eof:
+                chunks = chain([self.stream.unused_data], iter(self.source.read1, b""))
+                packed = next((chunk.lstrip(b"\0") for chunk in chunks if any(chunk)), b"")
+                if not packed:
+                    return 0
+                self.stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self.stream.needs_input and not (packed := self.source.read1()):
+                raise EOFError("it ends inside a stream")
+            text = self.stream.decompress(packed, len(buffer))
+        buffer[: len(text)] = text
+        return len(text)
+
+
 def unpacked(path: Path, stream: Any) -> Any:
     """Compression is known by the first bytes, so that standard input may have it too."""
     head = stream.peek()
     if head.startswith(b"\x1f\x8b\x08"):
         return gzip.open(stream)
     if head.startswith(b"\xfd7zXZ"):
-        return lzma.open(stream)
+        return io.BufferedReader(XzStreams(stream))
     if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # the second is from pzstd
         return import_extra("pyarrow", "parquet", path).CompressedInputStream(stream, "zstd")
     return stream
@@ -124,13 +155,15 @@ def open_text(path: Path, advance: Advance = int) -> Iterator[TextFile]:
             name = encoding.upper().removesuffix("-SIG")
             raise Mistake(f"{path} is not {name} text at byte {offset:,}; {SAVE_AS_UTF8}") from None
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            if "too much memory" in str(error):  # zstd's words for a window over 128 MiB
+                raise Mistake(f"{path} has a long window; unpack it: zstd -d --long=31") from None
             raise Mistake(f"{path} is cut short or damaged ({error}); download it again") from None
 
 
-def json_records(path: Path, file: TextFile) -> Records:
+def json_records(path: Path, file: Iterable[str]) -> Records:
     """Each line's object."""
     for number, line in enumerate(file, 1):
-        if line.strip():
+        if line := line.lstrip("\ufeff").strip():  # joined files repeat the byte-order mark
             where = f"{path}, line {number}"
             try:
                 record = json.loads(line)
@@ -141,64 +174,37 @@ def json_records(path: Path, file: TextFile) -> Records:
             yield where, record
 
 
-def array_records(path: Path, file: TextFile) -> Records:
-    """Each item of one JSON array. `json` parses the items, from a window that moves along."""
-    decoder = json.JSONDecoder()
-    gap = re.compile(r"[\s,]*")
-    window = file.read(CHUNK)
-    position = window.index("[") + 1
-    number = 1
-    while True:
-        position = next(gap.finditer(window, position)).end()
-        if window.startswith("]", position):
-            break
-        where = f"{path}, item {number}"
-        try:
-            record, position = decoder.raw_decode(window, position)
-        except (ValueError, RecursionError):
-            # The item is broken, or goes on beyond the window: look at twice as much.
-            more = file.read(max(CHUNK, len(window) - position))
-            if not more or len(window) > 128 * CHUNK:
-                raise Mistake(f"{where} is cut short, not JSON, or over 128 MB; mend it") from None
-            window = window[position:] + more
-            position = 0
-        else:
-            yield where, record
-            number += 1
-    if (window[position + 1 :] + file.read(CHUNK)).strip():
-        raise Mistake(f"{path} goes on after its JSON array; give one array, or an object a line")
+def json_items(path: Path, file: TextFile, field: str) -> Records:
+    """The records of JSON Lines, as a stream; or of one value, which is read whole."""
+    top = file.readline()
+    while top.isspace() and (line := file.readline()):
+        top += line
+    more = file.readlines(CHUNK)
+    is_object = top.strip().startswith("{") and top.rstrip().endswith("}")
+    if not top.strip() or (is_object and "".join(more).strip()):
+        return json_records(path, chain(io.StringIO(top), more, file))
+    try:
+        value = json.loads("".join([top, *more, file.read()]))
+    except (ValueError, RecursionError) as error:
+        cure = "give one value, or an object a line"
+        raise Mistake(f"{path} is not JSON ({error}); {cure}") from None
+    listed = value.get(field) if isinstance(value, dict) else None
+    if isinstance(listed, list) and not is_conversation(listed):  # as in {"data": [...]}
+        value = [{field: one.get("text", one)} if isinstance(one, dict) else one for one in listed]
+    items = value if isinstance(value, list) else [value]
+    return ((f"{path}, item {number}", item) for number, item in enumerate(items, 1))
 
 
 def table_records(path: Path, file: TextFile, field: str) -> Records:
-    """Each row's cell in the column `field`. The line that names it also shows the delimiter."""
-    top = []  # spreadsheets often have a title above the header
-    for line in islice(file, 20):
-        top.append(line)
-        if found := re.search(rf'(?i)(^|[,;\t|]) *"?{re.escape(field)}"? *([,;\t|]|$)', line):
-            break
-    else:
-        cure = "name the column with --text-field, or the file .txt to read it all as text"
-        raise Mistake(f'{path} has no column "{field}", and starts {"".join(top)!r:.100}; {cure}')
-
-    # A lone column has no delimiter, so a comma in it is text. U+001F stands in for one.
-    delimiter = found[1] or found[2] or "\x1f"
     csv.field_size_limit(2**31 - 1)
-    header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    names = [cell.strip().lower() for cell in header]
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=", " in line, strict=True)
-    try:
-        if names.count(field.lower()) != 1:
-            raise csv.Error(f'not exactly one column is named "{field}"')
-        for row in rows:
-            if any(row[len(names) :]):
-                raise csv.Error(f"{len(row)} cells under {len(names)} names")
-            if "".join(row).strip() and row != header:  # joined files repeat the header
-                yield path, dict(zip(names, row, strict=False)).get(field.lower())
-    except csv.Error as error:
-        where = f"{path}, line {len(top) + rows.line_num}"
-        raise Mistake(f"{where}: {error}; put cells in quotes, and double those inside") from None
-    if len(top) > 1:
-        notice(f"Leaving out the {len(top) - 1} line(s) above the header of {path}")
+    top = file.readlines(CHUNK)
+    header = tables.find_header(path, [line.replace("\0", "") for line in top], field.lower())
+    plain = False
+    if header.delimiter == "\t" or (header.delimiter == tables.LONE and suffix(path) == ".tsv"):
+        # A quote on the last line may tell, so a file is read twice. A pipe is judged by its top.
+        with open_text(path) if path.is_file() else nullcontext(top) as lines:
+            plain = '"' not in top[header.line - 1] and tables.quotes_are_text(header, lines)
+    return zip(repeat(path), tables.column(path, header, chain(top, file), field.lower(), plain))
 
 
 def parquet_records(path: Path, field: str, advance: Advance) -> Records:
@@ -208,31 +214,58 @@ def parquet_records(path: Path, field: str, advance: Advance) -> Records:
     parquet = import_extra("pyarrow.parquet", "parquet", path)
     try:
         with parquet.ParquetFile(path, buffer_size=CHUNK, pre_buffer=False) as table:
-            columns = [field] if field in table.schema_arrow.names else None  # all, to list them
+            types = {column.name: str(column.type) for column in table.schema_arrow}
+            if not re.match(PARQUET_TEXT, types.get(field, "")):
+                is_chat = re.search(r"\b(role|from): ", str(types))
+                found = f'no column "{field}" of strings, only {types!s:.500}; use --text-field'
+                raise Mistake(f"{path} {CONVERSATIONS}" if is_chat else f"{path} has {found}")
             row_bytes = path.stat().st_size / max(table.metadata.num_rows, 1)
             rows = min(int(CHUNK / row_bytes) + 1, 256)
-            for batch in table.iter_batches(rows, columns=columns, use_threads=False):
+            for batch in table.iter_batches(rows, columns=[field], use_threads=False):
                 advance(int(len(batch) * row_bytes))
                 yield from zip(repeat(path), batch.to_pylist())
+    except Mistake:
+        raise
     except (ValueError, OSError) as error:
         raise Mistake(f"{path} is cut short or not Parquet ({error}); download it again") from None
 
 
+def is_conversation(value: Any) -> bool:
+    turns = value if isinstance(value, list) else []
+    return any(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+
+
 def record_texts(path: Path, records: Records, field: str) -> Documents:
     """The document of each record: the record itself if it is a string, else its `field`."""
-    nulls = 0
-    for where, record in records:
-        if isinstance(record, dict) and field not in record:
-            raise Mistake(f'{where} has no "{field}", only {list(record)}; use --text-field')
-        text = record[field] if isinstance(record, dict) else record
+    gaps = 0
+    keyless = None  # the first record without the field, while no record has had it
+    for count, (where, record) in enumerate(records):
+        text = record.get(field) if isinstance(record, dict) else record
+        if not isinstance(record, dict) or field in record:
+            keyless = None
+        elif count == 0:
+            keyless = record
+        if keyless is not None and count == PATIENCE:
+            break
+        if isinstance(text, bytes):  # Parquet's binary type
+            try:
+                text = text.decode()
+            except UnicodeDecodeError:
+                raise Mistake(f"{where}, row {count + 1} is not UTF-8 text; decode it") from None
         if isinstance(text, str):
             yield io.StringIO(text)
-        elif text is None:
-            nulls += 1
+        elif text is None or text != text:  # NaN is how pandas writes a gap
+            gaps += 1
+        elif is_conversation(text):
+            raise Mistake(f"{path} {CONVERSATIONS}")
         else:
             raise Mistake(f"{where} gives {text!r:.40}, not a string; use another --text-field")
-    if nulls:
-        notice(f'Leaving out {nulls:,} record(s) of {path}: their "{field}" is null')
+    if keyless is not None and any(map(is_conversation, keyless.values())):
+        raise Mistake(f"{path} {CONVERSATIONS}")
+    if keyless is not None:
+        raise Mistake(f'{path} has no "{field}", only {list(keyless)!s:.500}; use --text-field')
+    if gaps:
+        notice(f'Leaving out {gaps:,} record(s) of {path}: their "{field}" is null or missing')
 
 
 def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Documents:
@@ -250,8 +283,7 @@ def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Documents
             kind = ".csv"
 
     if kind in JSON_LINES:
-        read = array_records if start.lstrip().startswith("[") else json_records
-        yield from record_texts(path, read(path, file), field)
+        yield from record_texts(path, json_items(path, file, field), field)
     elif reading.old_run:
         yield file
     elif kind in TABLES:
@@ -263,8 +295,6 @@ def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Documents
 
 def check_plain_text(path: Path, start: str, reading: Reading) -> None:
     """Speak up if the start of a file looks like more than the one document that it is read as."""
-    if re.search(GARBLED, start[:1024]):
-        raise Mistake(f"{path} is not text, or is garbled; {SAVE_AS_UTF8}")
     if re.match(JSON_START, start):
         notice(f"{path} looks like JSON but is read as text; for its records add --text-field text")
     elif start.startswith("{\\rtf"):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from data import dataset, download, records, text
+from data import dataset, download, files, records, text
 from data.dataset import open_data, open_validation
 from data.loader import training_batch
 from data.prepare import prepare
@@ -104,10 +104,108 @@ def test_a_missing_field_names_the_others_and_the_flag(name):
         read(write(name, FORMATS[name]("body")))
 
 
-@pytest.mark.parametrize("chunk", [3, 7, 16])
-def test_an_array_is_read_through_a_small_window(chunk, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK", chunk)
-    assert read(write("a.json", FORMATS["objects.json"]("text"))) == spelled(*DOCUMENTS)
+TABLES = {
+    "sentence.csv": ("Poems, text, and years\nno,text,year\n1,a,1850\n2,b,1851\n", ["a", "b"]),
+    "other sentence.csv": ("Saved by hand, in May\nno,text\n1,a\n", ["a"]),
+    "wide title.csv": ("all,text,we,have\nno,text\n1,a\n2,b\n", ["a", "b"]),
+    "padded title.csv": ("Text;;\n;;\nno;text;note\n1;a;\n2;b;c\n", ["a", "b"]),
+    "groups.csv": ("Source,,Content\nno,year,text\n1,1850,a\n", ["a"]),
+    "lone title.csv": ("sep=,\nMy poems\ntext\na\n", ["a"]),
+    "one word.csv": ("Text\nno,text\n1,a\n", ["a"]),
+    "joined.csv": ('no,text\n1,a\n\n\ufeff"No","Text"\n2,b\ntext,no\nc,3\n', ["a", "b", "c"]),
+    "joined lone.csv": ("text\na\nText\n\ufefftext\nb\n", ["a", "Text", "b"]),
+    "commas.tsv": ("a,text,b\ttext\nx\tone, two\ny\tthree\n", ["one, two", "three"]),
+    "indented.csv": ('"year, month",text\n1,  a\n2,"  b"\n', ["  a", "  b"]),
+    "typed.csv": ('no, "text"\n1, a\n2, "b, c"\n', ["a", "b, c"]),
+    "ragged.csv": (",text,note\n0,a\n1,text\n2,b,c,\n3,d\n4,e,f\n5,g,h\n", [*"a", "text", *"bdeg"]),
+    "short.csv": ("text,note\na\nb\n", ["a", "b"]),
+    "speech.tsv": ('no\ttext\n1\t"Go,\n2\tb\n3\tnow."\n', ['"Go,', "b", 'now."']),
+    "no number.tsv": ('no\ttext\n\t"Go,\n2\tnow."\n', ['"Go,', 'now."']),
+    "said.tsv": ('text\tno\n"Go."\t1\n"No," I said\t2\n', ['"Go."', '"No," I said']),
+    "lone.tsv": ('text\n"No," I said\n"Go."\n', ['"No," I said', '"Go."']),
+    "quoted.tsv": ('no\ttext\n1\t"""No,"" I said"\n2\t"a"\n', ['"No," I said', "a"]),
+    "code.tsv": ('no\ttext\n1\t"if a:\n\tb"\n', ["if a:\n\tb"]),
+    "lone quoted.tsv": ('text\n"a\n""b"" c"\n', ['a\n"b" c']),
+}
+JSON = {
+    "object.json": ('\n{\n "by": {"a": 1},\n "text": "a"\n}\n', ["a"]),
+    "listed.json": ('{"text": ["a", null, "b"]}', ["a", "b"]),
+    "nested.json": ('{\n"text": [\n{"text": "a"},\n{"text": "b"}]}', ["a", "b"]),
+    "gaps.json": ('[{"no": 1}, {"text": NaN}, {"text": "a", "no": NaN}]', ["a"]),
+    "joined.jsonl": ('\ufeff{"text": "a"}\n\n\ufeff{"text": "b"}\n', ["a", "b"]),
+}
+
+
+@pytest.mark.parametrize("name", TABLES | JSON)
+def test_a_file_as_people_save_it(name):
+    content, documents = (TABLES | JSON)[name]
+    assert read(write(name, content)) == spelled(*documents)
+
+
+def test_a_cell_is_never_the_header():
+    write("a.csv", "kind,body\ntext,a\nfilm,b\ntext,c\n")
+    with pytest.raises(Mistake, match=r"only \['kind', 'body'\]; use --text-field"):
+        read("a.csv")
+    assert read("a.csv", field="body") == spelled("a", "b", "c")
+    other_delimiter = "no;body\n1;a,text\n2;b,c\n3;d,e\n"
+    for content in (
+        other_delimiter,
+        "word\nfilm\ntext\nsong\n",
+        ",kind\n0,text\n1,film\n",
+        'no,body\n1,"\ntext\n"',
+    ):
+        with pytest.raises(Mistake, match='no column "text"'):
+            read(write("b.csv", content))
+
+
+@pytest.mark.parametrize("field", [None, "1", "7"])
+def test_a_table_with_no_header_is_told_so(field):
+    with pytest.raises(Mistake, match=r"a\.tsv has no header"):
+        read(write("a.tsv", "7\ta\n1\tb\n2\ttext\n"), field=field)
+
+
+def test_the_last_line_of_a_tsv_may_show_that_quotes_are_text(monkeypatch):
+    monkeypatch.setattr(records, "CHUNK", 32)
+    cells = ['"Go."', *"abcdefghijklmnop", '"No," I said']
+    write("a.tsv.gz", gzip.compress("\n1\t".join(["no\ttext", *cells]).encode()))
+    assert read("a.tsv.gz") == spelled(*cells)
+
+
+def test_parquet_may_hold_bytes():
+    assert read(write("a.parquet", parquet([one.encode() for one in DOCUMENTS]))) == spelled(
+        *DOCUMENTS
+    )
+
+
+@pytest.mark.parametrize("field", ["text", "when"])
+def test_parquets_columns_are_listed_from_its_schema(field):
+    arrow = pytest.importorskip("pyarrow")
+    write("a.parquet", parquet(arrow.array([1], arrow.timestamp("ns")), "when"))
+    with pytest.raises(Mistake, match=r"'id'.*'when'.*--text-field"):
+        read("a.parquet", field=field)
+
+
+@pytest.mark.parametrize("field", [None, "turns"])
+@pytest.mark.parametrize("turn", [{"role": "user", "content": "a"}, {"from": "gpt", "value": "a"}])
+def test_conversations_are_called_so(turn, field):
+    line = json.dumps({"turns": [turn]}) + "\n"
+    contents = {"a.json": line, "a.jsonl": line * 2, "a.parquet": parquet([[turn]], "turns")}
+    for name, content in contents.items():
+        with pytest.raises(Mistake, match=f"{name} holds conversations.*join the turns"):
+            read(write(name, content), field=field)
+
+
+def test_a_long_file_without_the_field_is_refused_before_its_end(monkeypatch):
+    monkeypatch.setattr(records, "PATIENCE", 3)
+    with pytest.raises(Mistake, match=r"only \['body'\]"):
+        read(write("a.jsonl", '{"body": "a"}\n' * 5 + "never read"))
+
+
+@pytest.mark.parametrize("padding", [0, 4, 200_000])
+def test_every_stream_of_an_xz_file_is_read(padding):
+    parts = ["a", "", PROSE * 200]
+    write("a.txt.xz", b"".join(lzma.compress(part.encode()) + bytes(padding) for part in parts))
+    assert read("a.txt.xz") == spelled("".join(parts))
 
 
 def test_a_lone_column_keeps_its_commas():
@@ -117,11 +215,11 @@ def test_a_lone_column_keeps_its_commas():
 
 
 def test_a_null_is_left_out_and_counted(capsys):
-    write("a.jsonl", '{"text": null}\n{"text": "a"}')
-    write("a.parquet", parquet([None, "a"]))
+    write("a.jsonl", '{"id": 0}\n{"text": null}\n{"text": "a"}\n{"text": NaN}')
+    write("a.parquet", parquet([None, None, "a", None]))
     for name in ("a.jsonl", "a.parquet"):
         assert read(name) == spelled("a")
-        assert f'1 record(s) of {name}: their "text" is null' in capsys.readouterr().err
+        assert f'3 record(s) of {name}: their "text" is null' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -182,15 +280,13 @@ def test_text_field_reads_json_lines_named_txt():
 
 
 @pytest.mark.parametrize("order", ["le", "be"])
-@pytest.mark.parametrize(
-    "words", ["Привет, мир\n", "Приветмир", "你好\uff0c世界。\n", "一个人\uff0c两个人\n"]
-)
-def test_utf16_without_a_mark_is_read_or_refused_by_name(words, order):
-    write("a.txt", (words * 9).encode(f"utf-16-{order}"))
-    try:
-        assert read("a.txt") == spelled(words * 9)
-    except Mistake as error:
-        assert "UTF-16 that lacks its mark" in str(error)
+def test_utf16_without_a_mark_is_read_if_it_starts_in_ascii(order):
+    assert read(write("a.txt", "1. Привет\n".encode(f"utf-16-{order}"))) == spelled("1. Привет\n")
+
+
+def test_control_codes_are_text():
+    content = "\x1b[\x02a\x03b\x02c\x03d \u0a00"
+    assert read(write("a.txt", content)) == spelled(content)
 
 
 def tar():
@@ -210,13 +306,20 @@ BAD_FILES = [
     ("a.jsonl.zst", lambda: zstd(json_lines())[:-9], "cut short or damaged"),
     ("a.parquet", lambda: parquet()[:-9], "cut short"),
     ("a.parquet", lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    ("a.parquet", lambda: parquet([[1], [2]]), "not a string"),
+    ("a.parquet", lambda: parquet([[1], [2]]), 'no column "text" of strings'),
+    ("a.parquet", lambda: parquet([b"a", b"\xff"]), "row 2 is not UTF-8"),
+    ("a.txt.xz", lambda: lzma.compress(b"a") + lzma.compress(b"b")[:20] + b"?" * 40, "damaged"),
+    ("a.txt.xz", lambda: lzma.compress(b"a") + bytes(4) + lzma.compress(b"b")[:5], "cut short"),
+    ("a.txt.gz", lambda: gzip.compress(b"a") + b"?" + gzip.compress(b"b"), "damaged"),
+    ("a.txt.zst", lambda: zstd(b"a") + b"?" + zstd(b"b"), "damaged"),
+    # A frame that asks for a window of 2 GiB, then one block that holds "a".
+    ("a.txt.zst", lambda: zstd(b"")[:4] + b"\0\xa8\x09\0\0a", "zstd -d --long=31"),
     ("a.txt", parquet, r"named \.parquet"),
     ("a.arrow", arrow_stream, "Arrow table; save it as Parquet"),
     ("a.tar.gz", tar, "tar archive"),
-    ("a.json", lambda: '["a", "b', "item 2 is cut short"),
-    ("a.json", lambda: '["a"]\n["b"]', "goes on after"),
-    ("a.json", lambda: "[" * 100_000, "item 1"),
+    ("a.json", lambda: '["a", "b', "not JSON .*column 7"),
+    ("a.json", lambda: '["a"]\n["b"]', "not JSON .*line 2"),
+    ("a.json", lambda: "[" * 100_000, "not JSON"),
     ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
     ("a.csv", lambda: 'id,text\n1,"a\n', "line 2: .*quotes"),
     ("a.csv", lambda: "text,text\na,b\n", "not exactly one column"),
@@ -293,6 +396,17 @@ def test_files_that_are_all_named_alike_are_all_for_training():
     first, second = write_texts("set", "dev_1.txt", "dev_2.txt")
     train, val = splits("set")
     assert val + train == first + second
+
+
+def test_splitting_many_files_does_not_compare_each_with_each(monkeypatch):
+    train = [Path(f"train_{number}") for number in range(300)]
+    val = [Path(f"val_{number}") for number in range(300)]
+    roles = dict.fromkeys(train, files.TRAINING) | dict.fromkeys(val, files.VALIDATION)
+    compared = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "__eq__", lambda a, b: compared.append(a) or str(a) == str(b))
+        found = files.split(roles)
+    assert found == (train, val) and len(compared) <= len(roles)
 
 
 def test_the_file_of_j_is_not_trained_on_unless_it_is_all_there_is(capsys):
@@ -459,9 +573,9 @@ def test_added_tokens_are_found_but_end_of_text_stays_text():
     assert ids[0] == vocab["<|user|>"] and tokenizer.end_of_text not in ids
     assert b"".join(tokenizer.pieces[token] for token in ids).decode() == words
     assert tokenizer.decode(ids) == words
-    files = tokenizer.huggingface_files()
-    assert files["tokenizer.json"] == Path("tokenizer.json").read_bytes()
-    assert json.loads(files["tokenizer_config.json"])["eos_token"] == "<|end|>"
+    exported = tokenizer.huggingface_files()
+    assert exported["tokenizer.json"] == Path("tokenizer.json").read_bytes()
+    assert json.loads(exported["tokenizer_config.json"])["eos_token"] == "<|end|>"
 
 
 def word_level(words):

@@ -200,7 +200,7 @@ BAD_FILES = [
     ("a.txt", b"\x7fELF\2\1\1" + bytes(20), "not text"),
     ("a.bin", gzip.compress(b"text"), "unpack"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not a JSON object"),
-    ("a.jsonl", '{"content": "a"}', r"line 1 .*\['content'\]"),
+    ("a.jsonl", '{"content": "a"}', r"no \"text\", only \['content'\]"),
     ("a.jsonl", '{"text": "a"}\n["b"]', "line 2 is not a JSON object"),
 ]
 
@@ -412,6 +412,11 @@ def test_prepare_leaves_nothing_when_a_late_line_is_bad(monkeypatch):
 
 
 # HellaSwag
+
+
+def test_hellaswag_in_parquet_is_told_how_to_become_json_lines():
+    with pytest.raises(Mistake, match=r"h\.parquet is Parquet.*reads JSON Lines.*to_json"):
+        read_hellaswag(write("h.parquet", b"PAR1\x15\x04"), BYTES)
 
 
 def test_hellaswag_from_json_lines():
