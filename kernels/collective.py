@@ -48,8 +48,15 @@ class NcclSum(GradientSum):
         if not nccl.available:
             cure = "pip install '.[nccl]' (PyTorch brings its own)"
             raise Mistake(f"several GPUs need NCCL, which CuPy cannot load: {cure}")
-        meeting_point = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
-        self.communicator = nccl.NcclCommunicator(self.ranks, meeting_point, comm.rank)
+        try:
+            meeting_point = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
+            self.communicator = nccl.NcclCommunicator(self.ranks, meeting_point, comm.rank)
+        except nccl.NcclError as error:
+            raise Mistake(
+                f"NCCL {nccl.get_version()} does not start ({error}). If it is PyTorch's, for "
+                "CUDA 13, it needs driver 580: update the driver, or pip install '.[nccl]' in an "
+                "environment without PyTorch. NCCL_DEBUG=INFO shows other causes"
+            ) from error
         self.sum_of_floats = (nccl.NCCL_FLOAT32, nccl.NCCL_SUM)
         self.stream = cuda.Stream(non_blocking=True)
         self.main_stream = cuda.get_current_stream  # a function: a capture has its own stream

@@ -22,6 +22,7 @@ FAST_DEPTH = 4096
 
 # From cublasLt.h and library_types.h.
 DATA_TYPES = {"float32": 0, "bfloat16": 14, "e4m3": 28, "e5m2": 29}
+NOT_SUPPORTED = 15  # the status of a search that finds no algorithm
 COMPUTE_32F = 68
 TRANSA = 3  # attributes of an operation
 TRANSB = 4
@@ -44,9 +45,9 @@ class Cublas:
         self.handle = self.create("")
         self.plans: dict[object, Plan] = {}
 
-    def call(self, name: str, *args: Any) -> None:
+    def call(self, name: str, *args: Any, ok: int = 0) -> None:
         status = getattr(self.library, f"cublasLt{name}")(*args)
-        if status:
+        if status not in (0, ok):
             raise RuntimeError(f"cublasLt{name} failed with status {status}")
 
     def create(self, kind: str, *args: Any) -> c_void_p:
@@ -106,9 +107,11 @@ class Cublas:
         algorithm = (c_uint64 * 12)()
         found = c_int()
         question = (self.handle, operation, *layouts, preference)
-        self.call("MatmulAlgoGetHeuristic", *question, 1, algorithm, byref(found))
+        self.call("MatmulAlgoGetHeuristic", *question, 1, algorithm, byref(found), ok=NOT_SUPPORTED)
         if not found:
-            raise RuntimeError(f"cuBLASLt has no algorithm for {[x.shape for x in operands]}")
+            b, a, _, out = (f"{x.shape} in {formats[k] or x.dtype}" for k, x in enumerate(operands))
+            cure = "--dtype bf16" if fp8 else "multiples of 16 for -t and --width, or --dtype fp32"
+            raise RuntimeError(f"cuBLASLt cannot multiply {a} by {b} to get {out}: use {cure}")
         return operation, list(layouts), algorithm
 
     def matmul(

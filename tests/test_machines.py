@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from errors import Mistake
-from kernels import compiler
+from kernels import compiler, cublas
+from kernels.collective import NcclSum
 from kernels.device import BF16
 
 cupy = pytest.importorskip("cupy")
@@ -119,3 +120,22 @@ def test_all_that_a_user_installs_has_a_lower_bound_for_ci_to_try():
 def test_only_the_nccl_extra_could_overwrite_pytorchs_nccl():
     lists = requirements()
     assert [name for name in lists if any("nccl" in line for line in lists[name])] == ["nccl"]
+
+
+def test_a_matmul_with_no_algorithm_names_its_shapes_and_the_cure():
+    def function(name):
+        return lambda *args: 15 if name == "cublasLtMatmulAlgoGetHeuristic" else 0
+
+    library = type("Library", (), {"__getattr__": lambda self, name: function(name)})()
+    with mock.patch.object(cublas, "nvidia_library", return_value=library):
+        b, a, out = (np.zeros(shape, BF16) for shape in [(5, 7), (3, 5), (3, 7)])
+        with pytest.raises(RuntimeError, match=r"\(3, 5\) in bfloat16 by \(5, 7\).*--dtype fp32"):
+            cublas.Cublas().plan([b, a, out, out], [16] * 4, None)
+
+
+def test_an_nccl_that_is_too_new_for_the_driver_names_the_cure(monkeypatch):
+    nccl = mock.Mock(NcclError=RuntimeError, get_version=lambda: 22809)
+    nccl.NcclCommunicator.side_effect = RuntimeError("unhandled cuda error")
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=nccl))
+    with pytest.raises(Mistake, match=r"NCCL 22809 .*unhandled cuda error.*driver 580"):
+        NcclSum(None, mock.Mock(size=2, rank=0))
