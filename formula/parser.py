@@ -6,7 +6,7 @@ import warnings
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, NoReturn
 
-from .tree import ZERO, Formula, Node, apply, learned, negative, number, variable
+from .tree import ZERO, Formula, Node, apply, exactly, learned, negative, number, variable
 
 if TYPE_CHECKING or __package__ == "formula":  # in a clone
     from errors import Mistake as Mistake
@@ -124,11 +124,12 @@ class Reader:
                 ]
                 if depth + len(tests) > MAX_DEPTH:
                     self.refuse(f"it nests more than {MAX_DEPTH} deep", column)
-                return reduce(lambda a, b: apply("*", a, b), tests)
+                return reduce(lambda a, b: apply("*", a, b), map(exactly, tests))
             case ast.Call(ast.Name(name), args, keywords) if name in FUNCTIONS:
                 if len(args) != FUNCTIONS[name] or keywords:
                     self.refuse(f"{name} takes {FUNCTIONS[name]} plain argument(s)", column)
-                return apply(name, *map(inner, args))
+                first, *others = map(inner, args)
+                return apply(name, exactly(first) if name == "where" else first, *others)
             case ast.Name(name) | ast.Call(ast.Name(name)):
                 known = name in RESERVED or name in self.names
                 self.refuse(f"{name} cannot stand here" if known else f"{name} is unknown", column)

@@ -1,13 +1,16 @@
 """A tree's derivative, as another tree, by the rules of calculus."""
 
-from .tree import ONE, ZERO, Node, apply, negative, number, over, plus, times
+from functools import cache
+
+from .tree import COMPARISONS, ONE, ZERO, Node, apply, negative, number, over, plus, times, where
 
 
+@cache
 def slope(node: Node, leaf: Node) -> Node:
     """The derivative of `node` with respect to `leaf`: the score, or a learned scalar."""
     if node == leaf:
         return ONE
-    if not node.uses(leaf) or node.op in ("<", "<=", ">", ">="):
+    if not node.uses(leaf) or node.op in COMPARISONS:
         return ZERO
 
     # The node is a function of a, or of a and b, whose own slopes are da and db.
@@ -28,7 +31,7 @@ def slope(node: Node, leaf: Node) -> Node:
         case "/":
             return over(plus(da, negative(times(node, db))), b)
         case "**":
-            by_exponent = apply("where", node, times(node, apply("log", a)), ZERO)
+            by_exponent = where(node, times(node, apply("log", a)), ZERO)
             return plus(power_slope(a, b, leaf, da), times(by_exponent, db))
         case "relu":
             return times(apply(">", a, ZERO), da)
@@ -47,11 +50,11 @@ def slope(node: Node, leaf: Node) -> Node:
         case "softplus":
             return times(apply("sigmoid", a), da)
         case "min":
-            return apply("where", apply("<", a, b), da, db)
+            return where(apply("<", a, b), da, db)
         case "max":
-            return apply("where", apply(">", a, b), da, db)
+            return where(apply(">", a, b), da, db)
         case "where":
-            return apply("where", a, slopes[1], slopes[2])
+            return where(a, slopes[1], slopes[2])
     raise NotImplementedError(f"{node.op} has no slope")
 
 
@@ -70,4 +73,4 @@ def steep(outer: Node, inner: Node) -> Node:
     """outer * inner, but 0 where inner is, though outer be infinite: sqrt(relu(s)) at s < 0."""
     if inner.op == "number":
         return times(outer, inner)
-    return apply("where", inner, times(outer, inner), ZERO)
+    return where(inner, times(outer, inner), ZERO)

@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cache, cached_property
+from typing import Literal
 
 
-class Node(NamedTuple):
-    """An operation on `args`, or a leaf: a "number", a "variable" or a "learned" scalar."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """An operation on `args`, or a leaf: a "number", a "variable" or a "learned" scalar.
+
+    Equal trees are one object, so a branch that is used twice is compared and visited only once.
+    """
 
     op: str
-    args: tuple[Node, ...] = ()
-    value: float = 0  # of a number; for a learned scalar, its place among the formula's
-    name: str = ""  # of a variable
+    args: tuple[Node, ...]
+    value: float  # of a number; for a learned scalar, its place among the formula's
+    name: str  # of a variable
+    exact: bool  # whether it helps to decide on positions, which every back end must round alike
+
+    @cached_property
+    def leaves(self) -> frozenset[Node]:
+        return frozenset(leaf for arg in self.args for leaf in arg.leaves) or frozenset([self])
 
     def uses(self, *leaves: Node) -> bool:
-        return self in leaves or any(arg.uses(*leaves) for arg in self.args)
+        return not self.leaves.isdisjoint(leaves)
+
+
+NODES: dict[object, Node] = {}
+
+
+def apply(op: str, *args: Node, value: float = 0, name: str = "", exact: bool = False) -> Node:
+    fields = op, args, value, name, exact
+    return NODES.setdefault(fields, Node(*fields))
 
 
 @dataclass(frozen=True)
@@ -33,24 +51,29 @@ class Formula:
 
 
 def number(value: float) -> Node:
-    return Node("number", value=float(value))
+    return apply("number", value=value + 0.0)  # a float, and never -0.0
 
 
 def variable(name: str) -> Node:
-    return Node("variable", name=name)
+    return apply("variable", name=name)
 
 
 def learned(index: int) -> Node:
-    return Node("learned", value=index)
-
-
-def apply(op: str, *args: Node) -> Node:
-    return Node(op, args)
+    return apply("learned", value=index)
 
 
 ZERO = number(0)
 ONE = number(1)
 SCORE = variable("s")
+COMPARISONS = ("<", "<=", ">", ">=")
+
+
+@cache
+def exactly(node: Node) -> Node:
+    """A condition, marked as exact throughout if it depends on positions and not on the score."""
+    if node.uses(SCORE) or not node.args:
+        return node
+    return apply(node.op, *map(exactly, node.args), exact=True)
 
 
 # Arithmetic on trees, which leaves out the zeros and ones that slopes are full of.
@@ -72,6 +95,10 @@ def times(a: Node, b: Node) -> Node:
     if a == ONE:
         return b
     return a if b == ONE else apply("*", a, b)
+
+
+def where(condition: Node, a: Node, b: Node) -> Node:
+    return a if a == b else apply("where", condition, a, b)
 
 
 def over(a: Node, b: Node) -> Node:

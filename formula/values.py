@@ -35,7 +35,10 @@ MEANINGS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(tree: Node, variables: Mapping[str, Any], learned: Sequence[Any] = ()) -> Values:
-    """In the type of the scores, variables["s"]. What they take no part in is done in float64."""
+    """In the type of the scores, variables["s"]. What they take no part in is done in float64.
+
+    An exact node has its arguments and its result rounded to fp32, as in the kernels.
+    """
     score_type = variables["s"].dtype
     known: dict[Node, Any] = {}  # slopes use the same branch many times
 
@@ -47,9 +50,15 @@ def evaluate(tree: Node, variables: Mapping[str, Any], learned: Sequence[Any] = 
         if node.op == "learned":
             return learned[int(node.value)]
         if node not in known:
-            dtype = score_type if node.uses(SCORE) else np.float64
-            known[node] = MEANINGS[node.op](*(np.asarray(value(arg), dtype) for arg in node.args))
+            known[node] = operate(node, [value(arg) for arg in node.args])
         return known[node]
+
+    def operate(node: Node, args: list[Any]) -> Any:
+        meaning = MEANINGS[node.op]
+        if node.exact:
+            return np.float32(meaning(*(np.float32(arg).astype(np.float64) for arg in args)))
+        dtype = score_type if node.uses(SCORE) else np.float64
+        return meaning(*(np.asarray(arg, dtype) for arg in args))
 
     with np.errstate(all="ignore"):  # a future key's weight may be anything, as it is masked later
         return np.asarray(value(tree), score_type)

@@ -46,6 +46,7 @@ class CudaBackend:
         self.read = device.read
         self.graph = device.graph
         self.memory = device.memory
+        self.close = device.close
 
     def profile(self, work: Callable[[], None]) -> str:
         from .profile import profile  # which needs CuPy

@@ -203,6 +203,11 @@ class Device(ABC):
         values: Array = buffers[-1][:size].view(dtype)
         return values.reshape(shape)
 
+    def close(self) -> None:
+        """No graph may be replayed after this, as it would point into memory that is gone."""
+        self.buffers.clear()
+        self.tables.clear()
+
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
         """The argument for a TILES parameter: the 128 bytes of `struct Tiles` in ptx.cuh."""
         words = [address, batch, rows, width] + [0] * 12

@@ -3,6 +3,7 @@
 device.py says what each method does.
 """
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -92,6 +93,12 @@ class Gpu(Device):
     def memory(self) -> tuple[int, int]:
         free, total = cupy.cuda.runtime.memGetInfo()
         return free + cupy.get_default_memory_pool().free_bytes(), total
+
+    def close(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+        super().close()
+        gc.collect()  # a model and its graphs hold each other
+        cupy.get_default_memory_pool().free_all_blocks()
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
         argument = super().tiles(address, batch, rows, width)

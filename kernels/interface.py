@@ -207,6 +207,9 @@ class Backend(Products, Protocol):
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
 
+    def close(self) -> None:
+        """Give back the scratch memory, and that of all arrays and graphs that are gone."""
+
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
         """What the operations take for themselves at their peak."""
 

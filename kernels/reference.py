@@ -92,6 +92,9 @@ class NumpyBackend:
     def memory(self) -> tuple[int, int]:
         return host_memory()
 
+    def close(self) -> None:
+        """NumPy keeps no memory of its own."""
+
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
         per_row = max(8 * heads * seq, 20 * width)  # attention's temporaries, or the MLP's
         return batch * seq * per_row * self.dtype.itemsize

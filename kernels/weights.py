@@ -36,14 +36,13 @@ class AttentionWeights:
         # w = f / Z. Softmax takes off each row's peak, so that exp cannot overflow.
         if self.formula.form == "softmax":
             exponents = self.of_the_past(self.value(self.formula.body), -np.inf)
-            self.peak = exponents.max(-1, keepdims=True)
+            self.peak = exponents.max(-1, keepdims=True, initial=np.finfo(s.dtype).min)
             f = np.exp(exponents - self.peak)
+            self.divisor = np.maximum(f.sum(-1, keepdims=True), 1)  # a row with no key gives 0
         else:
             f = self.of_the_past(self.value(self.formula.body))
-        self.w = f
-        if self.formula.form != "bare":
             self.divisor = self.value(self.formula.offset) + f.sum(-1, keepdims=True)
-            self.w = f / self.divisor
+        self.w = f if self.formula.form == "bare" else f / self.divisor
 
     def value(self, node: tree.Node) -> Array:
         return language.evaluate(node, self.variables, self.learned)
@@ -64,7 +63,10 @@ class AttentionWeights:
             dbody = self.w * centred if formula.form == "softmax" else centred / self.divisor
 
         def along(leaf: tree.Node) -> Array:
-            return self.of_the_past(dbody * self.value(language.slope(formula.body, leaf)))
+            slope = self.value(language.slope(formula.body, leaf))
+            if formula.form == "softmax" and not np.isfinite(slope).all():
+                slope = np.where(self.w == 0, 0, slope)  # a hidden key has no gradient
+            return self.of_the_past(dbody * slope)
 
         dlearned = np.zeros((len(formula.learned), dw.shape[1]), dw.dtype)
         for index, gradient in enumerate(dlearned):

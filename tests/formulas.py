@@ -28,6 +28,18 @@ PIECES = [
     "X * (j >= 2) + Y * (h <= 0) * (i > 3)",
 ]
 
+# A window, a gap, a first row with no key, a hidden head, masked first tokens, a growing window.
+MASKS = ["i - j < 20", "i - j >= 8", "j < i", "h >= 1", "j >= 5", "i - j < sqrt(n)"]
+MASKED = {
+    "softmax": ["where(M, X, -1e30)", "where(M, X, -3e38)", "X + log(M)"],
+    "other": ["where(M, X, 0)", "(X) * (M)"],
+}
+
+
+def masked(rng, form, body):
+    way = rng.choice(MASKED.get(form, MASKED["other"]))
+    return way.replace("M", rng.choice(MASKS)).replace("X", body)
+
 
 def piece(rng, depth):
     if not depth:
@@ -36,13 +48,17 @@ def piece(rng, depth):
 
 
 def random_formula(form, seed):
-    """Its text, and its learned scalars with their first values."""
+    """Its text, and its learned scalars with their first values. An odd seed brings a mask."""
     rng = random.Random(f"{form} {seed}")
     body = f"{piece(rng, 2)} + a * s"
+    if form == "sum":
+        body = f"softplus({body})"
+    if int(seed) % 2:
+        body = masked(rng, form, body)
     if form == "bare":
         text = f"({body}) * {rng.choice(['1 / n', 'b / sqrt(n)', '0.1'])}"
     elif form == "sum":
-        text = f"softplus({body}) / ({rng.choice(['c', 'c', '0.5'])} + sum)"
+        text = f"{body} / ({rng.choice(['c', 'c', '0.5'])} + sum)"
     else:
         text = f"softmax({body})"
     starts = {"a": 0.8, "b": -0.6, "c": 1.3}

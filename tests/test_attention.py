@@ -78,7 +78,8 @@ def in_plain_bf16(case):
         dbody = (dbody - expected) / exact.divisor
 
     def slope(leaf):
-        return exact.of_the_past(exact.value(formula.slope(exact.formula.body, leaf)))
+        values = exact.of_the_past(exact.value(formula.slope(exact.formula.body, leaf)))
+        return np.where(exact.w == 0, 0, values) if exact.formula.form == "softmax" else values
 
     ds = rounded(dbody * slope(formula.tree.SCORE)) * kind.score_scale
     dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
@@ -138,9 +139,59 @@ def test_fused(tensor_cores, attention, shape):
     check_fused(tensor_cores, attention, *shape)
 
 
-@pytest.mark.parametrize("attention", ["relu2", PACKED, AWKWARD[0], AWKWARD[1], *randoms([0])])
+@pytest.mark.parametrize("attention", ["relu2", PACKED, AWKWARD[0], AWKWARD[1], *randoms([0, 1])])
 def test_fused_formulas(tensor_cores, attention):
     check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
+
+
+# Rows whose keys are all masked: in a gap, in a hidden head, or with no key at all.
+EMPTY_ROWS = [
+    "softmax(where(i - j >= 8, s, -1e30))",
+    "softmax(where((h < 1) * (j >= 70), s, -3e38))",
+    "softmax((2 + tanh(s)) * (s + log(j < i)))",
+]
+
+
+@pytest.mark.parametrize("attention", EMPTY_ROWS)
+def test_fused_with_whole_rows_masked(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 1, 131, 2, 64, False)
+
+
+@pytest.mark.parametrize("attention", EMPTY_ROWS)
+def test_plain_and_cached_with_whole_rows_masked(device, attention):
+    check_plain(device, attention, 2, 37, 2, 6, False)
+    check_cached(device, attention, FP32, 2, 40)
+
+
+def test_a_row_with_no_key_gives_0_and_one_that_is_masked_gives_the_mean():
+    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 3, 4))
+    hidden = AttentionWeights(q, k, kind_of("softmax(s + log(j < i - 1))", 1, 4))
+    assert hidden.w[0, 0].tolist() == [[0, 0, 0], [0, 0, 0], [1, 0, 0]]
+    assert not hidden.backward(np.arange(9.0).reshape(1, 1, 3, 3))[0].any()
+    masked = AttentionWeights(q, k, kind_of("softmax(where(j < i - 1, s, -1e30))", 1, 4))
+    assert masked.w[0, 0].tolist() == [[1, 0, 0], [0.5, 0.5, 0], [1, 0, 0]]
+
+
+def test_every_back_end_picks_the_same_keys(tensor_cores):
+    """Each comparison has ties, which a fast function or a fused multiply-add would break."""
+    ties = ["i - j < sqrt(n)", "j / n <= 1 / 3", "0.1 * j - 0.3 * h > 0.1 * i - 2", "j >= 3**h"]
+    text = " + ".join(f"{2**k} * ({tie})" for k, tie in enumerate(ties))
+    for dtype in BF16, FP32:
+        t = Twins(tensor_cores, dtype)
+        qkv = np.zeros((1, 64, 3, 4, 64))
+        qkv[0, :, 2] = np.eye(64)[:, None]  # so that the output is the weights
+        out = t.poisoned(64, 4 * 64)
+        lse = t.poisoned(1, 4, 64, dtype=FP32)
+        t.run("attention_forward", out, lse, t.given(qkv), kind_of(text, 4, 64))
+        assert len(np.unique(out.exact)) > 8
+        assert np.array_equal(t.arena.get(out.device), out.exact)
+
+
+def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores):
+    """There dw - E is 0 but for rounding, and the slope is 2 / s**3."""
+    t = Twins(tensor_cores, BF16)
+    case = forward_and_backward(t, "softmax(((max(3 * i, s**2))**-2)**0.5)", 4, 1, 4, 64, False)
+    assert not t.arena.get(case.dqkv.device)[:, :, :2].any()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +211,7 @@ def test_fused_head_sizes(tensor_cores, attention, D):
 @pytest.mark.parametrize("D", launchers.FUSED_HEAD_SIZES)
 @pytest.mark.parametrize("form", ["bare", "sum", "softmax"])
 def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
-    check_fused(card, f"{form}-{D}", 2, 256 + D % 32, 3, D, D % 3 > 0)
+    check_fused(card, f"{form}-{D // 16}", 2, 256 + D % 32, 3, D, D % 3 > 0)
 
 
 @pytest.mark.parametrize("attention", randoms([0]))

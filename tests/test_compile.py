@@ -85,6 +85,8 @@ def assert_clean(modules, arch):
     for name, defines in {repr(module): module for module in modules}.values():
         _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, (name, defines, report)
+        if not defines.get("HOPPER", True):  # sm_120 has 24 barriers for all its blocks
+            assert set(re.findall(r"used (\d+) barriers", report)) == {"1"}, (name, report)
         complaints = re.findall(".*(?:warning|serialized|ignored).*", report)
         assert all("deprecated" in line and arch < 75 for line in complaints), (name, complaints)
 

@@ -21,7 +21,8 @@ PYTHON = {
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
     "softplus": lambda x: math.log(1 + math.exp(x)),
     "where": lambda condition, a, b: a if condition else b,
-    **{name: getattr(math, name) for name in ("exp", "log", "sqrt", "tanh")},
+    **{name: getattr(math, name) for name in ("exp", "sqrt", "tanh")},
+    "log": lambda x: math.log(x) if x else -math.inf,
 }
 SEEDS = range(40)
 
@@ -66,6 +67,8 @@ def test_slopes_by_finite_differences(form):
                 above, below = (
                     value(body, place | {"s": x[0]}, x[1:]) for x in (point + nudge, point - nudge)
                 )
+                if above == below == -math.inf:  # a hidden key
+                    continue
                 ours = value(formula.slope(body, leaf), place, point[1:])
                 assert ours == pytest.approx((above - below) / (2 * step), rel=1e-6, abs=1e-8), text
 
@@ -119,6 +122,25 @@ def test_a_row_factor_times_its_rest_is_the_whole():
                 place |= {"scale": 0.25, "x": 4 * place["s"]}
                 parts = [value(part, place, [0.8, 0.6]) for part in (factor, rest, node)]
                 assert parts[0] * parts[1] == pytest.approx(parts[2])
+
+
+def test_shared_branches_are_written_once():
+    def length(depth):
+        parsed = formula.parse("log(2 + " * depth + "s" + ")" * depth)
+        assert math.isfinite(value(formula.slope(parsed.body, tree.SCORE), {"s": 0.5}))
+        return len(formula_code.defines(parsed)["SLOPE"])
+
+    assert length(30) < 3.3 * length(10)
+
+
+def test_a_scalar_that_only_a_comparison_reads_has_no_slope():
+    body = formula.parse("softmax(where(i - j < w, s, -1e30))", ("w",)).body
+    assert formula.slope(body, tree.learned(0)) == tree.ZERO
+
+
+def test_positions_are_compared_in_fp32():
+    body = formula.parse("0.1 * j <= 0.3").body
+    assert 0.1 * 3 > 0.3 and value(body, {"s": 0, "j": 3}) == 1
 
 
 def test_spelling_does_not_matter():
@@ -221,7 +243,8 @@ def test_fuzzed_text_is_refused_or_becomes_plain_arithmetic():
         code = " ".join(map(str, formula_code.defines(parsed).values()))
         words = set(re.findall(r"\b[A-Za-z_]\w*", code))
         words -= {*formula.parser.RESERVED, "const", "float", "return", "language", "at", "x"}
-        words -= {"scale", "divide", "power", "last_relu"}
+        words -= {"scale", "divide", "power", "last_relu", "distance", "exact"}
+        words -= {"add", "subtract", "multiply", "fmaf", "constants", "out"}
         words -= {"BARE", "SUM", "SOFTMAX", "True", "False"}
         assert all(word[0] == "t" and word[1:].isdecimal() for word in words), text
     assert accepted > 300

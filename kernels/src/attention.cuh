@@ -26,6 +26,9 @@ INLINE void start_sum(HeadBlock& sum, const Operand& weights, u32 others) {
     if constexpr (HOPPER) wgmma_commit();
 }
 
+// How much further right of the diagonal element i lies than this thread's first: a constant.
+constexpr int across(int i) { return i / 4 * 8 + i % 2 - 8 * side_of(i); }
+
 // The place of a Block's element i. Its offset is added as a float, which spares a conversion.
 template <bool ROWS_ARE_KEYS>
 INLINE Place place_of(Place at, int i, int query_tile, int key_tile) {
@@ -35,6 +38,8 @@ INLINE Place place_of(Place at, int i, int query_tile, int key_tile) {
     const float column = float(64 * column_tile + column_of(0)) + float(i / 4 * 8 + i % 2);
     at.i = ROWS_ARE_KEYS ? column : row;
     at.j = ROWS_ARE_KEYS ? row : column;
+    const float below = 64 * (row_tile - column_tile) + row_of(0) - column_of(0);
+    at.distance = (ROWS_ARE_KEYS ? -1 : 1) * (below - float(across(i)));
     return at;
 }
 
@@ -49,27 +54,37 @@ INLINE void mask(Block& x, Visible visible, float nothing = 0) {
     UNROLL for (int i = 0; i < 32; i++) x[i] = visible(i) ? x[i] : nothing;
 }
 
-// For the square on the diagonal, the only one that holds both past and future. Counting from the
-// thread's first element leaves one side of the comparison constant.
+// For the square on the diagonal, the only one that holds both past and future.
 template <bool ROWS_ARE_KEYS>
 INLINE bool is_past(int i) {
     const int below = row_of(0) - column_of(0);
-    const int across = i / 4 * 8 + i % 2 - 8 * side_of(i);
-    return ROWS_ARE_KEYS ? below <= across : below >= across;
+    return ROWS_ARE_KEYS ? below <= across(i) : below >= across(i);
 }
 
-// Softmax's F in units of log 2, from its numerator. A formula may give huge values that must
-// cancel exactly against their maximum, so its product is kept out of a fused multiply-add.
-INLINE float in_log2(float value, const Place& at) {
-    if constexpr (NUMERATOR_IS_X) return value * (numerator_factor(at) * LOG2E);
-    return __fmul_rn(value, LOG2E);
+// A softmax keeps one number a row for its backward. For softmax(s) that is the log-sum-exp, in
+// units of log 2. A formula's F may be as large as 1e30, beside which a float would lose the log of
+// the sum: so there it is the row's peak, and attention_dq finds the sum again.
+constexpr bool KEEPS_PEAK = FORM == SOFTMAX && !NUMERATOR_IS_X;
+constexpr float TO_LOG2 = KEEPS_PEAK ? LOG2E : 1;
+
+// F from its numerator, in the units of that number.
+INLINE float level(float value, const Place& at) {
+    return KEEPS_PEAK ? value : value * (numerator_factor(at) * LOG2E);
+}
+
+// A softmax's weight times a slope, which may be infinite where a key is hidden. `divided` says
+// that the weight is final: then a key that has all of it has no gradient either, as in
+// finish_total.
+INLINE float weighted(float weight, float slope, bool divided) {
+    const bool none = weight == 0 || (divided && weight == 1);
+    return none && !SLOPE_IS_TAME ? 0 : weight * slope;
 }
 
 // What attention_dq notes on each query for attention_dkv, as one Single each.
 enum Note {
-    WEIGHT,    // softmax: the log of the divisor; else what turns a numerator into a weight
+    WEIGHT,    // softmax: what the forward kept; else what turns a numerator into a weight
     EXPECTED,  // E, the weights' mean of dw; outside a softmax, times the next note
-    FACTOR     // outside a softmax, the slope's factor over the divisor
+    FACTOR     // softmax: log2 of the sum, if KEEPS_PEAK; else the slope's factor over the divisor
 };
 static_assert(NOTES == 3);
 

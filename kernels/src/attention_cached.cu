@@ -46,6 +46,7 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
         // y += f v. Softmax's f is exp(F - peak), so the sums shrink when the peak grows.
         UNROLL for (int n = 0; n < KEYS && first + n <= position; n++) {
             at.j = first + n;
+            at.distance = at.i - at.j;
             float f = __fmul_rn(numerator(warp_reduce(x[n]), at), factor);
             float shrink = 1;
             if constexpr (FORM == SOFTMAX) {
@@ -67,7 +68,8 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
     __syncthreads();
     const float highest = warp_reduce(peaks[lane % WARPS], Max());
     const float sum = warp_reduce(lane < WARPS ? totals[lane] * expf(peaks[lane] - highest) : 0);
-    const float share = FORM == BARE ? 1 : expf(peak - highest) / (offset(at) + sum);
+    float share = FORM == BARE ? 1 : expf(peak - highest) / (offset(at) + sum);
+    if (FORM == SOFTMAX && sum == 0) share = 0;  // a row with no key gives 0
     for (int i = 0; i < EACH && lane + 32 * i < D; i++) sums[warp][lane + 32 * i] = y[i] * share;
     __syncthreads();
 

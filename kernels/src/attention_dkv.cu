@@ -56,20 +56,23 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 f[i] = numerator(x[i], at);
                 dx[i] = slope(x[i], at);
                 if constexpr (FORM == SOFTMAX) {
-                    f[i] = fast_exp2(in_log2(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]);
-                    dx[i] *= f[i];
+                    float power = (level(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]) * TO_LOG2;
+                    if (KEEPS_PEAK) power -= note(stage, i / 2, FACTOR)[i % 2];
+                    f[i] = fast_exp2(power);
                 }
             }
 
             // Neither counts for a query before its key, or beyond the sequence's end.
-            if (query_tile == tile) {
-                mask(f, is_past<true>);
-                mask(dx, is_past<true>);
-            }
+            auto hide = [&](auto visible) {
+                mask(f, visible);
+                if (FORM != SOFTMAX) mask(dx, visible);
+            };
+            if (query_tile == tile) hide(is_past<true>);
             if (RAGGED && query_tile == tiles - 1) {
-                auto exists = [&](int i) { return 64 * query_tile + column_of(i) < T; };
-                mask(f, exists);
-                mask(dx, exists);
+                hide([&](int i) { return 64 * query_tile + column_of(i) < T; });
+            }
+            UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
+                dx[i] = weighted(f[i], dx[i], true);
             }
 
             // w = f / Z, and dv += w dy.

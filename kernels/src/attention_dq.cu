@@ -13,8 +13,9 @@
 struct Query {
     Place at;
     bool exists;
-    float log_divisor;            // softmax's; its weights come out already divided
-    float inverse;                // 1 / Z for the other forms
+    float kept;                   // a softmax's log-sum-exp, or its peak
+    float total;                  // if KEEPS_PEAK, the row's sum of exp(F - peak)
+    float inverse;                // 1 / Z, unless the log-sum-exp has seen to that
     float expected;               // E
     float dlearned[LEARNED + 1];  // this thread's share, before the row's factors
 };
@@ -22,7 +23,7 @@ struct Query {
 INLINE Query read_query(const Place& head, const float* divisors, int t, int T) {
     Query query = {place_of_query(head, t), t < T};
     if (query.exists) {
-        query.log_divisor = FORM == SOFTMAX ? divisors[t] : 0;
+        query.kept = FORM == SOFTMAX ? divisors[t] : 0;
         query.inverse = FORM == SUM ? divisors[t] : 1;
     }
     return query;
@@ -42,10 +43,18 @@ INLINE void find_expected(Query (&queries)[2], const HeadOperand& dy, const Head
     UNROLL for (Query& query : queries) query.expected = warp_reduce<4>(query.expected);
 }
 
+// A row with one key has no gradient, nor has one with none. Rounding would leave a little of
+// dw - E there, which a steep slope could make large.
+INLINE void finish_total(Query& query) {
+    query.total = warp_reduce<4>(query.total);
+    query.inverse = query.total <= 1 ? 0 : fast_reciprocal(query.total);
+}
+
 INLINE void write_notes(Single* notes, const Query& query) {
     if constexpr (FORM == SOFTMAX) {
-        notes[64 * WEIGHT] = Single(query.log_divisor);
+        notes[64 * WEIGHT] = Single(query.kept);
         notes[64 * EXPECTED] = Single(query.expected);
+        if (KEEPS_PEAK) notes[64 * FACTOR] = Single(fast_log2(fmaxf(query.total, 1)));
     } else {
         const float factor = over_divisor(slope_factor(query.at), query);
         notes[64 * WEIGHT] = Single(over_divisor(numerator_factor(query.at), query));
@@ -106,11 +115,14 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
         stream.take_own(dy);
         if constexpr (FORM != BARE) find_expected(queries, dy, y);
         stream.take_own(q);
-        const u32 tile_index = u32(head_index) * tiles + tile;
-        Single* tile_notes = reinterpret_cast<Single*>(notes + tile_index * i64(NOTES) * 64);
-        UNROLL for (int side = 0; side < 2; side++) {
-            if (lane() % 4 == 0) write_notes(tile_notes + note_at(row_of(2 * side)), queries[side]);
-        }
+        auto leave_notes = [&] {
+            const u32 tile_index = u32(head_index) * tiles + tile;
+            Single* to = reinterpret_cast<Single*>(notes + tile_index * i64(NOTES) * 64);
+            UNROLL for (int side = 0; side < 2; side++) {
+                if (lane() % 4 == 0) write_notes(to + note_at(row_of(2 * side)), queries[side]);
+            }
+        };
+        if constexpr (!KEEPS_PEAK) leave_notes();
 
         HeadBlock dq = {};
         for (int key_tile = 0; key_tile <= tile; key_tile++) {
@@ -124,25 +136,30 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
 
             // The slopes, which need not wait for dw. Softmax's f = exp(F) brings in its weight.
             if constexpr (LEARNED > 0) await<0>(dw);
-            Block dx;
+            Block w, dx;
             UNROLL for (int i = 0; i < 32; i++) {
                 Query& query = queries[side_of(i)];
                 const Place at = place_of<false>(head, i, tile, key_tile);
-                float chain = 1;
+                w[i] = 1;
                 if constexpr (FORM == SOFTMAX) {
-                    chain = fast_exp2(in_log2(numerator(x[i], at), at) - query.log_divisor);
+                    w[i] = fast_exp2((level(numerator(x[i], at), at) - query.kept) * TO_LOG2);
                 }
-                dx[i] = chain * slope(x[i], at);
+                dx[i] = slope(x[i], at);
 
                 float slopes[LEARNED + 1];
                 learned_slopes(slopes, x[i], at);
-                const bool counts = key_tile < tile || is_past<false>(i);
+                const bool counts = w[i] != 0 && (key_tile < tile || is_past<false>(i));
                 UNROLL for (int n = 0; n < LEARNED; n++) {
-                    if (counts) query.dlearned[n] += chain * (dw[i] - query.expected) * slopes[n];
+                    if (counts) query.dlearned[n] += w[i] * (dw[i] - query.expected) * slopes[n];
                 }
             }
-            if (key_tile == tile) mask(dx, is_past<false>);
-            if (RAGGED) mask(dx, [&](int i) { return queries[side_of(i)].exists; });
+            Block& masked = FORM == SOFTMAX ? w : dx;
+            if (key_tile == tile) mask(masked, is_past<false>);
+            if (RAGGED) mask(masked, [&](int i) { return queries[side_of(i)].exists; });
+            UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
+                queries[side_of(i)].total += w[i];
+                dx[i] = weighted(w[i], dx[i], false);
+            }
 
             // dx = df times the slope, and dq += dx k. The divisor waits for the finished row.
             await<0>(dw);
@@ -159,6 +176,10 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
         stream.keep(dy);
 
         // Finish the rows: their factors, then back through the rotation.
+        if constexpr (KEEPS_PEAK) {
+            UNROLL for (Query& query : queries) finish_total(query);
+            leave_notes();
+        }
         const auto rotation = rotation_of(rotary, tile, T);
         const i64 warp_index = (i64(job.batch) * tiles + tile) * 4 + warp();
         write_dlearned(learned_sums + warp_index * LEARNED * H + job.head, queries, H);

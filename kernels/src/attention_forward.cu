@@ -10,13 +10,15 @@ INLINE void exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total
     UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] = fmaxf(highest[side_of(i)], f[i]);
     float shrink[2];
     UNROLL for (int side = 0; side < 2; side++) {
-        const float of_row = in_log2(warp_reduce<4>(highest[side], Max()), head);
+        const float of_row = level(warp_reduce<4>(highest[side], Max()), head);
         const float new_peak = fmaxf(peak[side], of_row);
-        shrink[side] = fast_exp2(peak[side] - new_peak);
+        shrink[side] = fast_exp2((peak[side] - new_peak) * TO_LOG2);
         peak[side] = new_peak;
         total[side] *= shrink[side];
     }
-    UNROLL for (int i = 0; i < 32; i++) f[i] = fast_exp2(in_log2(f[i], head) - peak[side_of(i)]);
+    UNROLL for (int i = 0; i < 32; i++) {
+        f[i] = fast_exp2((level(f[i], head) - peak[side_of(i)]) * TO_LOG2);
+    }
     scale_rows(y, shrink);
 }
 
@@ -29,7 +31,11 @@ INLINE float packed_sum(const Operand& x, int side) {
     return low_of(sum) + high_of(sum);
 }
 
-// `divisors` is for the backward: log2 of Z under a softmax, and 1 / Z under a sum.
+// A softmax of a formula takes the nearest keys first. Its peak is then high from the start, and a
+// far key that is masked or has faded gets a weight of exactly 0.
+constexpr bool NEAREST_FIRST = KEEPS_PEAK;
+
+// `divisors` is for the backward: what a softmax keeps, or 1 / Z under a sum.
 KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                   TILES qkv /* B, T, 3*H*D */, const float* __restrict__ learned /* LEARNED, H */,
@@ -37,18 +43,21 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                   float scale) {
     auto fetch = [&](Stage& stage, const Job& job, int step) {
         if (step < 0) return stage.fetch_own(qkv, job);
-        stage.fetch(0, qkv, job, step, K, H);
-        stage.fetch(1, qkv, job, step, V, H);
+        const int key_tile = NEAREST_FIRST ? job.end - 1 - step : step;
+        stage.fetch(0, qkv, job, key_tile, K, H);
+        stage.fetch(1, qkv, job, key_tile, V, H);
     };
     for_each_job<1, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
         const Place head = place_of_head(job.head, H, scale, learned);
         HeadOperand q;
         stream.take_own(q);
         HeadBlock y = {};
-        float peak[2] = {LOWEST, LOWEST};  // in units of log 2
-        float total[2] = {};               // this thread's share of each row's sum of f
+        float peak[2] = {LOWEST, LOWEST};
+        float total[2] = {};  // this thread's share of each row's sum of f
 
-        for (int key_tile = 0; key_tile <= tile; key_tile++) {
+        if (NEAREST_FIRST) stream.skip_to(job.end - 1 - tile);
+        for (int step = 0; step <= tile; step++) {
+            const int key_tile = NEAREST_FIRST ? tile - step : step;
             const u32 k = stream.take().address;
             const u32 v = k + HEAD_BYTES;
 
@@ -56,7 +65,7 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
             Block f;
             start_scores(f, q, k);
             await<0>(f, y);
-            if (key_tile > 0) stream.give_back();
+            if (step > 0) stream.give_back();
             UNROLL for (int i = 0; i < 32; i++) {
                 f[i] = numerator(f[i], place_of<false>(head, i, tile, key_tile));
             }
@@ -87,8 +96,8 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                 const float sum = warp_reduce<4>(total[side]);
                 float divisor;
                 if constexpr (FORM == SOFTMAX) {
-                    divisor = peak[side] + fast_log2(sum);
-                    factor[side] = __fdividef(1, sum);
+                    divisor = peak[side] + (KEEPS_PEAK ? 0 : fast_log2(sum));
+                    factor[side] = sum == 0 ? 0 : __fdividef(1, sum);  // a row with no key gives 0
                 } else {
                     divisor = fast_reciprocal(offset(head) + factor[side] * sum);
                     factor[side] *= divisor;

@@ -8,7 +8,7 @@ struct Row {
     const float* x;
     Place at;
     int i;
-    float peak = -INF;  // softmax's highest numerator
+    float peak = LOWEST;  // softmax's highest numerator
     float divisor = 1;
 
     INLINE Row(const float* scores, i64 row, int T, int H, float scale, const float* learned)
@@ -23,11 +23,13 @@ struct Row {
             float total = 0;
             for (int j = lane; j <= i; j += 32) total += f(j);
             divisor = offset(at) + warp_reduce(total);
+            if (FORM == SOFTMAX && divisor == 0) divisor = 1;  // a row with no key gives 0
         }
     }
     INLINE Place key(int j) const {
         Place place = at;
         place.j = j;
+        place.distance = i - j;
         return place;
     }
     INLINE float f(int j) const {
@@ -71,8 +73,8 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
     float dlearned[LEARNED + 1] = {};
     for (int j = lane; j < T; j += 32) {
         float dx = 0;
-        if (j <= row.i) {
-            const float chain = FORM == SOFTMAX ? row.weight(j) : 1 / row.divisor;
+        const float chain = FORM == SOFTMAX ? row.weight(j) : 1 / row.divisor;
+        if (j <= row.i && chain != 0) {  // a hidden key's slope may be infinite
             const float centred = dw[j] - expected;
             dx = slope_factor(row.at) * chain * centred * slope(row.x[j], row.key(j));
             float slopes[LEARNED + 1];

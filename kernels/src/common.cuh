@@ -14,6 +14,7 @@ typedef unsigned long long u64;
 // On Hopper, a kernel whose blocks run in clusters, which can reach each other's shared memory.
 #define CLUSTER_KERNEL(BLOCKS, ...) KERNEL(__VA_ARGS__) CLUSTER_OF(BLOCKS)
 #define INLINE __device__ __forceinline__
+#define PURE_CALL inline __device__ __attribute__((noinline, const))
 #define UNROLL _Pragma("unroll")
 #define INF __uint_as_float(0x7f800000)
 

@@ -4,8 +4,8 @@
 // They take x = q . k, before any scale. The numerator and each of its slopes come in two parts:
 // one for each score, and a factor that a whole row shares, which a kernel applies only once.
 //
-// Defines: FORM; LEARNED, the number of learned scalars; FAST, for approximations that are good
-// enough for bf16; PACKED, for pair.cuh; and the bodies.
+// Defines: FORM; LEARNED, the number of learned scalars; CONSTANTS; FAST, for approximations that
+// are good enough for bf16; PACKED, for pair.cuh; and the bodies.
 #pragma once
 #include "common.cuh"
 
@@ -14,27 +14,27 @@ constexpr float LOWEST = -3.4e38f;  // a first maximum, finite so that F may be 
 
 // What a formula may read besides the score.
 struct Place {
-    float i, j;  // the query's position and the key's
+    float i, j;      // the query's position and the key's
+    float distance;  // i - j, which many of a thread's scores have in common
     float h, H;
-    float scale;                 // s = x * scale
-    float learned[LEARNED + 1];  // one spare, as an array cannot be empty
+    float scale;                     // s = x * scale
+    float learned[LEARNED + 1];      // one spare, as an array cannot be empty
+    float constants[CONSTANTS + 1];  // the formula's branches that a whole head shares
 };
-
-// `learned` is (LEARNED, H).
-INLINE Place place_of_head(int head, int H, float scale, const float* learned) {
-    Place at = {0, 0, float(head), float(H), scale};
-    UNROLL for (int k = 0; k < LEARNED; k++) at.learned[k] = learned[k * H + head];
-    return at;
-}
 
 // The functions of the language. As in NumPy, none of them hides a NaN.
 namespace language {
 
+// The compiler may not join these into a multiply-add, as it would in one kernel and not the next.
+INLINE float add(float a, float b) { return __fadd_rn(a, b); }
+INLINE float subtract(float a, float b) { return __fadd_rn(a, -b); }
+INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+
 #if FAST
 INLINE float exp(float x) { return fast_exp2(x * LOG2E); }
-INLINE float log(float x) { return fast_log2(x) * (1 / LOG2E); }
+INLINE float log(float x) { return multiply(fast_log2(x), 1 / LOG2E); }
 INLINE float tanh(float x) { return fast_tanh(x); }
-INLINE float divide(float a, float b) { return a * fast_reciprocal(b); }
+INLINE float divide(float a, float b) { return multiply(a, fast_reciprocal(b)); }
 INLINE float max(float a, float b) { return max_or_nan(a, b); }
 INLINE float sqrt(float x) { return fast_exp2(0.5f * fast_log2(x)); }
 // For a tiny x the logarithm is off by up to 3e-7, and x itself is the better value.
@@ -47,7 +47,7 @@ INLINE float power(float a, float b) {
     if (odd & a < 0) result = -result;
     // Without an early return, the compiler sees when many elements need the same power.
     if (b == 0) result = 1;
-    if (b == 2) result = a * a;
+    if (b == 2) result = multiply(a, a);
     return result;
 }
 #else
@@ -75,6 +75,32 @@ INLINE float softplus(float x) { return max(x, log1p(exp(min(x, 30)))); }
 INLINE float where(float condition, float a, float b) { return condition != 0 ? a : b; }
 
 }  // namespace language
+
+// The same where positions decide: each result is the nearest float, so that all back ends pick the
+// same keys. The long ones are calls, which the compiler lifts out of a loop where it can.
+namespace exact {
+
+using language::abs, language::max, language::min, language::relu, language::where;
+using language::add, language::multiply, language::subtract;
+INLINE float divide(float a, float b) { return a / b; }
+INLINE float sqrt(float x) { return sqrtf(x); }
+PURE_CALL float exp(double x) { return ::exp(x); }
+PURE_CALL float log(double x) { return ::log(x); }
+PURE_CALL float tanh(double x) { return ::tanh(x); }
+PURE_CALL float power(double a, double b) { return ::pow(a, b); }
+PURE_CALL float sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
+PURE_CALL float softplus(double x) { return x > 40 ? x : ::log1p(::exp(x)); }
+
+}  // namespace exact
+
+// `learned` is (LEARNED, H).
+INLINE Place place_of_head(int head, int H, float scale, const float* learned) {
+    Place at = {0, 0, 0, float(head), float(H), scale};
+    UNROLL for (int k = 0; k < LEARNED; k++) at.learned[k] = learned[k * H + head];
+    [[maybe_unused]] float* out = at.constants;
+    CONSTANT_VALUES;
+    return at;
+}
 
 // F = numerator * numerator_factor. Under a softmax the factor is positive.
 INLINE float numerator(float x, const Place& at) { NUMERATOR; }

@@ -17,7 +17,11 @@ typedef u32 Operand[16];
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return threadIdx.x / 32 % 4; }
 INLINE int warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / 128, 0); }
-INLINE void sync_warpgroup() { sync_threads(1 + threadIdx.x / 128, 128); }
+// Off Hopper a block is one warpgroup. A barrier named by a register would reserve all 16 there.
+INLINE void sync_warpgroup() {
+    if constexpr (HOPPER) return sync_threads(1 + threadIdx.x / 128, 128);
+    __syncthreads();
+}
 
 // Where element i of this thread's Block lies. A thread has parts of two rows, eight apart, which
 // are its sides 0 and 1. It shares them with three neighbouring lanes.
