@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
     """The folder of "owner/name", or of one of HUB_NAMES, in Hugging Face's cache."""
     import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
     repository = name
     if name in HUB_NAMES:
@@ -43,14 +45,20 @@ def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
         if cached and name in HUB_NAMES:  # these never change
             return cached
         # Ask with a time limit first: offline, a download retries for long.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=10)
-        return Path(str(hub.snapshot_download(repository, allow_patterns=wanted)))
+        with suppress(HfHubHTTPError):  # any answer will do
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=10)
+        # Given a commit, a snapshot makes only requests that the library retries.
+        commit = Path(hub.hf_hub_download(repository, "config.json")).parent.name
+        return Path(str(hub.snapshot_download(repository, revision=commit, allow_patterns=wanted)))
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         if cached:
             return cached
         cause = str(error).strip().partition("\n")[0]
         problem = f"{name} is no file or folder here, and cannot download {repository} ({cause})"
-        raise ConnectionError(f"{problem}; check the name and connect, or copy it here") from None
+        cure = "check the name and connect, or copy it here"
+        if isinstance(error, RepositoryNotFoundError):  # a gated model's error is one too
+            cure = "check the name; for a gated or private model, get access and run hf auth login"
+        raise ConnectionError(f"{problem}; {cure}") from None
 
 
 def weight_files(folder: Path) -> list[TensorFile]:

@@ -1,17 +1,16 @@
-"""GPT-2 with an attention of its own, for transformers. The attention is the last function.
+"""transformers' GPT-2 with an attention of its own, which is the last three functions.
 
 `llmcupy export` writes this file into a model's folder. llmcupy itself never imports it.
 
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
 """
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
-from torch.nn import functional as F
-from transformers import DynamicCache, GenerationMixin, GPT2Config, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
-from transformers.pytorch_utils import Conv1D
+from transformers import GPT2Config, GPT2LMHeadModel, QuantizedCache
+from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
 
 
 class LlmcupyConfig(GPT2Config):
@@ -20,112 +19,107 @@ class LlmcupyConfig(GPT2Config):
     model_type = "llmcupy"
 
 
+class LlmcupyForCausalLM(GPT2LMHeadModel):
+    config_class = LlmcupyConfig
+    _supports_sdpa = _supports_flash_attn = _supports_attention_backend = False
+    _can_compile_fullgraph = False
+    _keep_in_fp32_modules_strict = ("learned",)  # a rounded scalar could pick other keys
+
+    def __init__(self, config):
+        super().__init__(config)
+        if config.llmcupy["rope"]:
+            self.transformer.wpe = NoPositions()
+        for layer, block in enumerate(self.transformer.h):
+            block.attn = Attention(config, layer)
+        self.transformer.register_forward_pre_hook(prepare_call, with_kwargs=True)
+        self.post_init()
+
+    def _get_static_cache_init_shape(self):
+        return None  # the cache then takes its shape from our keys, which have one more channel
+
+
+def prepare_call(transformer, args, options):
+    """Refuses what a formula cannot follow, and gives padding no position."""
+    mask = options.get("attention_mask")
+    if options.get("is_causal") is False or isinstance(options.get("cache"), QuantizedCache):
+        raise ValueError("an attention formula takes neither is_causal=False nor a QuantizedCache")
+    if mask is not None and mask.ndim == 4 and mask.dtype != torch.bool:
+        if not ((mask == 0) | (mask < -1000)).all():
+            raise ValueError("a 4-D attention_mask only hides keys: give booleans, or 0 and -inf")
+    elif mask is not None and mask.ndim == 2 and options.get("position_ids") is None:
+        given = [*args, options.get("input_ids"), options.get("inputs_embeds")]
+        count = next((tokens.shape[1] for tokens in given if tokens is not None), 0)
+        options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
+    return args, options
+
+
+class NoPositions(nn.Module):
+    def forward(self, position_ids):
+        return position_ids.new_zeros(())  # which GPT-2 adds to the tokens' embeddings
+
+
 def rotate(x, positions):
     """Turn each pair (x[d], x[d + D/2]) of a head by its position's angle."""
     size = x.shape[-1]
-    speeds = 10000.0 ** (-torch.arange(0, size, 2, device=x.device) / size)
-    angles = positions * speeds
-    cos = angles.cos().to(x.dtype)
-    sin = angles.sin().to(x.dtype)
+    angles = positions * 10000.0 ** (-torch.arange(0, size, 2).to(x) / size)
+    cos, sin = angles.cos(), angles.sin()
     first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-class Attention(nn.Module):
+class Attention(GPT2Attention):
     def __init__(self, config, layer):
-        super().__init__()
-        self.config = config
-        self.layer = layer
-        self.c_attn = Conv1D(3 * config.n_embd, config.n_embd)
-        self.c_proj = Conv1D(config.n_embd, config.n_embd)
+        super().__init__(config, layer_idx=layer)
         count = len(config.llmcupy["learn"])
         self.learned = nn.Parameter(torch.zeros(count, config.n_head)) if count else None
 
-    def forward(self, x, i, j, visible, cache):
-        heads = self.config.n_head
+    def forward(self, x, attention_mask, position_ids, cache=None, **options):
+        heads = self.num_heads
         q, k, v = self.c_attn(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k = q.float(), k.float()  # the formula runs in fp32, whatever the model's type
+        i = position_ids[..., None, :, None].to(q)
         if self.config.llmcupy["rope"]:
-            q = rotate(q, i)
-            k = rotate(k, i)
+            q, k = rotate(q, i), rotate(k, i)
+
+        # A key carries its position as one more channel, so that the cache remembers both.
+        k = torch.cat([k, i.expand_as(k[..., :1])], -1)
+        cache = options.get("past_key_values", cache)  # its name in older versions of transformers
         if cache is not None:
-            k, v = cache.update(k, v, self.layer)
+            k, v = cache.update(k, v, self.layer_idx)
+        j = torch.minimum(k[:, :1, None, :, -1].detach(), i)
+        with torch.autocast(x.device.type, enabled=False):
+            s = q @ k[..., :-1].mT * (self.scaling / self.config.llmcupy["temperature"])
 
-        # The formula runs in fp32. Hidden keys get a harmless score, which keeps gradients finite.
-        s = q.float() @ k.float().mT / (q.shape[-1] ** 0.5 * self.config.llmcupy["temperature"])
-        s = s.masked_fill(~visible, 0.0)
         h = torch.arange(heads).to(s).view(heads, 1, 1)
-        learned = None if self.learned is None else self.learned.float()[:, :, None, None]
-        weights = attention_weights(s, i, j, i + 1, h, s.new_tensor(heads), learned, visible)
-        weights = weights.expand_as(s).to(v.dtype)
-        return self.c_proj((weights @ v).transpose(1, 2).flatten(2)), weights
+        at = SimpleNamespace(i=i, j=j, n=i + 1, h=h, H=s.new_tensor(heads))
+        learned = [] if self.learned is None else self.learned.float()[:, :, None, None]
+        visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
+        weights = self.attn_dropout(attention_weights(visible, at, s, *learned).to(v.dtype))
+        y = (weights @ v).transpose(1, 2).flatten(2)
+        return self.resid_dropout(self.c_proj(y)), weights
 
 
-class LlmcupyForCausalLM(PreTrainedModel, GenerationMixin):
-    config_class = LlmcupyConfig
-    base_model_prefix = "transformer"
+class WithSlopes(torch.autograd.Function):
+    """A formula with the trainer's slopes. Autograd's differ at ties, and are NaN beside poles."""
 
-    def __init__(self, config):
-        super().__init__(config)
-        width = config.n_embd
-        self.transformer = nn.Module()
-        self.transformer.wte = nn.Embedding(config.vocab_size, width)
-        if not config.llmcupy["rope"]:
-            self.transformer.wpe = nn.Embedding(config.n_positions, width)
-        self.transformer.h = nn.ModuleList()
-        for layer in range(config.n_layer):
-            block = nn.Module()
-            block.ln_1 = nn.LayerNorm(width)
-            block.attn = Attention(config, layer)
-            block.ln_2 = nn.LayerNorm(width)
-            block.mlp = GPT2MLP(4 * width, config)
-            self.transformer.h.append(block)
-        self.transformer.ln_f = nn.LayerNorm(width)
-        self.post_init()
+    @staticmethod
+    def forward(ctx, value, slopes, at, *inputs):
+        ctx.slopes, ctx.at = slopes, at
+        ctx.save_for_backward(*inputs)
+        return value(at, *inputs).expand_as(inputs[0])
 
-    def get_input_embeddings(self):
-        return self.transformer.wte
-
-    def forward(self, input_ids, attention_mask=None, labels=None, cache=None, **options):
-        """`options` are use_cache and output_attentions."""
-        if cache is None:
-            cache = options.get("past_key_values")  # its name in older versions of transformers
-        if cache is None and options.get("use_cache"):
-            cache = DynamicCache()
-        batch, count = input_ids.shape
-        if attention_mask is None:
-            past = 0 if cache is None else cache.get_seq_length()
-            attention_mask = input_ids.new_ones(batch, past + count)
-
-        # A query sees the tokens up to itself. Padding has no position, and only it sees itself.
-        keys = torch.arange(attention_mask.shape[1], device=input_ids.device)
-        queries = keys[-count:, None]
-        visible = (keys < queries) & attention_mask.bool()[:, None, None] | (keys == queries)
-        positions = (attention_mask.long().cumsum(1) - 1).clamp(min=0)
-        i = positions[:, None, -count:, None].float()
-        j = torch.minimum(positions[:, None, None].float(), i)
-
-        x = self.transformer.wte(input_ids)
-        if not self.config.llmcupy["rope"]:
-            x = x + self.transformer.wpe(positions[:, -count:])
-        maps = ()
-        for block in self.transformer.h:
-            attended, weights = block.attn(block.ln_1(x), i, j, visible, cache)
-            if options.get("output_attentions", self.config.output_attentions):
-                maps += (weights,)
-            x = x + attended
-            x = x + block.mlp(block.ln_2(x))
-        x = self.transformer.ln_f(x)
-        logits = F.linear(x, self.transformer.wte.weight)
-
-        loss = None
-        if labels is not None:
-            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-        return CausalLMOutputWithPast(loss, logits, cache, attentions=maps or None)
+    @staticmethod
+    def backward(ctx, df):
+        inputs = ctx.saved_tensors
+        # A hidden key has no gradient, whatever its slope.
+        terms = [torch.where(df != 0, df * slope, 0.0) for slope in ctx.slopes(ctx.at, *inputs)]
+        gradients = [term.sum_to_size(x.shape) for term, x in zip(terms, inputs, strict=True)]
+        return None, None, None, *gradients
 
 
-def attention_weights(s, i, j, n, h, H, learned, visible):
-    """The weight of the key at position j for the query at i, as (batch, heads, queries, keys).
+def attention_weights(visible, at, s, *learned):
+    """The weight of each key for each query, as (batch, heads, queries, keys).
 
-    s is their score, n is i + 1, and h is the head, of H. `learned` has the trained scalars in the
-    order of "learn" in config.json. A key that is not `visible` has weight 0.
+    s is their score. `at` has the query's position i, the key's j, n = i + 1, and the head h of H.
+    `learned` has the trained scalars in the order of "learn" in config.json.
     """

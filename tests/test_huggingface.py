@@ -1,10 +1,15 @@
 """Hugging Face folders and names, as we and others write them. None of this needs transformers."""
 
 import errno
+import hashlib
 import json
 import os
 import re
+import subprocess
+import sys
+import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import huggingface_hub
@@ -15,10 +20,12 @@ from safetensors.numpy import load_file, save_file
 
 from data.tokenizer import NAMED, load_tokenizer
 from errors import Mistake
+from model import formula
 from model.huggingface import export_huggingface
 from model.load import load_model
+from model.pytorch_text import model_file
 
-from .running import call, refusal, workspace, write_shard  # noqa: F401
+from .running import ROOT, call, refusal, workspace, write_shard  # noqa: F401
 from .test_formats import CLASSIC, assert_same, random_model
 
 LEARNED = replace(CLASSIC, attention="sigmoid(os * s)", learn=(("os", 1.0),), temperature=3.0)
@@ -78,8 +85,21 @@ def test_every_export_loads_again_without_running_its_code(config):
 def test_the_pytorch_file_has_none_of_the_formulas_own_text():
     export_huggingface(random_model(LEARNED), Path("out"), {})
     code = Path("out/modeling_llmcupy.py").read_text()
-    assert "f = torch.sigmoid(learned[0] * s)\n" in code
+    assert "t0 = learned[0] * s\n    t1 = torch.sigmoid(t0)\n" in code
     assert not re.search(r"\bos\b", code)
+
+
+@pytest.mark.parametrize("nest", ["log(2 + X)", "tanh(X)", "(0 < X < 2) + s"])
+def test_the_pytorch_file_grows_in_step_with_the_formula(nest):
+    def lines(depth):
+        text = "s"
+        for _ in range(depth):
+            text = nest.replace("X", text)
+        code = model_file(formula.parse(text))
+        assert max(map(len, code.splitlines())) <= 100
+        return code.count("\n")
+
+    assert lines(30) - lines(17) == lines(17) - lines(4) > 0
 
 
 @pytest.mark.parametrize("files_written", [0, 1, 2])
@@ -265,12 +285,13 @@ def fake_hub(monkeypatch):
     """Serves the folder `model` under any name, and lists what was asked for."""
     asked = []
 
-    def snapshot(repository, allow_patterns):
+    def snapshot(repository, revision, allow_patterns):
         asked.append(allow_patterns)
         return "model"
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url, timeout: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: f"model/{file}")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     return asked
 
@@ -301,3 +322,71 @@ def test_offline_a_name_comes_from_the_cache(fake_hub, monkeypatch):
     strangers_folder(257)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, file: f"model/{file}")
     assert_same(load_model("owner/name"), random_model())
+
+
+class BusyHub(BaseHTTPRequestHandler):
+    """Serves the folder `model`. It turns each address away at first, and owner/gated always."""
+
+    def answer(self):
+        path = self.path.partition("?")[0]
+        self.server.asked.append(path)
+        files = {file.name: file.read_bytes() for file in Path("model").iterdir()}
+        tags = {name: hashlib.sha1(files[name]).hexdigest() for name in files}
+        if "gated" in path:
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if self.server.asked.count(path) == 1:
+            return self.server.busy, {}, b""
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in tags
+            ]
+            return 200, {}, json.dumps(tree).encode()
+        name = path.rpartition("/")[2]
+        return 200, {"ETag": tags[name], "X-Repo-Commit": "a" * 40}, files[name]
+
+    def do_GET(self):
+        status, headers, content = self.answer()
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    do_HEAD = do_GET
+
+
+def export_from_a_busy_hub(name, busy):
+    """In a process of its own, since the library reads its settings once."""
+    strangers_folder(257)
+    with HTTPServer(("127.0.0.1", 0), BusyHub) as server:
+        server.asked, server.busy = [], busy
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        settings["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        settings |= {"HF_HOME": str(Path("cache").resolve()), "no_proxy": "127.0.0.1"}
+        command = [
+            sys.executable,
+            ROOT / "train.py",
+            *f"export --format hf -o out -e {name}".split(),
+        ]
+        done = subprocess.run(command, env=settings, capture_output=True, text=True)
+        server.shutdown()
+    return done
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_download_outlasts_a_busy_hub(status):
+    done = export_from_a_busy_hub("owner/name", status)
+    assert done.returncode == 0, done.stderr
+    assert_same(load_model("out"), random_model())
+
+
+def test_a_gated_model_is_refused_with_the_way_to_log_in():
+    done = export_from_a_busy_hub("owner/gated", 503)
+    assert done.returncode and "hf auth login" in done.stderr
+
+
+def test_a_formula_export_of_release_7805087_still_loads():
+    model = load_model(str(ROOT / "tests/fixtures/export-7805087"))
+    assert_same(model, random_model(LEARNED))

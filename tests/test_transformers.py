@@ -20,13 +20,17 @@ import pytest
 import api
 from data.tokenizer import NAMED, load_tokenizer
 from model import formula
+from model.architectures import GPT2, rearrange, their_name
 from model.config import Config
 from model.hub import download
 from model.huggingface import export_huggingface
 from model.load import load_model
+from model.step import Trainer
 
+from .formulas import attention_of, randoms
 from .running import ROOT, call, logged, write_shard
 from .test_formats import assert_same, on_cpu, random_model
+from .test_model import exact_model, step
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["torch", "transformers"])), reason="needs transformers"
@@ -55,6 +59,22 @@ RANDOM = {
     "no_score": (OURS, None, {"attention": "1 / n"}),
     "every_op": (OURS, None, {"attention": EVERY_OP, "learn": (("a", 1.0),)}),
 }
+LEARN_A = {"learn": (("a", 1.0),)}
+# Where autograd alone gives NaN or another slope than the trainer's, and rows with no key.
+AWKWARD = {
+    "guarded": {"attention": "where(s > 0, sqrt(s), 0) / n"},
+    "pole": {"attention": "sigmoid(a * log(s * s)) / n"} | LEARN_A,
+    "future_pole": {"attention": "a * s * sqrt(i - j) / (n - j)"} | LEARN_A,
+    "ties": {"attention": "(max(a, 1) * s + min(1, a * a) + abs(a - 1) + relu(a - 1)) / n"}
+    | LEARN_A,
+    "no_key": {"attention": "softmax(a * s + log(j < i))"} | LEARN_A,
+    "masked_rows": {"attention": "softmax(where(i - j >= 3, s, -1e30))"},
+}
+AWKWARD |= {name: attention_of(name) for name in randoms(range(8))}
+RANDOM |= {name: (OURS, None, AWKWARD[name] | {"rope": name < "n"}) for name in AWKWARD}
+# Each head's comparison is a tie for many keys, so that one wrong bit picks others.
+TIES = "where(h < 1, i / 7 * 7 <= i - j / n * n + j, sqrt(i + j) * sqrt(i + j) < i + j) * (j < a)"
+PICKY = replace(BASE, attention=TIES, context=300, **LEARN_A)
 TRAINED = {
     "trained_rotary": "-r 0",
     "trained_relu": "-r 1",
@@ -67,7 +87,10 @@ SENTENCE = "The ferry left at dawn, and the keeper wrote the tide in her book."
 def stored_model(name):
     _, description, change = RANDOM[name]
     vocab = description["vocab"] if description else BASE.vocab
-    return random_model(replace(BASE, vocab=vocab, **change), description)
+    model = random_model(replace(BASE, vocab=vocab, **change), description)
+    if name == "ties":
+        model.weights["h.0.learned"][:] = 1
+    return model
 
 
 def export_random_models(folder):
@@ -83,6 +106,21 @@ def export_random_models(folder):
     path = folder / "aliases/config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"num_attention_heads": 4}))
     yield "aliases", {"folder": "aliases", "ids": [IDS]}
+
+
+def export_for_questions(folder):
+    for rope in (False, True):
+        model = random_model(replace(BASE, attention="exp(s - j / 2) / sum", rope=rope))
+        export_huggingface(model, folder / f"places{rope}", {})
+        yield f"places{rope}", {"question": "positions", "folder": f"places{rope}", "ids": [IDS]}
+    for name, attention in {"stock": "softmax", "ours": "softmax(s + 0)"}.items():
+        export_huggingface(random_model(replace(BASE, attention=attention)), folder / name, {})
+        yield name, {"question": "calls", "folder": name, "ids": [IDS]}
+
+    model = random_model(PICKY)
+    model.weights["h.0.learned"][:] = 256.1  # which is 256 in bf16 and in fp16
+    export_huggingface(model, folder / "picky", {})
+    yield "picky", {"question": "picked_keys", "folder": "picky", "ids": [[1] * PICKY.context]}
 
 
 def train_and_export(folder):
@@ -110,6 +148,7 @@ def download_published_models():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("transformers")
     jobs = [*export_random_models(folder), *train_and_export(folder), *download_published_models()]
+    jobs += export_for_questions(folder)
     (folder / "jobs.json").write_text(json.dumps(dict(jobs)))
     manual = (ROOT / "docs/formats.md").read_text("utf-8")
     conversion = re.search(r"^    import torch\n(    .*\n|\n)*", manual, re.MULTILINE)[0]
@@ -142,7 +181,47 @@ def test_an_export_has_the_models_logits_and_attention(folder, name):
     assert theirs["class"] == RANDOM[name][0]
     np.testing.assert_allclose(theirs["logits"], model.logits(IDS), atol=2e-5)
     np.testing.assert_allclose(theirs["attention"], model.attention(IDS), atol=2e-5)
-    assert np.isfinite(theirs["gradients"]).all()
+
+
+@pytest.mark.parametrize("name", [name for name in RANDOM if RANDOM[name][0] == OURS])
+def test_an_export_has_the_trainers_gradients(folder, name):
+    theirs = answers(folder, name)
+    config, weights, *_ = stored_model(name)
+    trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, 0.0)
+    step(trainer, np.array([IDS[:-1]], np.int32), np.array([IDS[1:]], np.int32))
+    for part, ours in trainer.grads.read().items():
+        gradient = rearrange(part, theirs[GPT2.prefix + their_name(part)], config, GPT2, True)
+        assert np.isfinite(gradient).all(), part
+        np.testing.assert_allclose(gradient, ours, rtol=1e-4, atol=2e-5, err_msg=part)
+
+
+def test_a_formula_export_takes_every_argument_as_the_stock_class_does(folder):
+    stock, ours = answers(folder, "stock"), answers(folder, "ours")
+    assert len(stock) > 15
+    for call_name, expected in stock.items():
+        np.testing.assert_allclose(ours[call_name], expected, atol=1e-5, err_msg=call_name)
+
+
+@pytest.mark.parametrize("rope", [False, True])
+@pytest.mark.parametrize("case", ["packed", "spread", "padded", "booleans"])
+def test_a_formulas_positions_follow_packing_padding_and_the_cache(folder, rope, case):
+    found, expected = answers(folder, f"places{rope}")[case]
+    assert np.isfinite(found).all()
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_what_a_formula_export_cannot_do_is_refused_by_name(folder):
+    names = ["attention_mask", "is_causal", "encoder_hidden_states", "QuantizedCache", "eager"]
+    for name, message in zip(names, answers(folder, "placesTrue")["refusals"], strict=True):
+        assert name in message
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])
+def test_comparisons_of_positions_are_correctly_rounded_fp32(folder, precision):
+    j = np.arange(PICKY.context, dtype=np.float32)
+    i = j[:, None]
+    heads = [i / 7 * 7 <= i - j / (i + 1) * (i + 1) + j, np.sqrt(i + j) ** 2 < i + j]
+    np.testing.assert_array_equal(answers(folder, "picky")[precision], np.tril(heads) & (j < 257))
 
 
 def test_one_export_uses_every_operation_of_the_language():
