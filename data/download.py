@@ -24,11 +24,13 @@ def from_url(url: str) -> bytes:
 
 def from_hub(name: str) -> bytes:
     import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
 
     path = hub.try_to_load_from_cache(HUB_REPOSITORY, name)
     if not isinstance(path, str):
         # Offline, a download retries for a long time. This request fails at once.
-        hub.get_hf_file_metadata(hub.hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT)
+        with suppress(HfHubHTTPError):  # any answer will do
+            hub.get_hf_file_metadata(hub.hf_hub_url(HUB_REPOSITORY, name), timeout=TIMEOUT)
         path = hub.hf_hub_download(HUB_REPOSITORY, name)
     return Path(path).read_bytes()
 
