@@ -1,7 +1,7 @@
 """Every function, class and method of a release is still where it was, and takes the old calls.
 
 A line of a fixture is a module, a name, and the parameters: `x=` has a default, `:x` is keyword
-only, and `?` stands for a name with no signature.
+only, and `?` stands for a name with no signature. A module alone on its line must import.
 """
 
 import importlib
@@ -37,7 +37,7 @@ def test_old_calls_stay_valid(module):
     if module in ("kernels.gpu", "kernels.cublas", "kernels.profile"):
         pytest.importorskip("cupy")
     loaded = importlib.import_module(module)
-    for _, name, *parameters in (line for line in LINES if line[0] == module):
+    for _, name, *parameters in (line for line in LINES if line[0] == module and line[1:]):
         print(name)  # shown on a failure
         found = reduce(getattr, name.split("."), loaded)
         if parameters != ["?"]:

@@ -1,7 +1,9 @@
-"""What users stored with release 05678d2, and the programs that they wrote on it, go on working.
+"""What users stored with a release, and the programs that they wrote on it, go on working.
 
-The fixture is a run of that release, as if killed while it wrote the checkpoint of its last step:
+The fixture run-05678d2 is as if killed while it wrote the checkpoint of its last step:
 the checkpoint of step 4 is there, and the log holds the release's own losses up to step 8.
+run-7805087 has Muon, dropout, learned scalars and prepared shards, and was stopped by a signal at
+step 5. Its whole/ has the log of the same run, left to finish.
 """
 
 import shutil
@@ -41,6 +43,16 @@ def test_a_released_run_goes_on_to_the_losses_of_the_release(released_run):
     assert saved_steps("run") == [4, 8]
     assert_close_runs("run", RELEASED / "run", rtol=1e-6)
     np.testing.assert_allclose(logged("run", "norm"), logged(RELEASED / "run", "norm"), rtol=1e-5)
+
+
+def test_a_run_of_7805087_goes_on_to_the_losses_of_that_release():
+    shutil.copytree(ROOT / "tests/fixtures/run-7805087", ".", dirs_exist_ok=True)
+    assert "5.3172" in call("eval -e run/best -j shards/val_000000.bin -t 16 --device cpu").stdout
+    assert "going on from step 5" in call("-y 1 -o run -i shards --device cpu").stderr
+    assert saved_steps("run") == [5, 8]
+    assert saved_steps("run/best") == [8]
+    assert_close_runs("run", "whole", rtol=1e-6)
+    np.testing.assert_allclose(logged("run", "norm"), logged("whole", "norm"), rtol=1e-5)
 
 
 def test_a_released_run_keeps_its_best_weights(released_run):
