@@ -76,8 +76,8 @@ class Model:
         acts = self._forward(ids, keep_layers=True)
         maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
         # The fused kernels never hold the weights, so they are worked out here, from q and k.
-        for layer, buffers in enumerate(acts.layers):
-            q, k, _ = reference.by_head(self._ops.read(buffers.qkv).astype(np.float32))
+        for layer, block in enumerate(acts.layers):
+            q, k, _ = reference.by_head(self._ops.read(block.attention.qkv).astype(np.float32))
             learned = self._learned.get(f"h.{layer}.learned")
             maps[layer] = reference.attention_weights(q, k, self.config, learned)[0][0]
         return maps

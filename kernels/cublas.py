@@ -78,8 +78,8 @@ class Cublas:
         if bias is not None:
             self.set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias.data.ptr))
         for index, operand in enumerate(fp8):
-            unit: CupyArray = operand.unit
-            self.set("MatmulDesc", operation, A_SCALE_POINTER + index, c_void_p(unit.data.ptr))
+            scale: CupyArray = operand.scale
+            self.set("MatmulDesc", operation, A_SCALE_POINTER + index, c_void_p(scale.data.ptr))
 
     def plan(
         self,

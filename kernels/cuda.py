@@ -6,12 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import attention, dropout, embedding, matmul, muon, residual, rotary
+from . import attention, embedding, matmul, muon, residual, rotary
 from .device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
+from .dropout import threshold
 from .fp8 import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
-from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Fp8, Fp8Operations, Mask
+from .interface import (
+    CHUNK,
+    LAYERNORM_EPSILON,
+    MLP_RATIO,
+    Array,
+    Attention,
+    Dropout,
+    Fp8,
+    Fp8Operations,
+)
 from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
@@ -22,8 +32,8 @@ UPDATE_THREADS = 512  # in a block of the optimizer's kernels
 UPDATE_VEC = 4  # weights that such a thread takes at a time
 
 
-def mask_arguments(mask: Mask | None) -> tuple[Array | None, int, int]:
-    return (mask.counters, mask.place, mask.seq) if mask else (None, 0, 0)
+def dropout_arguments(dropout: Dropout | None) -> tuple[Array | None, int, int]:
+    return (dropout.counters, dropout.place, dropout.seq) if dropout else (None, 0, 0)
 
 
 class CudaBackend:
@@ -53,12 +63,13 @@ class CudaBackend:
 
         return profile(self.device, self.dtype, work)
 
-    def fuses_products(self, width: int) -> bool:
+    def fuses_matmuls(self, width: int) -> bool:
         """Whether matmul.cu runs, which takes whole tiles of the width."""
         return self.hopper and width % TILE == 0
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
-        dgelu = 0 if self.fuses_products(width) else batch * seq * 4 * width * self.dtype.itemsize
+        hidden = batch * seq * MLP_RATIO * width
+        dgelu = 0 if self.fuses_matmuls(width) else hidden * self.dtype.itemsize
         scores = 0 if self.fused else 2 * heads * seq * seq * 4
         partial_sums = batch * seq * width
         return dgelu + scores + partial_sums + (384 << 20)  # cuBLASLt's code and workspaces
@@ -82,17 +93,17 @@ class CudaBackend:
             column_sums(self.device, [dwpe[:T].reshape(-1)], dout.reshape(B, -1), add)
 
     def layernorm(
-        self, C: int, mask: Mask | None = None, fp8: bool = False
+        self, C: int, dropout: Dropout | None = None, fp8: bool = False
     ) -> tuple[Module, int, int]:
         """The kernels for one width, a block's threads, and the rows that it has in flight."""
         threads = 32 * ceil_div(C, 32 * 8)  # whole warps, with eight columns to a thread
         rows = 1  # or as many as fit in the registers
         if self.fused and threads <= 256:
-            rows = 3 if mask else 4
+            rows = 3 if dropout else 4
         sizes = {"C": C, "THREADS": threads, "ROWS": rows, "EPSILON": f"{LAYERNORM_EPSILON}f"}
         sizes["RESIDENT"] = max(LAYERNORM_RESIDENT // threads, 1)
-        rate = mask.rate if mask else 0.0
-        sizes |= {"DROPOUT": dropout.threshold(rate), "KEPT_SCALE": f"{1 / (1 - rate)}f"}
+        rate = dropout.rate if dropout else 0.0
+        sizes |= {"DROPOUT": threshold(rate), "KEPT_SCALE": f"{1 / (1 - rate)}f"}
         return self.device.module("layernorm", floatX=self.dtype, FP8=fp8, **sizes), threads, rows
 
     def residual_layernorm_forward(
@@ -104,18 +115,18 @@ class CudaBackend:
         x_bias: Array | None,
         gain: Array,
         bias: Array,
-        mask: Mask | None = None,
+        dropout: Dropout | None = None,
         *,
         fp8: Fp8 | None = None,
     ) -> None:
         """Given `fp8`, the output goes to its codes and not to `out`."""
         N, C = x.shape
-        if skip is not None and not (self.fused or mask):
+        if skip is not None and not (self.fused or dropout):
             residual.forward(self.device, x, skip, final_bias=x_bias)
             skip = x_bias = None
-        module, threads, rows = self.layernorm(C, mask, bool(fp8))
-        codes, _, unit, peak = fp8_arguments(fp8)
-        options = (*mask_arguments(mask), codes, unit, peak)
+        module, threads, rows = self.layernorm(C, dropout, bool(fp8))
+        codes, _, scale, amax = fp8_arguments(fp8)
+        options = (*dropout_arguments(dropout), codes, scale, amax)
         arguments = (out, stats, x, skip, x_bias, gain, bias, N, *options)
         traffic = x.nbytes * (1 if skip is None else 3) + (out if codes is None else codes).nbytes
         module.launch("layernorm_forward", ceil_div(N, rows), threads, *arguments, traffic=traffic)
@@ -132,18 +143,19 @@ class CudaBackend:
         stats: Array,
         gain: Array,
         add: bool,
-        mask: Mask | None = None,
+        dropout: Dropout | None = None,
     ) -> None:
         N, C = x.shape
-        module, threads, rows = self.layernorm(C, mask)
+        module, threads, rows = self.layernorm(C, dropout)
         # No more blocks than can run at once: each leaves three rows of sums, to be added up.
         at_once = self.device.multiprocessors * int(module.defines["RESIDENT"])
         blocks = min(ceil_div(N, 2 * rows), at_once)
         sums = self.device.scratch("bias sums", (3, blocks, C), np.float32)
-        dropped = mask.dx if mask else None
+        dropped = dropout.dx if dropout else None
         arguments = (dx, sums, dout, dskip, x, stats, gain, N, blocks, dropped)
-        module.launch("layernorm_backward", blocks, threads, *arguments, *mask_arguments(mask))
-        fused = self.fused or mask
+        options = dropout_arguments(dropout)
+        module.launch("layernorm_backward", blocks, threads, *arguments, *options)
+        fused = self.fused or dropout
         column_sums(self.device, [dgain, dbias, dx_bias if fused else None], sums, add)
         if dx_bias is not None and not fused:
             residual.backward(self.device, dfinal_bias=dx_bias, dout=dx, add=add)
@@ -166,7 +178,7 @@ class CudaBackend:
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
     ) -> None:
-        if self.fuses_products(x.shape[1]) and len(x) >= 64:
+        if self.fuses_matmuls(x.shape[1]) and len(x) >= 64:
             self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x))
         else:
             self.device.matmul(out, x, weight.T, bias)
@@ -184,7 +196,7 @@ class CudaBackend:
     ) -> None:
         device = self.device
         N, hidden = slope.shape
-        if self.fuses_products(dout.shape[1]):  # it also leaves the column sums of every 64 rows
+        if self.fuses_matmuls(dout.shape[1]):  # it also leaves the column sums of every 64 rows
             sums = device.scratch("bias sums", (ceil_div(N, 64), hidden), np.float32)
             arguments = (slope, sums, dout, weight, N)
             traffic = 2 * slope.nbytes + dout.nbytes

@@ -65,7 +65,7 @@ def pack_size(device: "Device", width: int, *arrays: Array | None) -> int:
 
 def fp8_arguments(out: Fp8 | None) -> tuple[Array | None, ...]:
     """For a kernel that can write its result in FP8."""
-    return (out.codes, out.transposed, out.unit, out.peak) if out else (None,) * 4
+    return (out.codes, out.transposed, out.scale, out.amax) if out else (None,) * 4
 
 
 def regroups(shape: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from .interface import Array, Mask
+from .interface import Array, Dropout
 
 LOW = 0xFFFFFFFF
 
@@ -36,11 +36,12 @@ def philox(counter: list[Array], key0: int, key1: int) -> Array:
     return np.stack(words, -1).astype("<u4")
 
 
-def factors(mask: Mask) -> Array:
+def factors(dropout: Dropout) -> Array:
     """(N, C): 0 for each value that is dropped, and 1 / (1 - rate) for the others."""
-    N, C = mask.dx.shape
-    seed, step, first_sequence = mask.counters.tolist()
-    sequences, positions = np.divmod(np.arange(N)[:, None], mask.seq)
+    N, C = dropout.dx.shape
+    seed, step, first_sequence = dropout.counters.tolist()
+    sequences, positions = np.divmod(np.arange(N)[:, None], dropout.seq)
     counter = [np.arange(math.ceil(C / 8)), positions, first_sequence + sequences, np.array([step])]
-    draws = philox(counter, seed, mask.place).view("<u2").reshape(N, -1)[:, :C]
-    return np.where(draws < threshold(mask.rate), 0, 1 / (1 - mask.rate)).astype(mask.dx.dtype)
+    draws = philox(counter, seed, dropout.place).view("<u2").reshape(N, -1)[:, :C]
+    dropped = draws < threshold(dropout.rate)
+    return np.where(dropped, 0, 1 / (1 - dropout.rate)).astype(dropout.dx.dtype)

@@ -37,7 +37,7 @@ def dithered(values: Array, keys: Array) -> Array:
 
 
 def decode(x: Fp8) -> Array:
-    return np.asarray(x.codes.view(FORMATS[x.format]).astype(x.unit.dtype) * x.unit[0])
+    return np.asarray(x.codes.view(FORMATS[x.format]).astype(x.scale.dtype) * x.scale[0])
 
 
 class NumpyFp8:
@@ -47,15 +47,15 @@ class NumpyFp8:
     def cast(self, out: Fp8, x: Array, centre: Array | None = None) -> None:
         if centre is not None:
             x = x - centre.mean(0)
-        out.peak[0] = np.fmax.reduce(abs(x), axis=None, initial=out.peak[0])
-        encode(out, x / out.unit[0])
+        out.amax[0] = np.fmax.reduce(abs(x), axis=None, initial=out.amax[0])
+        encode(out, x / out.scale[0])
 
-    def layernorm_forward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
-        self.ops.residual_layernorm_forward(spare, *arguments)
+    def layernorm_forward(self, out: Fp8, spare: Array, /, *args: Any, **keywords: Any) -> None:
+        self.ops.residual_layernorm_forward(spare, *args, **keywords)
         self.cast(out, spare)
 
-    def attention_backward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
-        self.ops.attention_backward(spare, *arguments)
+    def attention_backward(self, out: Fp8, spare: Array, /, *args: Any, **keywords: Any) -> None:
+        self.ops.attention_backward(spare, *args, **keywords)
         self.cast(out, spare.reshape(out.codes.shape))
 
     def matmul_gelu_forward(
@@ -124,25 +124,25 @@ class CudaFp8:
         else:
             self.launch("CAST", out, x)
 
-    def layernorm_forward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
-        self.ops.residual_layernorm_forward(spare, *arguments, fp8=out)
+    def layernorm_forward(self, out: Fp8, spare: Array, /, *args: Any, **keywords: Any) -> None:
+        self.ops.residual_layernorm_forward(spare, *args, **keywords, fp8=out)
         self.transpose(out)
 
-    def attention_backward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+    def attention_backward(self, out: Fp8, spare: Array, /, *args: Any, **keywords: Any) -> None:
         if spare.shape[1] % 16 == 0:  # so that each sequence starts at a whole store of 16 codes
-            attention.fused_backward(self.device, spare, *arguments, fp8=out)
+            attention.fused_backward(self.device, spare, *args, **keywords, fp8=out)
         else:
-            attention.fused_backward(self.device, spare, *arguments)
+            attention.fused_backward(self.device, spare, *args, **keywords)
             self.cast(out, spare.reshape(out.codes.shape))
 
     def fuses(self, x: Fp8) -> bool:
         """Whether matmul_fp8.cu runs, which has only the quick sums."""
         depth = x.codes.shape[1]
-        return self.ops.fuses_products(depth) and depth <= FAST_DEPTH
+        return self.ops.fuses_matmuls(depth) and depth <= FAST_DEPTH
 
     def own_matmul(self, name: str, out: Fp8, a: Fp8, b: Fp8, hidden: Array, other: Array) -> None:
         """One of its kernels. `other` is the bias, or the sums for its gradient."""
-        operands = a.codes.view(BF16), b.codes.view(BF16), a.unit, b.unit
+        operands = a.codes.view(BF16), b.codes.view(BF16), a.scale, b.scale
         arguments = *fp8_arguments(out), hidden, other, *operands, len(hidden)
         matmul.launch(self.device, name, a.codes, b.codes, *arguments)
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 CHUNK = 128  # AdamW decays this many neighbouring weights, or none of them
+MLP_RATIO = 4  # the MLP's width, over the model's
 LAYERNORM_EPSILON = 1e-5
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a, b and c of Muon's iteration
 
@@ -33,7 +34,7 @@ class Attention(Protocol):
     def learn(self) -> tuple[tuple[str, float], ...]: ...
 
 
-class Mask(Protocol):
+class Dropout(Protocol):
     """Dropout at one place of the model. dropout.py says which values it drops."""
 
     rate: float
@@ -44,7 +45,7 @@ class Mask(Protocol):
 
 
 class Fp8(Protocol):
-    """A matrix in FP8: each value is the number that its code stands for, times unit[0]."""
+    """A matrix in FP8: each value is the number that its code stands for, times scale[0]."""
 
     @property
     def format(self) -> str: ...  # e4m3 or e5m2
@@ -53,21 +54,21 @@ class Fp8(Protocol):
     @property
     def transposed(self) -> Array: ...  # the same codes, as (columns, rows)
     @property
-    def unit(self) -> Array: ...
+    def scale(self) -> Array: ...
     @property
-    def peak(self) -> Array: ...  # (1,): the largest magnitude that it was asked to hold
+    def amax(self) -> Array: ...  # (1,): the largest magnitude that it was asked to hold
 
 
 class Fp8Operations(Protocol):
-    """What model/fp8.py builds its products from. Only --dtype fp8 needs them."""
+    """What model/fp8.py builds its matmuls from. Only --dtype fp8 needs them."""
 
     def cast(self, out: Fp8, x: Array, centre: Array | None = None) -> None:
-        """out = x, or x less centre's mean row, to the nearest code. Its peak may grow."""
+        """out = x, or x less centre's mean row, to the nearest code. Its amax may grow."""
 
-    def layernorm_forward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
-        """residual_layernorm_forward(spare, *arguments), cast to out. `spare` may not be filled."""
+    def layernorm_forward(self, out: Fp8, spare: Array, /, *args: Any, **keywords: Any) -> None:
+        """residual_layernorm_forward(spare, ...), cast to out. `spare` may not be filled."""
 
-    def attention_backward(self, out: Fp8, spare: Array, *arguments: Any) -> None:
+    def attention_backward(self, out: Fp8, spare: Array, /, *args: Any, **keywords: Any) -> None:
         """The same for the back end's attention_backward."""
 
     def matmul_gelu_forward(
@@ -101,8 +102,8 @@ class Fp8Operations(Protocol):
         """Turn q and k by the rotary table, which the back end's own qkv_forward includes."""
 
 
-class Products(Protocol):
-    """The matrix products, and what makes their operands. FP8 training replaces just these."""
+class Matmuls(Protocol):
+    """The matmuls, and the kernels that write their operands. FP8 training replaces just these."""
 
     def residual_layernorm_forward(
         self,
@@ -113,7 +114,7 @@ class Products(Protocol):
         x_bias: Array | None,
         gain: Array,
         bias: Array,
-        mask: Mask | None = None,
+        dropout: Dropout | None = None,
     ) -> None:
         """x = dropout(x + x_bias) + skip, each where given; then out = LayerNorm(x) * gain + bias.
 
@@ -143,7 +144,7 @@ class Products(Protocol):
         weight: Array,
         add: bool,
     ) -> None:
-        """Back through the product that follows GELU, then through GELU.
+        """Back through the matmul that follows GELU, then through GELU.
 
         `slope` becomes the gradient of GELU's input, and dbias that of the bias before it.
         """
@@ -178,7 +179,7 @@ class Products(Protocol):
         """Back through attention, the rotation and qkv's bias."""
 
 
-class Backend(Products, Protocol):
+class Backend(Matmuls, Protocol):
     is_gpu: bool
     dtype: np.dtype[Any]  # of activations, and of the weights that the operations read
     wide: np.dtype[Any]  # of sums, statistics, the weights' gradients and the optimizer
@@ -235,12 +236,12 @@ class Backend(Products, Protocol):
         stats: Array,
         gain: Array,
         add: bool,
-        mask: Mask | None = None,
+        dropout: Dropout | None = None,
     ) -> None:
         """dx = the gradient through LayerNorm + dskip, which reached x by the next skip.
 
-        That is the gradient of `skip`. It is also that of the forward's first x, unless there is a
-        mask: then that one goes to mask.dx.
+        That is the gradient of `skip`. It is also that of the forward's first x, unless there is
+        dropout: then that one goes to dropout.dx.
         """
 
     def attention_forward(

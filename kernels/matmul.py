@@ -1,9 +1,9 @@
-"""The launcher of matmul.cu and matmul_fp8.cu: Hopper's own product, with a pass fused into it."""
+"""The launcher of matmul.cu and matmul_fp8.cu: Hopper's own matmul, with a pass fused into it."""
 
 from typing import Any
 
 from .device import TILE_BYTES, Device
-from .interface import Array
+from .interface import MLP_RATIO, Array
 
 THREADS = 3 * 128  # two warpgroups multiply, and one fetches
 CLUSTER = 2  # blocks that share the weights that they fetch
@@ -17,7 +17,8 @@ def launch(
     """Runs a kernel on `arguments`. x (rows, C) and `weight` give the sizes and the type."""
     fp8 = x.itemsize == 1
     layout = dict(THREADS=THREADS, CLUSTER=CLUSTER, STAGES=STAGES, SHARED_BYTES=SHARED_BYTES)
-    module = device.module("matmul_fp8" if fp8 else "matmul", C=x.shape[1], **layout)
+    sizes = dict(C=x.shape[1], HIDDEN=MLP_RATIO * x.shape[1])
+    module = device.module("matmul_fp8" if fp8 else "matmul", **sizes, **layout)
     # One block on each multiprocessor, where it stays until all the work is done.
     blocks = device.multiprocessors // CLUSTER * CLUSTER
     flops = len(x) * weight.size * (1 if fp8 else 2)  # FP8 is multiplied at twice the rate

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import dropout
 from .base import Mistake
+from .dropout import factors as dropout_factors
 from .host import host_memory
-from .interface import CHUNK, LAYERNORM_EPSILON, NEWTON_SCHULZ, Fp8Operations, Mask
+from .interface import CHUNK, LAYERNORM_EPSILON, MLP_RATIO, NEWTON_SCHULZ, Dropout, Fp8Operations
 from .interface import Array as Array
 from .interface import Attention as Attention
 from .weights import AttentionWeights
@@ -96,7 +96,7 @@ class NumpyBackend:
         """NumPy keeps no memory of its own."""
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
-        per_row = max(8 * heads * seq, 20 * width)  # attention's temporaries, or the MLP's
+        per_row = max(8 * heads * seq, 5 * MLP_RATIO * width)  # attention's, or the MLP's
         return batch * seq * per_row * self.dtype.itemsize
 
     def encoder_forward(
@@ -122,10 +122,10 @@ class NumpyBackend:
         x_bias: Array | None,
         gain: Array,
         bias: Array,
-        mask: Mask | None = None,
+        dropout: Dropout | None = None,
     ) -> None:
-        if mask:  # the bias is dropped along with x
-            kept = dropout.factors(mask)
+        if dropout:  # the bias is dropped along with x
+            kept = dropout_factors(dropout)
             x *= kept
             x_bias = None if x_bias is None else x_bias * kept
         if skip is not None:
@@ -147,7 +147,7 @@ class NumpyBackend:
         stats: Array,
         gain: Array,
         add: bool,
-        mask: Mask | None = None,
+        dropout: Dropout | None = None,
     ) -> None:
         mean, scale = np.split(stats, 2, axis=1)
         normed = (x - mean) * scale
@@ -158,8 +158,8 @@ class NumpyBackend:
         dx[...] = (dnormed - by_mean - by_deviation) * scale + (0 if dskip is None else dskip)
         store(dgain, (dout * normed).sum(0), add)
         store(dbias, dout.sum(0), add)
-        if mask:
-            dx = np.multiply(dx, dropout.factors(mask), out=mask.dx)
+        if dropout:
+            dx = np.multiply(dx, dropout_factors(dropout), out=dropout.dx)
         if dx_bias is not None:
             store(dx_bias, dx.sum(0), add)
 

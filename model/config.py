@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from . import Mistake
+from . import MLP_RATIO, Mistake
 from . import formula as language
 
 # Of every attention that has a name, in the order of -r.
@@ -62,6 +62,10 @@ class Config:
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def mlp_width(self) -> int:
+        return MLP_RATIO * self.width
 
     @property
     def padded_vocab(self) -> int:

@@ -1,9 +1,6 @@
-"""GPT-2's forward and backward: two mirrored lists of calls.
+"""GPT-2: the embedding, the blocks and the head, forward and backward.
 
-All arithmetic is the back end's: kernels/interface.py says what each call means, and `products`
-knows in which precision to multiply. Outputs come first. B sequences of T tokens make N rows of
-width C, in H heads of size D. `dx` is the loss's gradient with respect to x. Of one layer, `p` is
-the weights, `g` their gradients and `a` the activations.
+block.py has the blocks, and explains the names.
 """
 
 from __future__ import annotations
@@ -32,53 +29,25 @@ class GPT2:
         if ops.dtype != ops.wide:
             self.params = Parameters(config, ops, ops.dtype)
             ops.cast(self.params.flat, self.master.flat)
+            for rounded, exact in zip(self.params.layers, self.master.layers, strict=True):
+                rounded.learned = exact.learned  # a formula's scalars are never rounded
 
     def forward(self, acts: Activations, cache: Array | None = None) -> None:
         """From acts.inputs to acts.lnf. With a key-value cache, they go on from acts.start."""
-        ops = self.ops
-        products = acts.products
         params = self.params
-        add_and_norm = products.residual_layernorm_forward
-
-        ops.encoder_forward(acts.layers[0].x, acts.inputs, params.wte, params.wpe, acts.start)
-        # Attention and the MLP are branches off the residual stream. Each leaves its bare product
-        # in the stream's next buffer x. There add_and_norm makes x = dropout(x + bias) + skip, with
-        # the stream from before the branch as the skip, and then takes x's LayerNorm.
-        skip = None
-        bias = None
-        for layer, (p, a) in enumerate(zip(params.layers, acts.layers, strict=True)):
-            # Attention.
-            add_and_norm(a.ln1, a.ln1_stats, a.x, skip, bias, p.ln1w, p.ln1b, a.x_mask)  # (N, C)
-            products.qkv_forward(a.qkv, a.ln1, p.qkvw, p.qkvb, acts.rotary)  # (B, T, 3, H, D)
-            learned = self.master.layers[layer].learned  # never rounded to bf16
-            if cache is None:
-                ops.attention_forward(a.att, a.lse, a.qkv, self.config, learned)  # (N, C)
-            else:
-                ops.attention_cached(a.att, cache[layer], a.qkv, acts.start, self.config, learned)
-            products.matmul_forward(a.mid, a.att, p.attprojw)  # (N, C)
-            # The MLP.
-            add_and_norm(a.ln2, a.ln2_stats, a.mid, a.x, p.attprojb, p.ln2w, p.ln2b, a.mid_mask)
-            products.matmul_gelu_forward(a.gelu, a.slope, a.ln2, p.fcw, p.fcb)  # (N, 4C)
-            products.matmul_forward(acts.after(layer), a.gelu, p.fcprojw)  # (N, C)
-            skip = a.mid
-            bias = p.fcprojb
-        add_and_norm(
-            acts.lnf,
-            acts.lnf_stats,
-            acts.last,
-            skip,
-            bias,
-            params.lnfw,
-            params.lnfb,
-            acts.last_mask,
-        )
+        acts.cache = cache
+        acts.skip = None  # the embeddings start the stream
+        embedded = acts.layers[0].norm1.x
+        self.ops.encoder_forward(embedded, acts.inputs, params.wte, params.wpe, acts.start)
+        for layer, block in enumerate(acts.layers):
+            block.forward(acts, acts.after(layer), params.layers[layer])
+        acts.final_norm.forward(acts, params.final_norm)
 
     def head(self, acts: Activations, grads: Parameters | None = None, add: bool = False) -> None:
         """From acts.lnf to acts.losses and, given `grads`, back to acts.dln.
 
         It takes some rows at a time, as the logits of all would be the largest tensor by far.
         """
-        products = acts.products
         vocab = self.config.vocab
         wte = self.params.wte
         targets = acts.targets.reshape(-1)
@@ -87,10 +56,11 @@ class GPT2:
             rows = slice(first, first + len(acts.logits))
             logits = acts.logits[: N - first]  # the whole buffer, except for the last rows
             lnf = acts.lnf[rows]
-            products.matmul_forward(logits, lnf, wte)  # (rows, padded vocab)
-            products.cross_entropy(acts.losses[rows], logits, targets[rows], vocab, 1 / N)
+            head = acts.head[len(logits)]
+            head.matmul_forward(logits, lnf, wte)  # (rows, padded vocab)
+            head.cross_entropy(acts.losses[rows], logits, targets[rows], vocab, 1 / N)
             if grads:  # the logits have become their own gradient
-                products.matmul_backward(acts.dln[rows], grads.wte, logits, lnf, wte, add)
+                head.matmul_backward(acts.dln[rows], grads.wte, logits, lnf, wte, add)
                 add = True  # later rows add to the gradient of the first
 
     def backward(
@@ -100,55 +70,13 @@ class GPT2:
 
         `done` gets each stretch of `grads` (a bucket) once it is final, for the sum over ranks.
         """
-        ops = self.ops
-        products = acts.products
         params = self.params
-        norm_backward = ops.residual_layernorm_backward
-        dx = acts.dx
-        # Each norm_backward updates dx, and with it the gradient of the branch that ended there.
-        dbranch = acts.dbranch  # without dropout, another name for dx
-        dln = acts.dln
-        dqkv = acts.dqkv
-        # It also gives the gradient of the bias that it added. For a layer's first LayerNorm that
-        # is the bias of the MLP in the layer below, so this list is shifted by one.
-        dbiases = [None, *(g.fcprojb for g in grads.layers)]
-
-        norm_backward(
-            dx,
-            dbiases[-1],
-            grads.lnfw,
-            grads.lnfb,
-            dln,
-            None,  # no skip leaves the last LayerNorm's input
-            acts.last,
-            acts.lnf_stats,
-            params.lnfw,
-            add,
-            acts.last_mask,
-        )
+        acts.dskip = None  # the stream ends at the final LayerNorm
+        acts.final_norm.backward(acts, params.final_norm, grads.final_norm, add)
         for layer in reversed(range(self.config.layers)):
-            p = params.layers[layer]
-            g = grads.layers[layer]
-            a = acts.layers[layer]
-            # The MLP. Its hidden values' gradient takes the place of GELU's slope.
-            dfc = a.slope
-            products.matmul_gelu_backward(dfc, g.fcb, g.fcprojw, dbranch, a.gelu, p.fcprojw, add)
-            products.matmul_backward(dln, g.fcw, dfc, a.ln2, p.fcw, add)
-            norm_backward(
-                dx, g.attprojb, g.ln2w, g.ln2b, dln, dx, a.mid, a.ln2_stats, p.ln2w, add, a.mid_mask
-            )
-            # Attention. Its output's gradient borrows dln, which is free until the next product.
-            datt = dln
-            products.matmul_backward(datt, g.attprojw, dbranch, a.att, p.attprojw, add)
-            saved = (a.att, a.lse, a.qkv, acts.rotary, self.config)
-            learned = self.master.layers[layer].learned
-            products.attention_backward(dqkv, g.qkvb, datt, *saved, add, learned, g.learned)
-            products.matmul_backward(dln, g.qkvw, dqkv.reshape(len(dx), -1), a.ln1, p.qkvw, add)
+            acts.layers[layer].backward(acts, params.layers[layer], grads.layers[layer], add)
             done(grads.buckets[layer + 1])
-            norm_backward(
-                dx, dbiases[layer], g.ln1w, g.ln1b, dln, dx, a.x, a.ln1_stats, p.ln1w, add, a.x_mask
-            )
-        ops.encoder_backward(grads.wte, grads.wpe, dbranch, acts.inputs, add)
+        self.ops.encoder_backward(grads.wte, grads.wpe, acts.dbranch, acts.inputs, add)
         done(grads.buckets[0])
 
 

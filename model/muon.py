@@ -48,11 +48,12 @@ class Muon(AdamW):
             for part in range(tensor.parts):
                 starts[rows, columns].append(offsets + part * rows * columns)
 
-        # The three shapes have equally many weights, and take turns in one work space.
-        work = ops.zeros(3 * model.config.layers * 4 * model.config.width**2, ops.dtype)
+        # The shapes take turns in one work space.
+        sizes = {(m, n): 3 * len(places) * m * n for (m, n), places in starts.items()}
+        work = ops.zeros(max(sizes.values()), ops.dtype)
         self.stacks = [
-            (work.reshape(3, len(places), *shape), on_device(ops, np.array(places)))
-            for shape, places in starts.items()
+            (work[: sizes[m, n]].reshape(3, len(places), m, n), on_device(ops, np.array(places)))
+            for (m, n), places in starts.items()
         ]
 
     def state(self) -> dict[str, Group]:
@@ -65,6 +66,14 @@ class Muon(AdamW):
 
     def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:
         super().update(model, grads, norm)  # which also finds the norm, over all tensors
-        state = (model.params.flat, model.master.flat, self.momentum.flat)
         for work, starts in self.stacks:
-            model.ops.muon(*state, work, starts, grads.flat, norm, self.muon_settings)
+            model.ops.muon(
+                params=model.params.flat,
+                master=model.master.flat,
+                momentum=self.momentum.flat,
+                work=work,
+                starts=starts,
+                grads=grads.flat,
+                norm=norm,
+                settings=self.muon_settings,
+            )

@@ -93,7 +93,7 @@ class AdamW:
         config = model.config
         self.weight_decay = weight_decay
         self.recipe = recipe
-        mine = chunks_in(config, *self.groups)
+        mine = chunks_in(config, self.groups)
         self.m: Group  # the gradient's running mean
         self.v: Group  # its square's
         if mine.all():
@@ -134,8 +134,17 @@ class AdamW:
 
     def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:
         """Change the weights, unless the gradient's norm, which goes to norm[0], is not finite."""
-        state = (model.params.flat, model.master.flat, self.m.flat, self.v.flat)
-        model.ops.adamw(*state, norm, grads.flat, self.decayed, self.settings, self.chunks)
+        model.ops.adamw(
+            params=model.params.flat,
+            master=model.master.flat,
+            m=self.m.flat,
+            v=self.v.flat,
+            norm=norm,
+            grads=grads.flat,
+            decayed=self.decayed,
+            settings=self.settings,
+            chunks=self.chunks,
+        )
 
 
 def __getattr__(name: str) -> Any:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import CHUNK
 from .config import Config
 
 if TYPE_CHECKING:
     from kernels import Array, Backend
 
 Weights = dict[str, NDArray[Any]]  # on the host, by name
-CHUNK = 128  # tensors start at multiples of this, so that a chunk lies within one tensor
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def tensors(config: Config) -> dict[str, Tensor]:
         "attprojb": bias,
         "ln2w": gain,
         "ln2b": bias,
-        "fcw": Tensor((4 * C, C), "matrix", deviation=0.02),
-        "fcb": Tensor((4 * C,), "vector"),
-        "fcprojw": Tensor((C, 4 * C), "matrix", deviation=small),
+        "fcw": Tensor((config.mlp_width, C), "matrix", deviation=0.02),
+        "fcb": Tensor((config.mlp_width,), "vector"),
+        "fcprojw": Tensor((C, config.mlp_width), "matrix", deviation=small),
         "fcprojb": bias,
     }
     if config.learn:
@@ -78,10 +78,20 @@ def tensors(config: Config) -> dict[str, Tensor]:
     return table | {"lnfw": gain, "lnfb": bias}
 
 
-@dataclass(frozen=True)
+class Norm(NamedTuple):
+    """The tensors of an AddNorm."""
+
+    gain: Array
+    bias: Array
+    branch_bias: Array | None  # of the branch that it adds to the stream
+
+
+@dataclass
 class Layer:
     """One layer's tensors. A name ends in w for a gain or a matrix, and in b for a bias."""
 
+    number: int  # from 0
+    bias_below: Array | None  # the fcprojb of the layer before, which this one's norm1 adds
     ln1w: Array  # the LayerNorm before attention
     ln1b: Array
     qkvw: Array  # to queries, keys and values
@@ -95,6 +105,14 @@ class Layer:
     fcprojw: Array  # from the MLP back to the residual stream
     fcprojb: Array
     learned: Array | None = None  # the scalars of attention's formula, for each head
+
+    @property
+    def norm1(self) -> Norm:
+        return Norm(self.ln1w, self.ln1b, self.bias_below)
+
+    @property
+    def norm2(self) -> Norm:
+        return Norm(self.ln2w, self.ln2b, self.attprojb)
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -135,6 +153,7 @@ def layout(config: Config) -> tuple[dict[str, tuple[int, tuple[int, ...]]], int]
 
 
 def lay_out(table: dict[str, Tensor]) -> tuple[dict[str, tuple[int, tuple[int, ...]]], int]:
+    """Tensors start at multiples of CHUNK, so that a chunk lies within one tensor."""
     places = {}
     size = 0
     for name, tensor in table.items():
@@ -143,7 +162,7 @@ def lay_out(table: dict[str, Tensor]) -> tuple[dict[str, tuple[int, tuple[int, .
     return places, size
 
 
-def chunks_in(config: Config, *groups: str) -> NDArray[np.bool_]:
+def chunks_in(config: Config, groups: tuple[str, ...]) -> NDArray[np.bool_]:
     """For each chunk of the flat buffer, whether its tensor is in one of the groups."""
     table = tensors(config).values()
     return np.repeat([row.group in groups for row in table], [row.chunks for row in table])
@@ -151,7 +170,7 @@ def chunks_in(config: Config, *groups: str) -> NDArray[np.bool_]:
 
 def decayed_chunks(config: Config) -> NDArray[np.uint8]:
     """1 for each chunk that weight decay applies to: it spares gains and biases."""
-    return chunks_in(config, "embedding", "matrix").astype(np.uint8)
+    return chunks_in(config, ("embedding", "matrix")).astype(np.uint8)
 
 
 class Group:
@@ -166,7 +185,7 @@ class Group:
         self.unpadded: dict[str, Array] = {}  # as files hold them
         for name, (offset, shape) in places.items():
             self.offsets[name] = offset
-            self.padded[name] = self.flat[offset : offset + math.prod(shape)].reshape(*shape)
+            self.padded[name] = self.flat[offset : offset + math.prod(shape)].reshape(shape)
             self.unpadded[name] = self.padded[name][: table[name].shape[0]]
 
     def read(self) -> Weights:
@@ -186,10 +205,15 @@ class Parameters(Group):
         self.wpe = self.padded.get("wpe")  # the positions' embeddings, unless they are rotary
         self.lnfw = self.padded["lnfw"]  # the final LayerNorm
         self.lnfb = self.padded["lnfb"]
-        self.layers = []
+        self.layers: list[Layer] = []
+        bias_below = None
         for number in range(config.layers):
-            names = (f"h.{number}.{field.name}" for field in fields(Layer))
-            self.layers.append(Layer(*(self.padded[name] for name in names if name in self.padded)))
+            prefix = f"h.{number}."
+            names = [name for name in self.padded if name.startswith(prefix)]
+            own = {name.removeprefix(prefix): self.padded[name] for name in names}
+            self.layers.append(Layer(number, bias_below, **own))
+            bias_below = own["fcprojb"]
+        self.final_norm = Norm(self.lnfw, self.lnfb, bias_below)
         # Ranks sum their gradients a bucket at a time. Bucket l + 1 runs from layer l's first
         # matrix to the next layer's, which is what one turn of the backward's loop completes.
         # Bucket 0, with the embeddings, is finished last.

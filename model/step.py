@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from .activations import Counter
 from .config import Config
-from .fp8 import Fp8Products
+from .dropout import Dropouts
+from .fp8 import Fp8Matmuls
 from .gpt2 import GPT2, Scorer
 from .muon import Muon
 from .optimizer import AdamW, Recipe
@@ -48,14 +49,11 @@ class Trainer(Scorer):
         self.m = self.optimizer.m  # for callers that save AdamW's moments themselves
         self.v = self.optimizer.v
 
-        # Validation, which is Scorer's, goes through self.acts: it has no dropout and no FP8.
-        self.step_acts = self.acts
-        if recipe.dropout:
-            self.counters = ops.zeros(3, np.uint32)  # what the masks are made from
-            self.step_acts = self.acts.with_dropout(ops, recipe.dropout, self.counters)
-        self.fp8 = Fp8Products(model, self.acts) if recipe.fp8 else None
-        if self.fp8:
-            self.step_acts = self.step_acts.with_products(self.fp8)
+        # Dropout and FP8 enter here. They change only the parts that a step goes through, and not
+        # those of validation, which is Scorer's.
+        acts = self.step_acts = self.acts.twin()
+        self.dropouts = Dropouts(acts, recipe.dropout, recipe.seed) if recipe.dropout else None
+        self.fp8 = Fp8Matmuls(acts, model.params) if recipe.fp8 else None
 
         # The head gives the gradient of a micro-batch's mean loss. Micro-batches and ranks add
         # theirs up, and the optimizer multiplies that sum by each one's share of the step.
@@ -81,7 +79,7 @@ class Trainer(Scorer):
         acts = self.step_acts
         add = not first
         if first and self.fp8:
-            self.fp8.round_weights()
+            self.fp8.cast_weights()
         model.forward(acts)
         model.head(acts, self.grads, add)
         self.ops.total(self.loss_sum, acts.losses, add)
@@ -120,9 +118,8 @@ class Trainer(Scorer):
             rows = slice(index * self.batch, (index + 1) * self.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
             self.ops.write(self.acts.tokens, np.stack([inputs[rows], targets[rows]]))
-            if self.recipe.dropout:
-                sequence = rank * len(inputs) + rows.start  # its number within the whole step
-                self.ops.write(self.counters, np.array([self.recipe.seed % 2**32, step, sequence]))
+            if self.dropouts:
+                self.dropouts.prepare(step, sequence=rank * len(inputs) + rows.start)
             self.replay[index == 0, index == count - 1]()
 
     def finish_step(self) -> tuple[float, float]:

@@ -8,8 +8,8 @@ import pytest
 
 from kernels import dropout
 from kernels.device import BF16
-from model.activations import Mask
 from model.config import Config
+from model.dropout import Dropout
 from model.optimizer import Recipe
 from model.step import Trainer
 
@@ -27,7 +27,7 @@ def test_the_generator_gives_the_known_answer_of_random123():
 
 
 def test_masks_drop_their_share_and_are_independent():
-    mask = Mask(0.25, 3, 64, np.array([1, 2, 0], np.uint32), np.empty((512, 256)))
+    mask = Dropout(0.25, 3, 64, np.array([1, 2, 0], np.uint32), np.empty((512, 256)))
     factors = dropout.factors(mask)
     assert set(np.unique(factors)) == {0, 1 / 0.75}
     assert (factors == 0).mean() == pytest.approx(0.25, abs=0.005)
@@ -45,15 +45,16 @@ def test_it_drops_the_embeddings_and_each_branch_with_its_bias():
     inputs, targets = random_batch(config, 3, 7)
     step(trainer, inputs, targets)
     acts, params = trainer.step_acts, trainer.model.params
-    masks = [mask for a in acts.layers for mask in (a.x_mask, a.mid_mask)] + [acts.last_mask]
+    masks = [norm.dropout for a in acts.layers for norm in (a.norm1, a.norm2)]
+    masks.append(acts.final_norm.dropout)
     assert len({mask.place for mask in masks}) == 5
     kept = map(dropout.factors, masks)
     x = (params.wte[inputs] + params.wpe[:7]).reshape(21, -1) * next(kept)
     for p, a in zip(params.layers, acts.layers, strict=True):
-        np.testing.assert_allclose(a.x, x, atol=1e-12)
-        x += (a.att @ p.attprojw.T + p.attprojb) * next(kept)
-        x += (a.gelu @ p.fcprojw.T + p.fcprojb) * next(kept)
-    np.testing.assert_allclose(acts.last, x, atol=1e-12)
+        np.testing.assert_allclose(a.norm1.x, x, atol=1e-12)
+        x += (a.attention.att @ p.attprojw.T + p.attprojb) * next(kept)
+        x += (a.mlp.gelu @ p.fcprojw.T + p.fcprojb) * next(kept)
+    np.testing.assert_allclose(acts.final_norm.x, x, atol=1e-12)
 
 
 def test_finite_differences_for_every_parameter():
@@ -97,8 +98,8 @@ def test_layernorm_with_a_mask(device, dtype, C, skip):
     t, rows = Twins(device, dtype), 35
     counters, dropped = t.given([2**32 - 1, 9, 5], np.uint32), t.poisoned(rows, C)
     mask = SimpleNamespace(
-        device=Mask(0.3, 4, 7, counters.device, dropped.device),
-        exact=Mask(0.3, 4, 7, counters.exact, dropped.exact),
+        device=Dropout(0.3, 4, 7, counters.device, dropped.device),
+        exact=Dropout(0.3, 4, 7, counters.exact, dropped.exact),
     )
     out, stats = t.poisoned(rows, C), t.poisoned(rows, 2, dtype=FP32)
     x, gain = t.random(rows, C, mean=1), t.random(C)

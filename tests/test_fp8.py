@@ -1,4 +1,4 @@
-"""FP8: each kernel against NumPy, then whole steps, their units, and their mishaps."""
+"""FP8: each kernel against NumPy, then whole steps, their scales, and their mishaps."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,9 +14,10 @@ from kernels.device import BF16
 from kernels.fp8 import FORMATS, LARGEST, decode, dithered
 from kernels.reference import NumpyBackend
 from kernels.sums import column_sums
-from model import activations
+from model import activations, block
 from model.config import Config
-from model.fp8 import Fp8
+from model.dropout import Dropout
+from model.fp8 import Fp8, Fp8Matmul
 from model.gpt2 import GPT2
 from model.optimizer import Recipe
 from model.step import Trainer, training_bytes
@@ -44,11 +45,11 @@ def ops(device):
     return CudaBackend(with_fp8(device), BF16)
 
 
-def empty_fp8(put, name, rows, columns, unit=1.0, peak=0.0):
+def empty_fp8(put, name, rows, columns, scale=1.0, amax=0.0):
     """Its codes start as NaN."""
     codes = np.full((rows, columns), 0x7F, np.uint8)
-    units = put(np.full(4, unit, np.float32))
-    return Fp8(name, put(codes), put(codes.T.copy()), units, put(np.array([peak], np.float32)))
+    scales = put(np.full(4, scale, np.float32))
+    return Fp8(name, put(codes), put(codes.T.copy()), scales, put(np.array([amax], np.float32)))
 
 
 def on_host(device, x):
@@ -63,34 +64,34 @@ def normal(*shape, seed=0):
 
 def assert_rounded(actual, exact, slack=0.0):
     """Each value is a nearest code to something within `slack` of the exact one."""
-    smallest = np.array(1, np.uint8).view(FORMATS[actual.format]).astype(float) * actual.unit[0]
+    smallest = np.array(1, np.uint8).view(FORMATS[actual.format]).astype(float) * actual.scale[0]
     allowed = (abs(exact) + slack) * ROUNDING[actual.format] + smallest / 2 + slack
     assert (abs(decode(actual) - exact) <= allowed).all()
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("unit", [1, 2**-20])
-def test_every_bf16_gets_numpys_code(ops, arena, name, unit):
+@pytest.mark.parametrize("scale", [1, 2**-20])
+def test_every_bf16_gets_numpys_code(ops, arena, name, scale):
     x = np.arange(2**16, dtype=np.uint16).view(BF16).reshape(256, 256)
-    ours, theirs = (empty_fp8(put, name, 256, 256, unit) for put in (arena.put, np.array))
+    ours, theirs = (empty_fp8(put, name, 256, 256, scale) for put in (arena.put, np.array))
     ops.fp8.cast(ours, arena.put(x))
     with np.errstate(all="ignore"):
         REFERENCE.cast(theirs, x.astype(np.float64))
         values = decode(on_host(ops.device, ours))
         np.testing.assert_array_equal(values, decode(theirs))
         np.testing.assert_array_equal(np.isnan(values), np.isnan(x.astype(np.float32)))
-    assert np.nanmax(values) == -np.nanmin(values) == LARGEST[name] * unit
+    assert np.nanmax(values) == -np.nanmin(values) == LARGEST[name] * scale
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (80, 208), (272, 48)])
-@pytest.mark.parametrize("earlier_peak", [0, 100])
-def test_a_cast_finds_the_peak(ops, arena, shape, earlier_peak):
+@pytest.mark.parametrize("earlier_amax", [0, 100])
+def test_a_cast_finds_the_amax(ops, arena, shape, earlier_amax):
     x = normal(*shape)
     x[-1, -3] = -9
-    ours = empty_fp8(arena.put, "e4m3", *shape, 2**-4, earlier_peak)
+    ours = empty_fp8(arena.put, "e4m3", *shape, 2**-4, earlier_amax)
     ops.fp8.cast(ours, arena.put(x))
     ours = on_host(ops.device, ours)
-    assert ours.peak[0] == max(9, earlier_peak)
+    assert ours.amax[0] == max(9, earlier_amax)
     assert_rounded(ours, x.astype(np.float64))
 
 
@@ -102,7 +103,7 @@ def test_a_cast_can_take_off_a_mean_row(ops, arena, rows):
     exact = x.astype(np.float64) - others.astype(np.float64).mean(0)
     ours = on_host(ops.device, ours)
     assert_rounded(ours, exact, slack=1e-4)
-    assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=1e-4)
+    assert ours.amax[0] == pytest.approx(abs(exact).max(), rel=1e-4)
 
 
 @pytest.mark.parametrize("add", [False, True])
@@ -122,7 +123,7 @@ def test_gelu_both_ways(ops, arena, add):
     for ours, exact in [(forward, value), (backward, dx)]:
         ours = on_host(ops.device, ours)
         assert_rounded(ours, exact, slack=2**-11 * abs(exact).max())
-        assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=2**-9)
+        assert ours.amax[0] == pytest.approx(abs(exact).max(), rel=2**-9)
     assert_close(arena.get(sums), dx.sum(0) + add * dbias.astype(np.float64), 2**-9)
 
 
@@ -134,8 +135,8 @@ def both_paths(tensor_cores):
     arena.check_guards()
 
 
-def cast_of(ops, arena, name, x, unit):
-    out = empty_fp8(arena.put, name, *x.shape, unit)
+def cast_of(ops, arena, name, x, scale):
+    out = empty_fp8(arena.put, name, *x.shape, scale)
     ops.fp8.cast(out, x)
     return out
 
@@ -143,7 +144,7 @@ def cast_of(ops, arena, name, x, unit):
 def assert_same_cast(device, ours, theirs):
     ours, theirs = on_host(device, ours), on_host(device, theirs)
     np.testing.assert_array_equal(ours.codes, theirs.codes)
-    assert ours.peak[0] == theirs.peak[0] > 0
+    assert ours.amax[0] == theirs.amax[0] > 0
 
 
 # Hopper's own product takes widths in 64s: half a tile deep, and one and a half. With 528 rows the
@@ -178,7 +179,7 @@ def test_products_with_gelu_both_ways(both_paths, rows, width, add):
     for ours, exact, error in [(forward, value, 2**-11), (backward, dhidden, 2**-8)]:
         ours = on_host(ops.device, ours)
         assert_rounded(ours, exact, slack=error * abs(exact).max())
-        assert ours.peak[0] == pytest.approx(abs(exact).max(), rel=2 * error)
+        assert ours.amax[0] == pytest.approx(abs(exact).max(), rel=2 * error)
     assert_close(arena.get(sums), dhidden.sum(0) + add * dbias.astype(np.float64), 2**-7)
 
 
@@ -192,9 +193,9 @@ def test_layernorm_writes_fp8(ops, arena, width, rate):
     def run(call, put, wide):
         x, skip = (put(normal(rows, width, seed=n)) for n in range(2))
         vectors = [put(normal(width, seed=n)) for n in range(2, 5)]
-        mask = activations.Mask(rate, 1, 16, wide(counters), x) if rate else None
+        dropout = Dropout(rate, 1, 16, wide(counters), x) if rate else None
         out, stats = put(np.zeros((rows, width), BF16)), wide(np.zeros((rows, 2), np.float32))
-        call(out, stats, x, skip, *vectors, mask)
+        call(out, stats, x, skip, *vectors, dropout)
         return out, stats, x
 
     _, stats, x = run(partial(ops.fp8.layernorm_forward, ours), arena.put, arena.put)
@@ -205,7 +206,7 @@ def test_layernorm_writes_fp8(ops, arena, width, rate):
     assert_close(arena.get(stats), its_stats, 2**-8)
     ours = on_host(ops.device, ours)
     assert_rounded(ours, exact, slack=2**-8 * abs(exact).max())  # as x is rounded to bf16
-    assert ours.peak[0] == pytest.approx(theirs.peak[0], rel=2**-7)
+    assert ours.amax[0] == pytest.approx(theirs.amax[0], rel=2**-7)
 
 
 # 16 does not divide the last length, which takes a cast of its own.
@@ -304,7 +305,7 @@ def errors(trainer, other):
 @pytest.mark.parametrize("rope", [False, True])
 @pytest.mark.parametrize("recipe", [FP8, Recipe(fp8=True, dropout=0.2)])
 def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, recipe):
-    """So every operand reaches its product, in the right layout and unit."""
+    """So every operand reaches its product, in the right layout and scale."""
     monkeypatch.setattr(activations, "HEAD_ROWS", 32)  # 48 rows: a whole piece and a short one
 
     def encode(out, values):
@@ -313,7 +314,7 @@ def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, rec
 
     monkeypatch.setattr(kernels.fp8, "encode", encode)
     monkeypatch.setattr(kernels.fp8, "dithered", lambda values, keys: values)
-    monkeypatch.setattr(kernels.fp8, "decode", lambda x: x.codes * x.unit[0])
+    monkeypatch.setattr(kernels.fp8, "decode", lambda x: x.codes * x.scale[0])
     config = replace(SMALL, rope=rope)
     model = exact_model(config)
     model.ops.zeros = lambda shape, dtype: np.zeros(shape, float if dtype == np.uint8 else dtype)
@@ -342,7 +343,31 @@ def test_steps_are_as_near_the_exact_ones_as_the_references(tensor_cores, monkey
         our_errors, its_errors = (list(errors(t, exact).values()) for t in (ours, rounding))
         assert np.median(our_errors) < 1.25 * np.median(its_errors) < 2**-2
         assert max(our_errors) < 2 * max(its_errors)
-    assert_close(ours.ops.read(ours.fp8.peaks), rounding.fp8.peaks, 2**-3)
+    assert_close(ours.ops.read(ours.fp8.amax), rounding.fp8.amax, 2**-3)
+
+
+def two_steps():
+    trainer = Trainer(exact_model(SMALL), 2, 16, 0.1, recipe=FP8)
+    return [step(trainer, *random_batch(SMALL, 2, 16, n), n, 0.01) for n in range(2)]
+
+
+def test_a_view_of_a_weight_is_as_good_as_the_weight(monkeypatch):
+    expected = two_steps()
+    forward = block.MLP.forward
+
+    def with_views(self, stream, out, x, p):
+        forward(self, stream, out[:], x[:], replace(p, fcw=p.fcw[:], fcprojw=p.fcprojw[:]))
+
+    monkeypatch.setattr(block.MLP, "forward", with_views)
+    assert two_steps() == expected
+
+
+def test_an_operand_that_no_kernel_wrote_is_cast_by_its_matmul(monkeypatch):
+    """As when a new step comes between the two, and the kernel is called through `ops`."""
+    expected = two_steps()
+    for name in "residual_layernorm_forward", "attention_backward":
+        monkeypatch.setattr(Fp8Matmul, name, getattr(NumpyBackend(np.float64), name))
+    assert two_steps() == expected
 
 
 def test_outliers_like_those_of_openais_weights():
@@ -396,7 +421,7 @@ def test_a_sudden_jump_costs_one_step(factor):
         p.fcw[...] /= factor
     step(exact, *batch)
     assert np.isfinite(step(ours, *batch)).all() and errors(ours, exact)["h.0.fcw"] > 0.5
-    for _ in range(2):  # what follows the saturated product then needs its own peak
+    for _ in range(2):  # what follows the saturated product then needs its own amax
         step(ours, *batch)
     assert errors(ours, exact)["h.0.fcw"] < 0.25
 
@@ -412,13 +437,13 @@ def test_a_nan_shows_and_changes_no_weight(ops, name):
     np.testing.assert_array_equal(ops.read(model.master.flat), before)
 
 
-def test_ranks_keep_the_same_peaks_and_weights():
+def test_ranks_keep_the_same_amax_and_weights():
     def train(comm):
         model = exact_model(SMALL)
         trainer = Trainer(model, 1, 16, 0.1, GradientSum(model.ops, comm), FP8)
         for number in range(3):
             step(trainer, *random_batch(SMALL, 2, 16, 2 * number + comm.rank), number, 1e-2)
-        return model.master.flat, trainer.fp8.peaks
+        return model.master.flat, trainer.fp8.amax
 
     first, second = ranks_in_threads(2, train)
     np.testing.assert_equal(first, second)

@@ -1,5 +1,6 @@
 """The step as a whole: its memory, its end, its settings, and the types that hold its wiring."""
 
+import ast
 import gc
 import math
 import re
@@ -13,7 +14,6 @@ import numpy as np
 import pytest
 
 from errors import Mistake
-from kernels import interface
 from kernels.collective import GradientSum, NcclSum
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
@@ -186,33 +186,44 @@ def test_a_bad_setting_names_its_flag(name, value):
         Recipe(**{name: value})
 
 
-def test_the_model_and_the_back_ends_agree_on_chunks_and_settings():
-    assert parameters.CHUNK == interface.CHUNK
+def test_the_model_and_the_kernels_agree_on_the_settings():
     for name, settings in [("adamw", optimizer.AdamWSettings), ("muon", MuonSettings)]:
         source = (ROOT / f"kernels/src/{name}.cu").read_text()
         assert f"float {', '.join(settings._fields)};" in source
 
 
 def test_mypy_refuses_misspelt_names_and_wrong_arguments(tmp_path):
-    """Every weight and activation that model/gpt2.py names gets a misspelling of its own."""
+    """Every weight and shared buffer that model/block.py names gets a misspelling of its own."""
     api = pytest.importorskip("mypy.api")
-    source = (ROOT / "model/gpt2.py").read_text()
-    source, count = re.subn(r"(?<![\w.])((?:[pga]|params|grads|acts)\.\w+)", r"\1_typo", source)
+    source = (ROOT / "model/block.py").read_text()
+    source, count = re.subn(r"(?<![\w.])((?:[pg]|stream)\.\w+)", r"\1_typo", source)
     typos = set(re.findall(r"\.(\w+_typo)", re.sub(r'""".*?"""|#[^\n]*', "", source, flags=re.S)))
-    # The lists keep their names, or nothing would be known of their items.
-    source = source.replace(".layers_typo", ".layers")
     source += """
-def wrong(model: GPT2, acts: Activations) -> None:
-    a = acts.layers[0]
-    model.ops.matmul_gelu_forward(a.gelu, "oops", None, a.ln2, 3.5)
+def wrong(mlp: MLP, x: Array) -> None:
+    mlp.up.matmul_gelu_forward(mlp.gelu, "oops", None, x, 3.5)
 """
-    (tmp_path / "gpt2.py").write_text(source)
-    original = str(ROOT / "model/gpt2.py")
+    (tmp_path / "block.py").write_text(source)
+    original = str(ROOT / "model/block.py")
     options = ["--config-file", str(ROOT / "pyproject.toml"), "--follow-imports", "silent"]
     options += ["--cache-dir", str(ROOT / "build/mypy-typos")]
     report, _, _ = api.run(
-        [*options, "--shadow-file", original, str(tmp_path / "gpt2.py"), original]
+        [*options, "--shadow-file", original, str(tmp_path / "block.py"), original]
     )
     assert count > 80
-    assert set(re.findall(r'has no attribute "(\w+)"', report)) == typos - {"layers_typo"}, report
+    assert set(re.findall(r'has no attribute "(\w+)"', report)) == typos, report
     assert re.findall(r'Argument (\d) to "matmul_gelu_forward"', report) == ["2", "3", "5"]
+
+
+def test_no_call_in_the_model_has_more_than_six_positional_arguments_or_finds_by_id():
+    calls = [
+        (path.name, node)
+        for path in (ROOT / "model").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Call)
+    ]
+    assert len(calls) > 300
+    for name, call in calls:
+        where = f"{name}:{call.lineno}"
+        assert len(call.args) <= 6, where
+        assert not any(isinstance(argument, ast.Starred) for argument in call.args), where
+        assert ast.unparse(call.func) != "id", where

@@ -21,8 +21,8 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
               const float* __restrict__ learned /* LEARNED, H */,
               const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
               int tiles, float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
-              const float* unit /* 4 */, float* peak /* 1 */) {
-    const Fp8 fp8 = {codes, transposed, unit, peak, i64(B) * T, 3 * H * D};
+              const float* fp8_scale /* 4 */, float* amax /* 1 */) {
+    const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int step) {
         if (step < 0) return stage.fetch_own(qkv, job, step == -1 ? K : V, H);
         const int tile = job.first + step;

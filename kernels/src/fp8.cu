@@ -1,4 +1,4 @@
-// Makes an operand of the FP8 products: a matrix over its unit, as it is and transposed, and the
+// Makes an operand of the FP8 products: a matrix over its scale, as it is and transposed, and the
 // largest magnitude in it. GELU or its backward may come first, or taking off a mean row.
 // Defines: MODE; IS_E5M2, or else e4m3; WARPS_DOWN and WARPS_ACROSS, in a block.
 #include "fp8.cuh"
@@ -14,10 +14,11 @@ INLINE i64 tile_column() {
 
 // To centre, `sums` has the column sums of `summed` rows. GELU's backward writes its own there.
 KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
-to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */, const float* unit /* 4 */,
-       float* peak /* 1 */, float* sums, const bf16* __restrict__ x /* rows, columns */,
+to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */,
+       const float* scale /* 4 */, float* amax /* 1 */, float* sums,
+       const bf16* __restrict__ x /* rows, columns */,
        const bf16* __restrict__ dgelu /* rows, columns */, i64 summed, i64 rows, i64 columns) {
-    const Fp8 out = {codes, transposed, unit, peak, rows, columns};
+    const Fp8 out = {codes, transposed, scale, amax, rows, columns};
     auto cast = share_of_tile<IS_E5M2>(out, tile_row(), tile_column());
 
     // Start every load before using any.

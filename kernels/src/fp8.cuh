@@ -25,20 +25,20 @@ INLINE void store_dithered(u8* to, Eight x, u32 key) {
     store_fp8<true>(to, x);
 }
 
-// Raises `peak` to the warp's `highest`. `known` is an earlier reading, which spares most atomics.
+// Raises `amax` to the warp's `highest`. `known` is an earlier reading, which spares most atomics.
 // Positive floats are ordered as their bits are, and a maximum is the same in any order.
-INLINE void raise_peak(float* peak, float known, float highest) {
+INLINE void raise_amax(float* amax, float known, float highest) {
     highest = warp_reduce(highest, Max());
     if (threadIdx.x % 32 == 0 && highest > known) {
-        atomicMax(reinterpret_cast<u32*>(peak), __float_as_uint(highest));
+        atomicMax(reinterpret_cast<u32*>(amax), __float_as_uint(highest));
     }
 }
 
 // A matrix in FP8, as interface.py describes it. Its rows and columns are multiples of 16.
 struct Fp8 {
     u8 *codes, *transposed;
-    const float* unit;
-    float* peak;
+    const float* scale;
+    float* amax;
     i64 rows, columns;
 };
 
@@ -49,18 +49,18 @@ struct Cast {
     Fp8 out;
     i64 row, column;  // of its first value
     bool inside;      // if not, it writes nothing
-    float per_unit = 1 / out.unit[0];
-    float known_peak = out.peak[0];
+    float per_scale = 1 / out.scale[0];
+    float known_amax = out.amax[0];
     float highest = 0;
     Pack<float, N> sums = {};  // of the columns
-    Pack<float, N> four[4];    // the latest rows, in units
+    Pack<float, N> four[4];    // the latest rows, over the scale
     uint4 of_column[N] = {};
 
     INLINE void take(int r, const Pack<float, N>& values) {
         UNROLL for (int i = 0; i < N; i++) {
             highest = fmaxf(highest, fabsf(values[i]));
             sums[i] += values[i];
-            four[r % 4][i] = values[i] * per_unit;
+            four[r % 4][i] = values[i] * per_scale;
         }
         u8* to = out.codes + (row + r) * out.columns + column;
         if (inside) store_fp8<E5M2>(to, four[r % 4]);
@@ -79,7 +79,7 @@ struct Cast {
             u8* to = out.transposed + (column + i) * out.rows + row;
             if (inside) __stwb(reinterpret_cast<uint4*>(to), of_column[i]);
         }
-        raise_peak(out.peak, known_peak, inside ? highest : 0);
+        raise_amax(out.amax, known_amax, inside ? highest : 0);
     }
 
     // For a cast from `share_of_tile`: joins the warp's column sums. They go to a tensor that has

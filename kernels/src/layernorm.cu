@@ -43,7 +43,7 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
                   const floatX* skip /* rows, C */, const floatX* x_bias /* C */,
                   const floatX* gain /* C */, const floatX* bias /* C */, i64 rows,
                   const u32* counters /* 3 */, u32 place, u32 seq, u8* codes /* rows, C */,
-                  const float* unit /* 4 */, float* peak /* 1 */) {
+                  const float* fp8_scale /* 4 */, float* amax /* 1 */) {
     // Start every load before using any.
     const i64 first = i64(gridDim.x - 1 - blockIdx.x) * ROWS;
     Stored xs[ROWS];
@@ -55,8 +55,8 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
     const Stored x_biases = load_row(x_bias);
     const Stored gains = load_row(gain);
     const Stored biases = load_row(bias);
-    const float per_unit = FP8 ? 1 / unit[0] : 1;
-    const float known_peak = FP8 ? peak[0] : 0;
+    const float per_scale = FP8 ? 1 / fp8_scale[0] : 1;
+    const float known_amax = FP8 ? amax[0] : 0;
 
     // The residual add, and each row's sum.
     Values values[ROWS];
@@ -111,11 +111,11 @@ layernorm_forward(floatX* out /* rows, C */, float* stats /* rows, 2 */, floatX*
             if (first + r >= rows || !is_column(0)) continue;
             UNROLL for (int i = 0; i < 8; i++) {
                 highest = fmaxf(highest, fabsf(values[r][i]));
-                values[r][i] *= per_unit;
+                values[r][i] *= per_scale;
             }
             store_fp8<false>(codes + (first + r) * C + 8 * threadIdx.x, values[r]);
         }
-        raise_peak(peak, known_peak, highest);
+        raise_amax(amax, known_amax, highest);
     }
 }
 

@@ -1,5 +1,5 @@
 // The bf16 products that end in an elementwise pass: the rotation of q and k, GELU, and GELU's
-// backward. Defines: those of product.cuh.
+// backward. Defines: HIDDEN, the MLP's width; those of product.cuh.
 #include "gelu.cuh"
 #include "product.cuh"
 
@@ -31,10 +31,10 @@ matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C */, TILES weight /* 3*C
 
 // out = gelu(x weight' + bias), and GELU's slope there, for the backward.
 CLUSTER_KERNEL(CLUSTER, THREADS, 1)
-matmul_gelu(TILES out /* rows, 4*C */, TILES slope /* rows, 4*C */, TILES x /* rows, C */,
-            TILES weight /* 4*C, C */, const bf16* __restrict__ bias /* 4*C */, int rows) {
+matmul_gelu(TILES out /* rows, HIDDEN */, TILES slope /* rows, HIDDEN */, TILES x /* rows, C */,
+            TILES weight /* HIDDEN, C */, const bf16* __restrict__ bias /* HIDDEN */, int rows) {
     auto finish = [&](float* sums, int block, int row, int column, int) {
-        add_bias<4 * C>(sums, bias, column);
+        add_bias<HIDDEN>(sums, bias, column);
         Operand values, slopes;
         UNROLL for (int p = 0; p < 16; p++) {
             const Gelu low = gelu<true>(sums[2 * p]);
@@ -53,14 +53,14 @@ matmul_gelu(TILES out /* rows, 4*C */, TILES slope /* rows, 4*C */, TILES x /* r
             tma_store(slope, row, column, tile + TILE_BYTES);
         }
     };
-    product<4 * C, false>(x, weight, rows, Nothing(), finish);
+    product<HIDDEN, false>(x, weight, rows, Nothing(), finish);
 }
 
 // slope *= dout weight, which makes it the gradient of GELU's input. Its column sums over each 64
 // rows go to `bias_sums`.
 CLUSTER_KERNEL(CLUSTER, THREADS, 1)
-matmul_gelu_backward(TILES slope /* rows, 4*C */, float* bias_sums /* (rows+63)/64, 4*C */,
-                     TILES dout /* rows, C */, TILES weight /* C, 4*C */, int rows) {
+matmul_gelu_backward(TILES slope /* rows, HIDDEN */, float* bias_sums /* (rows+63)/64, HIDDEN */,
+                     TILES dout /* rows, C */, TILES weight /* C, HIDDEN */, int rows) {
     auto fetch_slopes = [&](int row, int column) { fetch_inputs(slope, row, column); };
     auto finish = [&](float* sums, int block, int row, int column, int lap) {
         const u32 tile = output_tile(block);
@@ -73,7 +73,7 @@ matmul_gelu_backward(TILES slope /* rows, 4*C */, float* bias_sums /* (rows+63)/
         store_operand(tile, x);
         publish();
         if (leader()) tma_store(slope, row, column, tile);
-        if (row < rows) sum_columns(bias_sums + row / 64 * i64(4 * C) + column, tile);
+        if (row < rows) sum_columns(bias_sums + row / 64 * i64(HIDDEN) + column, tile);
     };
-    product<4 * C, true>(dout, weight, rows, fetch_slopes, finish);
+    product<HIDDEN, true>(dout, weight, rows, fetch_slopes, finish);
 }

@@ -1,7 +1,7 @@
 // The FP8 products that end in GELU or its backward, and in the cast for the next product. A patch
 // is rounded to bf16 in the warpgroup's four output tiles. From there it is cast, as fp8.cu casts
 // tiles from global memory.
-// Defines: those of product.cuh.
+// Defines: HIDDEN, the MLP's width; those of product.cuh.
 #include "fp8.cuh"
 #include "gelu.cuh"
 #include "product.cuh"
@@ -35,17 +35,17 @@ INLINE auto cast_patch(const Fp8& out, int row, int column) {
 
 // hidden = x weight' + bias, and GELU of that in e4m3.
 CLUSTER_KERNEL(CLUSTER, THREADS, 1)
-matmul_gelu_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows */,
-                const float* unit /* 4 */, float* peak /* 1 */, TILES hidden /* rows, 4*C */,
-                const bf16* __restrict__ bias /* 4*C */, TILES x /* rows, C/2 */,
-                TILES weight /* 4*C, C/2 */, const float* x_unit /* 4 */,
-                const float* weight_unit /* 4 */, int rows) {
-    const Fp8 out = {codes, transposed, unit, peak, rows, 4 * C};
-    const float scale = x_unit[0] * weight_unit[0];
+matmul_gelu_fp8(u8* codes /* rows, HIDDEN */, u8* transposed /* HIDDEN, rows */,
+                const float* scale /* 4 */, float* amax /* 1 */, TILES hidden /* rows, HIDDEN */,
+                const bf16* __restrict__ bias /* HIDDEN */, TILES x /* rows, C/2 */,
+                TILES weight /* HIDDEN, C/2 */, const float* x_scale /* 4 */,
+                const float* weight_scale /* 4 */, int rows) {
+    const Fp8 out = {codes, transposed, scale, amax, rows, HIDDEN};
+    const float factor = x_scale[0] * weight_scale[0];
     auto free_tiles = [](int, int) { publish(); };
     auto finish = [&](float* sums, int block, int, int column, int) {
-        UNROLL for (int i = 0; i < 32; i++) sums[i] *= scale;
-        add_bias<4 * C>(sums, bias, column);
+        UNROLL for (int i = 0; i < 32; i++) sums[i] *= factor;
+        add_bias<HIDDEN>(sums, bias, column);
         set_down(sums, block);
     };
     auto store_and_cast = [&](int row, int column) {
@@ -55,20 +55,20 @@ matmul_gelu_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows */,
         }
         cast_patch<false, true>(out, row, column);
     };
-    product<4 * C, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
+    product<HIDDEN, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
 }
 
 // dout weight', times GELU's slope at `hidden`, in e5m2: the gradient of `hidden`. Its column sums
 // over each 64 rows go to `bias_sums`.
 CLUSTER_KERNEL(CLUSTER, THREADS, 1)
-matmul_gelu_backward_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows */,
-                         const float* unit /* 4 */, float* peak /* 1 */,
-                         TILES hidden /* rows, 4*C */, float* bias_sums /* (rows+63)/64, 4*C */,
-                         TILES dout /* rows, C/2 */, TILES weight /* 4*C, C/2 */,
-                         const float* dout_unit /* 4 */, const float* weight_unit /* 4 */,
-                         int rows) {
-    const Fp8 out = {codes, transposed, unit, peak, rows, 4 * C};
-    const float scale = dout_unit[0] * weight_unit[0];
+matmul_gelu_backward_fp8(u8* codes /* rows, HIDDEN */, u8* transposed /* HIDDEN, rows */,
+                         const float* scale /* 4 */, float* amax /* 1 */,
+                         TILES hidden /* rows, HIDDEN */,
+                         float* bias_sums /* (rows+63)/64, HIDDEN */, TILES dout /* rows, C/2 */,
+                         TILES weight /* HIDDEN, C/2 */, const float* dout_scale /* 4 */,
+                         const float* weight_scale /* 4 */, int rows) {
+    const Fp8 out = {codes, transposed, scale, amax, rows, HIDDEN};
+    const float factor = dout_scale[0] * weight_scale[0];
 
     auto fetch_hiddens = [&](int row, int column) { fetch_inputs(hidden, row, column); };
     auto finish = [&](float* sums, int block, int, int, int lap) {
@@ -76,8 +76,8 @@ matmul_gelu_backward_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows 
         barrier_wait(input_barrier(block), lap);
         load_operand(x, output_tile(block));
         UNROLL for (int p = 0; p < 16; p++) {
-            sums[2 * p] *= scale * gelu<true>(low_of(x[p])).slope;
-            sums[2 * p + 1] *= scale * gelu<true>(high_of(x[p])).slope;
+            sums[2 * p] *= factor * gelu<true>(low_of(x[p])).slope;
+            sums[2 * p + 1] *= factor * gelu<true>(high_of(x[p])).slope;
         }
         set_down(sums, block);
     };
@@ -85,5 +85,5 @@ matmul_gelu_backward_fp8(u8* codes /* rows, 4*C */, u8* transposed /* 4*C, rows 
         publish();
         cast_patch<true, false>(out, row, column).store_sums(bias_sums);
     };
-    product<4 * C, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
+    product<HIDDEN, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
 }

@@ -6,8 +6,9 @@ from kernels.attention import launch_plain
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from kernels.gelu import launch as launch_gelu
-from model.activations import HEAD_ROWS, Mask
+from model.activations import HEAD_ROWS
 from model.config import Config
+from model.dropout import Dropout
 from model.fp8 import Fp8
 from model.gpt2 import GPT2
 from model.optimizer import Recipe
@@ -273,9 +274,9 @@ def layernorm_with_dropout(bench, backward):
     ops, bf16, fp32 = tools(bench)
     out, x, skip = (bf16(N, C) for _ in range(3))
     stats, gain, sums = fp32(N, 2), bf16(C), fp32(3, C)
-    mask = Mask(0.1, 0, 1024, bench.put([1, 2, 3], np.uint32), bf16(N, C))
+    dropout = Dropout(0.1, 0, 1024, bench.put([1, 2, 3], np.uint32), bf16(N, C))
     if backward:
-        arguments = skip, *sums, out, skip, x, stats, gain, False, mask
+        arguments = skip, *sums, out, skip, x, stats, gain, False, dropout
         return Work(lambda: ops.residual_layernorm_backward(*arguments), 5 * x.nbytes)
-    arguments = out, stats, x, skip, gain, gain, gain, mask
+    arguments = out, stats, x, skip, gain, gain, gain, dropout
     return Work(lambda: ops.residual_layernorm_forward(*arguments), 4 * x.nbytes)
