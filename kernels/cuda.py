@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from . import attention, embedding, matmul, muon, residual, rotary
 from .device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
 from .dropout import threshold
-from .fp8 import CudaFp8
+from .fp8.cuda import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
 from .interface import (

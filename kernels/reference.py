@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from .base import Mistake
 from .dropout import factors as dropout_factors
+from .fp8.reference import NumpyFp8
 from .host import host_memory
 from .interface import CHUNK, LAYERNORM_EPSILON, MLP_RATIO, NEWTON_SCHULZ, Dropout, Fp8Operations
 from .interface import Array as Array
@@ -63,13 +64,11 @@ class NumpyBackend:
     is_gpu = False
 
     def __init__(self, dtype: DTypeLike = np.float32, notice: str = "") -> None:
-        from .fp8 import NumpyFp8  # which imports this file
-
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.wide = self.dtype
         self.description = f"CPU, NumPy, fp{8 * self.dtype.itemsize}"
         self.notice = notice
-        self.fp8: Fp8Operations = NumpyFp8(self)
+        self.fp8: Fp8Operations = NumpyFp8(self, gelu_and_slope, rotate)
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return np.zeros(shape, dtype)

@@ -11,7 +11,7 @@ from errors import Mistake
 from kernels.collective import GradientSum, gradient_sum
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
-from kernels.fp8 import FORMATS, LARGEST, decode, dithered
+from kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
 from kernels.reference import NumpyBackend
 from kernels.sums import column_sums
 from model import activations, block
@@ -312,9 +312,9 @@ def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, rec
         out.codes[...] = values
         out.transposed[...] = values.T
 
-    monkeypatch.setattr(kernels.fp8, "encode", encode)
-    monkeypatch.setattr(kernels.fp8, "dithered", lambda values, keys: values)
-    monkeypatch.setattr(kernels.fp8, "decode", lambda x: x.codes * x.scale[0])
+    monkeypatch.setattr(kernels.fp8.reference, "encode", encode)
+    monkeypatch.setattr(kernels.fp8.reference, "dithered", lambda values, keys: values)
+    monkeypatch.setattr(kernels.fp8.reference, "decode", lambda x: x.codes * x.scale[0])
     config = replace(SMALL, rope=rope)
     model = exact_model(config)
     model.ops.zeros = lambda shape, dtype: np.zeros(shape, float if dtype == np.uint8 else dtype)

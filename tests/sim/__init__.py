@@ -15,7 +15,7 @@ import numpy as np
 
 from kernels.compiler import read_sources
 from kernels.device import Device
-from kernels.fp8 import decode
+from kernels.fp8.reference import decode
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"
