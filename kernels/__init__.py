@@ -7,10 +7,10 @@ from .base import Mistake
 from .cuda import CudaBackend
 from .device import BF16, Device
 from .driver import driver_version, gpu_count
-from .interface import Array, Backend, Dropout, Matmuls
+from .interface import Array, Backend, Matmuls
 from .reference import NumpyBackend
 
-__all__ = ["Array", "Backend", "Dropout", "Matmuls", "gpu_count", "open_backend"]
+__all__ = ["Array", "Backend", "Matmuls", "gpu_count", "open_backend"]
 
 CURE = (
     "pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x\n"

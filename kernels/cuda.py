@@ -6,22 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import attention, embedding, matmul, muon, residual, rotary
+from . import attention, embedding, interface, matmul, muon, residual, rotary
 from .device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
 from .dropout import threshold
 from .fp8.cuda import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
-from .interface import (
-    CHUNK,
-    LAYERNORM_EPSILON,
-    MLP_RATIO,
-    Array,
-    Attention,
-    Dropout,
-    Fp8,
-    Fp8Operations,
-)
+from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Dropout, Fp8, Fp8Operations
 from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
@@ -68,7 +59,7 @@ class CudaBackend:
         return self.hopper and width % TILE == 0
 
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
-        hidden = batch * seq * MLP_RATIO * width
+        hidden = batch * seq * interface.MLP_RATIO * width
         dgelu = 0 if self.fuses_matmuls(width) else hidden * self.dtype.itemsize
         scores = 0 if self.fused else 2 * heads * seq * seq * 4
         partial_sums = batch * seq * width

@@ -7,7 +7,8 @@ added to where `add` is true. `table` has the cosines and sines of rotary positi
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -34,7 +35,8 @@ class Attention(Protocol):
     def learn(self) -> tuple[tuple[str, float], ...]: ...
 
 
-class Dropout(Protocol):
+@dataclass
+class Dropout:
     """Dropout at one place of the model. dropout.py says which values it drops."""
 
     rate: float
@@ -44,19 +46,18 @@ class Dropout(Protocol):
     dx: Array  # (N, C): gets the gradient of the values before they were dropped
 
 
-class Fp8(Protocol):
+class Fp8(NamedTuple):
     """A matrix in FP8: each value is the number that its code stands for, times scale[0]."""
 
+    format: str  # e4m3 or e5m2
+    codes: Array  # (rows, columns) of bytes
+    transposed: Array  # the same codes, as (columns, rows)
+    scale: Array
+    amax: Array  # (1,): the largest magnitude that it was asked to hold
+
     @property
-    def format(self) -> str: ...  # e4m3 or e5m2
-    @property
-    def codes(self) -> Array: ...  # (rows, columns) of bytes
-    @property
-    def transposed(self) -> Array: ...  # the same codes, as (columns, rows)
-    @property
-    def scale(self) -> Array: ...
-    @property
-    def amax(self) -> Array: ...  # (1,): the largest magnitude that it was asked to hold
+    def T(self) -> "Fp8":
+        return self._replace(codes=self.transposed, transposed=self.codes)
 
 
 class Fp8Operations(Protocol):

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING or __package__ == "model":  # in a clone
     import formula
     from errors import Mistake
-    from kernels.interface import CHUNK, MLP_RATIO
+    from kernels.interface import CHUNK, MLP_RATIO, Dropout, Fp8
 else:  # installed, as llmcupy.model
     from .. import formula
     from ..errors import Mistake
-    from ..kernels.interface import CHUNK, MLP_RATIO
+    from ..kernels.interface import CHUNK, MLP_RATIO, Dropout, Fp8
 
-__all__ = ["CHUNK", "MLP_RATIO", "Mistake", "formula"]
+__all__ = ["CHUNK", "MLP_RATIO", "Dropout", "Fp8", "Mistake", "formula"]

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
 
+from . import Dropout
 from .config import Config
 from .parameters import Layer, Norm
 
 if TYPE_CHECKING:
-    from kernels import Array, Backend, Dropout, Matmuls
+    from kernels import Array, Backend, Matmuls
 
 
 class Stream:

@@ -1,27 +1,9 @@
 """Dropout, at each place where something joins the residual stream. AddNorm's kernels apply it."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from . import Dropout
 from .activations import Activations
-
-if TYPE_CHECKING:
-    from kernels import Array
-
-
-@dataclass
-class Dropout:
-    """At one place, as kernels/interface.py describes it."""
-
-    rate: float
-    place: int
-    seq: int
-    counters: Array
-    dx: Array
 
 
 class Dropouts:

@@ -10,11 +10,11 @@ Attention's projection stays as it is, as its casts would cost more than it save
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from . import Mistake
+from . import Fp8, Mistake
 from .activations import Activations
 from .parameters import Group, Parameters, Tensor
 
@@ -29,20 +29,6 @@ AMAX_CODES = np.array([112, 112, 256])
 # is that of the sum of the losses.
 ASSUMED_AMAX = np.array([112, 7, 1])
 LOSS_CODE = 2**15  # of the logits' largest possible gradient, which needs no measuring
-
-
-class Fp8(NamedTuple):
-    """A matrix in FP8, as kernels/interface.py describes it."""
-
-    format: str
-    codes: Array
-    transposed: Array
-    scale: Array
-    amax: Array
-
-    @property
-    def T(self) -> Fp8:
-        return self._replace(codes=self.transposed, transposed=self.codes)
 
 
 class Fp8Matmul:

@@ -8,8 +8,8 @@ import pytest
 
 from kernels import dropout
 from kernels.device import BF16
+from kernels.interface import Dropout
 from model.config import Config
-from model.dropout import Dropout
 from model.optimizer import Recipe
 from model.step import Trainer
 

@@ -12,12 +12,12 @@ from kernels.collective import GradientSum, gradient_sum
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
+from kernels.interface import Dropout, Fp8
 from kernels.reference import NumpyBackend
 from kernels.sums import column_sums
 from model import activations, block
 from model.config import Config
-from model.dropout import Dropout
-from model.fp8 import Fp8, Fp8Matmul
+from model.fp8 import Fp8Matmul
 from model.gpt2 import GPT2
 from model.optimizer import Recipe
 from model.step import Trainer, training_bytes

@@ -33,12 +33,7 @@ def decode(x: Fp8) -> Array:
 class NumpyFp8:
     """Made of the NumPy back end's own operations, its GELU with the slope, and its rotation."""
 
-    def __init__(
-        self,
-        ops: Matmuls,
-        gelu: Callable[[Array], tuple[Array, Array]],
-        turn: Callable[[Array, Array, int], None],
-    ) -> None:
+    def __init__(self, ops: Matmuls, gelu: Callable[..., Any], turn: Callable[..., None]) -> None:
         self.ops = ops
         self.gelu = gelu
         self.turn = turn

@@ -6,10 +6,9 @@ from kernels.attention import launch_plain
 from kernels.cuda import CudaBackend
 from kernels.device import BF16
 from kernels.gelu import launch as launch_gelu
+from kernels.interface import Dropout, Fp8
 from model.activations import HEAD_ROWS
 from model.config import Config
-from model.dropout import Dropout
-from model.fp8 import Fp8
 from model.gpt2 import GPT2
 from model.optimizer import Recipe
 from model.parameters import Parameters, initial_weights
