@@ -20,13 +20,15 @@ from numpy.typing import NDArray
 if TYPE_CHECKING or not __package__:  # in a clone
     from data import tokenizer
     from kernels import Backend, open_backend, reference
-    from model import Mistake, activations, decoder, files, gpt2, sampling
-    from model.load import load_model
+    from model import Mistake, activations, decoder, gpt2, sampling
+    from model.formats import files
+    from model.formats.load import load_model
 else:  # installed, as llmcupy
     from .data import tokenizer
     from .kernels import Backend, open_backend, reference
-    from .model import Mistake, activations, decoder, files, gpt2, sampling
-    from .model.load import load_model
+    from .model import Mistake, activations, decoder, gpt2, sampling
+    from .model.formats import files
+    from .model.formats.load import load_model
 
 __all__ = ["Model", "load"]
 

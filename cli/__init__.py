@@ -15,18 +15,20 @@ if TYPE_CHECKING or __package__ == "cli":  # in a clone
     import formula
     from data import dataset, hellaswag, loader, prepare, records, shards, tokenizer
     from errors import Mistake
-    from kernels import Backend, collective, gpu_count, open_backend
-    from model import checkpoint, decoder, files, gpt2, huggingface, llmc, load
-    from model import optimizer, parameters, sampling
+    from kernels import Backend, gpu_count, open_backend
+    from kernels.runtime import collective
+    from model.formats import checkpoint, files, huggingface, llmc, load
+    from model import decoder, gpt2, optimizer, parameters, sampling
     from model.config import Config
     from model.step import Trainer, training_bytes
 else:  # installed, as llmcupy.cli
     from .. import formula
     from ..data import dataset, hellaswag, loader, prepare, records, shards, tokenizer
     from ..errors import Mistake
-    from ..kernels import Backend, collective, gpu_count, open_backend
-    from ..model import checkpoint, decoder, files, gpt2, huggingface, llmc, load
-    from ..model import optimizer, parameters, sampling
+    from ..kernels import Backend, gpu_count, open_backend
+    from ..kernels.runtime import collective
+    from ..model.formats import checkpoint, files, huggingface, llmc, load
+    from ..model import decoder, gpt2, optimizer, parameters, sampling
     from ..model.config import Config
     from ..model.step import Trainer, training_bytes
 

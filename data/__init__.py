@@ -15,11 +15,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "data":  # in a clone
+    import compat
     from errors import Mistake
 else:  # installed, as llmcupy.data
+    from .. import compat
     from ..errors import Mistake
 
 __all__ = ["Mistake"]
+compat.serve(__name__)
 
 
 def notice(message: str) -> None:

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from . import Mistake, notice, records
-from .files import find_files  # noqa: F401 (released from here, like first_bytes and json_records)
-from .records import USUAL, Advance, Reading, documents, first_bytes, json_records, open_text  # noqa: F401
+from .records import USUAL, Advance, Reading
 from .tokenizer import Ids, Tokenizer
 
 PIECE = 1 << 17  # characters that one thread encodes at a time

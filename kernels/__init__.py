@@ -3,14 +3,15 @@
 import numpy as np
 
 from .attention import FUSED_HEAD_SIZES
-from .base import Mistake
+from .base import Mistake, compat
 from .cuda import CudaBackend
-from .device import BF16, Device
-from .driver import driver_version, gpu_count
 from .interface import Array, Backend, Matmuls
 from .reference import NumpyBackend
+from .runtime.device import BF16, Device
+from .runtime.driver import driver_version, gpu_count
 
 __all__ = ["Array", "Backend", "Matmuls", "gpu_count", "open_backend"]
+compat.serve(__name__)
 
 CURE = (
     "pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x\n"
@@ -27,7 +28,7 @@ def open_gpu(index: int, portable: bool) -> Device:
     try:
         import cupy
 
-        from .gpu import Gpu
+        from .runtime.gpu import Gpu
 
         cupy.cuda.Device(index).use()
         gpu = Gpu(portable)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from . import relu, rotary
-from .device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
 from .formula_code import defines as formula_defines
 from .interface import Array, Attention, Fp8
 from .jobs import job_list
 from .reference import by_head
+from .runtime.device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
 from .sums import column_sums
 from .weights import formula_of
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import attention, embedding, interface, matmul, muon, residual, rotary
-from .device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
 from .dropout import threshold
 from .fp8.cuda import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
 from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Dropout, Fp8, Fp8Operations
+from .runtime.device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
 from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
@@ -50,7 +50,7 @@ class CudaBackend:
         self.close = device.close
 
     def profile(self, work: Callable[[], None]) -> str:
-        from .profile import profile  # which needs CuPy
+        from .runtime.profile import profile  # which needs CuPy
 
         return profile(self.device, self.dtype, work)
 

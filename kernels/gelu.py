@@ -1,7 +1,7 @@
 """The launchers of gelu.cu."""
 
-from .device import Device, ceil_div
 from .interface import Array
+from .runtime.device import Device, ceil_div
 
 THREADS = 256
 VEC = 4  # values for each thread; the MLP's width is a multiple of it

@@ -22,10 +22,10 @@ from .attention import FUSED_HEAD_SIZES
 from .base import Mistake
 from .base import formula as language
 from .cuda import CudaBackend
-from .device import BF16, Device
 from .interface import Array
 from .residual import backward as residual_backward
 from .residual import forward as residual_forward
+from .runtime.device import BF16, Device
 
 __all__ = [
     "causal_attention",
@@ -266,7 +266,7 @@ def cross_hadamard_update(
 @functools.cache
 def open_gpu(number: int) -> Device:
     """`number` is that of CuPy's current device."""
-    from .gpu import Gpu
+    from .runtime.gpu import Gpu
 
     return Gpu()
 

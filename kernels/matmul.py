@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .device import TILE_BYTES, Device
 from .interface import MLP_RATIO, Array
+from .runtime.device import TILE_BYTES, Device
 
 THREADS = 3 * 128  # two warpgroups multiply, and one fetches
 CLUSTER = 2  # blocks that share the weights that they fetch

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from .device import Device, ceil_div
 from .interface import NEWTON_SCHULZ, Array
+from .runtime.device import Device, ceil_div
 
 THREADS = 256
 BLOCKS = 24  # for each multiprocessor: whole waves, whether it holds four, six or eight at once

@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 from .base import Mistake
 from .dropout import factors as dropout_factors
 from .fp8.reference import NumpyFp8
-from .host import host_memory
 from .interface import CHUNK, LAYERNORM_EPSILON, MLP_RATIO, NEWTON_SCHULZ, Dropout, Fp8Operations
 from .interface import Array as Array
 from .interface import Attention as Attention
+from .runtime.host import host_memory
 from .weights import AttentionWeights
 from .weights import attention_weights as attention_weights
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .device import Device, ceil_div, pack_size
 from .interface import Array
+from .runtime.device import Device, ceil_div, pack_size
 from .sums import column_sums
 
 THREADS = 256

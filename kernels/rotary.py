@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .device import Device, ceil_div, pack_size
 from .interface import Array
+from .runtime.device import Device, ceil_div, pack_size
 
 THREADS = 128
 

@@ -1,14 +1,21 @@
-"""GPT-2: its settings, weights, forward and backward, optimizer and files."""
+"""GPT-2: its settings, weights, forward and backward, optimizer and files.
+
+The core:  config.py, parameters.py, block.py, activations.py, gpt2.py, optimizer.py, step.py
+Options:   dropout.py, fp8.py and muon.py, each of which enters in step.py's Trainer
+Around it: decoder.py and sampling.py write text, and formats/ reads and writes models
+"""
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "model":  # in a clone
+    import compat
     import formula
     from errors import Mistake
     from kernels.interface import CHUNK, MLP_RATIO, Dropout, Fp8
 else:  # installed, as llmcupy.model
-    from .. import formula
+    from .. import compat, formula
     from ..errors import Mistake
     from ..kernels.interface import CHUNK, MLP_RATIO, Dropout, Fp8
 
 __all__ = ["CHUNK", "MLP_RATIO", "Dropout", "Fp8", "Mistake", "formula"]
+compat.serve(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -145,12 +145,3 @@ class AdamW:
             settings=self.settings,
             chunks=self.chunks,
         )
-
-
-def __getattr__(name: str) -> Any:
-    """Two names of step.py can be imported from here too. It imports this file, hence the delay."""
-    if name not in ("Trainer", "training_bytes"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import step
-
-    return getattr(step, name)

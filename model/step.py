@@ -22,7 +22,7 @@ from .parameters import Group, Parameters, Weights
 
 if TYPE_CHECKING:
     from kernels import Backend
-    from kernels.collective import GradientSum
+    from kernels.runtime.collective import GradientSum
 
 DEFAULT_RECIPE = Recipe()
 OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
@@ -46,8 +46,6 @@ class Trainer(Scorer):
         self.across_ranks = across_ranks
         self.grads = Parameters(model.config, ops, ops.wide)
         self.optimizer = OPTIMIZERS[recipe.optimizer](model, weight_decay, recipe)
-        self.m = self.optimizer.m  # for callers that save AdamW's moments themselves
-        self.v = self.optimizer.v
 
         # Dropout and FP8 enter here. They change only the parts that a step goes through, and not
         # those of validation, which is Scorer's.

@@ -51,7 +51,7 @@ def pytest_runtest_setup(item):
 def open_device(name):
     if name.startswith("sim"):
         return Sim(hopper=name == "sim-hopper")
-    from kernels.gpu import Gpu
+    from kernels.runtime.gpu import Gpu
 
     gpu = Gpu(portable=name == "gpu")
     if name == "gpu-hopper" and not gpu.hopper:

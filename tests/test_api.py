@@ -11,7 +11,7 @@ import api
 from data.tokenizer import NAMED
 from errors import Mistake
 from model.config import Config
-from model.huggingface import export_huggingface
+from model.formats.huggingface import export_huggingface
 
 from .running import TINY, call, workspace, write_shard  # noqa: F401
 from .test_formats import CLASSIC, on_cpu, random_model

@@ -7,8 +7,8 @@ import pytest
 
 import formula
 from kernels import attention as launchers
-from kernels.device import BF16
 from kernels.reference import by_head, rotate
+from kernels.runtime.device import BF16
 from kernels.weights import AttentionWeights
 from model.activations import rotary_table
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import kernels
-from kernels.collective import NcclSum, gradient_sum
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
+from kernels.runtime.collective import NcclSum, gradient_sum
+from kernels.runtime.device import BF16
 from model import activations
 from model.config import Config
 from model.decoder import Decoder

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from kernels.device import BF16
 from kernels.library import causal_attention, causal_attention_backward
+from kernels.runtime.device import BF16
 
 from .test_library import ROOT, normal, on_device
 

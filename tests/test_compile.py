@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels import compiler, embedding, hadamard, relu, residual, rotary
+from kernels import embedding, hadamard, relu, residual, rotary
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
+from kernels.runtime import compiler
+from kernels.runtime.device import BF16
 from model.config import DEFAULT_TEMPERATURE, Config
 from model.decoder import Decoder
 from model.gpt2 import GPT2
@@ -125,8 +126,8 @@ def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
     modules += modules_of_the_recipe(BF16, fp8=True, hopper=True) + modules_of_the_library()
     compiled = {name for name, _ in modules}
-    assert compiled == {path.stem for path in compiler.SOURCES.glob("*.cu")}
-    assert not any("#include <" in path.read_text() for path in compiler.SOURCES.iterdir())
+    assert compiled == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
+    assert not any("#include <" in path.read_text() for path in compiler.SOURCES.rglob("*.cu*"))
 
 
 def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
@@ -166,7 +167,6 @@ def test_a_define_may_be_a_long_expression(arena, tmp_path, monkeypatch):
         "}\n"
     )
     monkeypatch.setattr(compiler, "SOURCES", sources)
-    monkeypatch.setattr("kernels.device.SOURCES", sources)
     x = arena.put(np.arange(32), np.float32)
     formula = " + ".join(["(s > 8 ? fmaxf(s, 10.0f) / 2 : 0.0f)"] * 100)
     arena.device.module("apply", FORMULA=formula).launch("apply", 1, 32, x)
@@ -177,7 +177,7 @@ def test_an_edited_header_takes_effect(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "src"))
     module = "gelu", {"floatX": "float", "THREADS": 256, "VEC": 4}, 80
-    header = compiler.SOURCES / "gelu.cuh"
+    header = compiler.SOURCES / "include/gelu.cuh"
     before = compiler.cubin_path(*module).read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "run_nvrtc", None)  # the second time it comes from the cache

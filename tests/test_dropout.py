@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kernels import dropout
-from kernels.device import BF16
 from kernels.interface import Dropout
+from kernels.runtime.device import BF16
 from model.config import Config
 from model.optimizer import Recipe
 from model.step import Trainer

@@ -22,7 +22,8 @@ from data.shards import Tokens
 from data.tokenizer import NAMED, load_tokenizer
 from errors import Mistake
 from kernels import open_backend
-from model.checkpoint import (
+from model.config import Config
+from model.formats.checkpoint import (
     Checkpoint,
     checkpoints,
     is_whole,
@@ -30,12 +31,11 @@ from model.checkpoint import (
     prune_checkpoints,
     save_checkpoint,
 )
-from model.config import Config
-from model.files import ATTENTION_FIELDS, SIZES, StoredModel
+from model.formats.files import ATTENTION_FIELDS, SIZES, StoredModel
+from model.formats.huggingface import export_huggingface
+from model.formats.llmc import export_llmc
+from model.formats.load import load_model
 from model.gpt2 import GPT2, Scorer
-from model.huggingface import export_huggingface
-from model.llmc import export_llmc
-from model.load import load_model
 from model.optimizer import Trainer
 from model.parameters import shapes
 

@@ -8,12 +8,12 @@ import pytest
 
 import kernels
 from errors import Mistake
-from kernels.collective import GradientSum, gradient_sum
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
 from kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
 from kernels.interface import Dropout, Fp8
 from kernels.reference import NumpyBackend
+from kernels.runtime.collective import GradientSum, gradient_sum
+from kernels.runtime.device import BF16
 from kernels.sums import column_sums
 from model import activations, block
 from model.config import Config

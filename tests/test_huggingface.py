@@ -21,9 +21,9 @@ from safetensors.numpy import load_file, save_file
 from data.tokenizer import NAMED, load_tokenizer
 from errors import Mistake
 from model import formula
-from model.huggingface import export_huggingface
-from model.load import load_model
-from model.pytorch_text import model_file
+from model.formats.huggingface import export_huggingface
+from model.formats.load import load_model
+from model.formats.pytorch_text import model_file
 
 from .running import ROOT, call, refusal, workspace, write_shard  # noqa: F401
 from .test_formats import CLASSIC, assert_same, random_model

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from kernels import library
-from kernels.device import BF16
+from kernels.runtime.device import BF16
 
 from .harness import TOLERANCE, assert_close
 

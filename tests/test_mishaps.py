@@ -154,7 +154,7 @@ def test_there_is_no_advice_to_go_on_from_a_checkpoint_that_was_never_written(mo
     def full(*arguments, **groups):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("model.checkpoint.save_checkpoint", full)
+    monkeypatch.setattr("model.formats.checkpoint.save_checkpoint", full)
     assert call(f"{TINY} -x 2 -o run", status=1).stderr.endswith("the disk is full\n")
 
 

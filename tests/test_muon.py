@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
 from kernels.reference import orthogonalize
+from kernels.runtime.device import BF16
 from model.config import Config
 from model.optimizer import Recipe
 from model.parameters import tensors

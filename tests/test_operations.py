@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
 from kernels.reference import NumpyBackend
+from kernels.runtime.device import BF16
 from model.activations import rotary_table
 
 from .harness import TOLERANCE, Arena, assert_close

@@ -14,6 +14,7 @@ import pytest
 from .running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 
 FOLDERS = ["cli", "data", "formula", "kernels", "model"]
+BELOW = {"model": ["kernels"]}  # what a folder may import, beside errors.py and formula/
 SOURCES = [
     path
     for name in FOLDERS
@@ -43,12 +44,13 @@ def python_sources():
 def test_imports_run_down_and_work_once_installed():
     """`import model` works in a clone, and fails only once installed."""
     for path, names in python_sources():
+        parts = path.relative_to(ROOT).parts
         for name in names:
             top = name.lstrip(".").split(".")[0]
             if not name.startswith("."):
-                assert top not in [*FOLDERS, "api", "errors", "train", "llmcupy"], path
-            elif name.startswith("..") and path.parent.name != "cli":
-                assert top in ("", "errors", "formula"), path
+                assert top not in [*FOLDERS, "api", "compat", "errors", "train", "llmcupy"], path
+            elif name.startswith("." * len(parts)) and len(parts) > 1 and parts[0] != "cli":
+                assert top in ("", "errors", "formula", *BELOW.get(parts[0], [])), path
 
 
 def test_only_the_file_that_an_export_writes_imports_pytorch():

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernels import residual
-from kernels.device import BF16
 from kernels.library import residual_add, residual_add_backward
+from kernels.runtime.device import BF16
 
 from .harness import TOLERANCE, assert_close
 from .test_library import (

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernels import reference, rotary
-from kernels.device import BF16
 from kernels.library import rotary_embedding, rotary_embedding_backward
+from kernels.runtime.device import BF16
 from model.activations import rotary_table
 
 from .harness import TOLERANCE, assert_close

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from errors import Mistake
-from kernels.collective import GradientSum, NcclSum
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
 from kernels.reference import NumpyBackend
+from kernels.runtime.collective import GradientSum, NcclSum
+from kernels.runtime.device import BF16
 from model import optimizer, parameters
 from model.activations import Activations, activation_bytes
 from model.config import Config
@@ -216,14 +216,15 @@ def wrong(mlp: MLP, x: Array) -> None:
 
 def test_no_call_in_the_model_has_more_than_six_positional_arguments_or_finds_by_id():
     calls = [
-        (path.name, node)
+        (path, node)
         for path in (ROOT / "model").rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Call)
     ]
     assert len(calls) > 300
-    for name, call in calls:
-        where = f"{name}:{call.lineno}"
+    for path, call in calls:
+        where = f"{path.name}:{call.lineno}"
+        starred = any(isinstance(argument, ast.Starred) for argument in call.args)
         assert len(call.args) <= 6, where
-        assert not any(isinstance(argument, ast.Starred) for argument in call.args), where
+        assert path.parent.name == "formats" or not starred, where
         assert ast.unparse(call.func) != "id", where

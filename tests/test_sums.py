@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kernels.device import BF16
+from kernels.runtime.device import BF16
 from kernels.sums import column_sums
 
 from .harness import assert_close

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
+from kernels.runtime.device import BF16
 
 from .running import (
     FOR_GPU,

@@ -20,11 +20,11 @@ import pytest
 import api
 from data.tokenizer import NAMED, load_tokenizer
 from model import formula
-from model.architectures import GPT2, rearrange, their_name
 from model.config import Config
-from model.hub import download
-from model.huggingface import export_huggingface
-from model.load import load_model
+from model.formats.architectures import GPT2, rearrange, their_name
+from model.formats.hub import download
+from model.formats.huggingface import export_huggingface
+from model.formats.load import load_model
 from model.step import Trainer
 
 from .formulas import attention_of, randoms

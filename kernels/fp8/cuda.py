@@ -5,9 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import attention, matmul, rotary
-from ..cublas import FAST_DEPTH
-from ..device import BF16, TILE, Device, ceil_div, fp8_arguments
 from ..interface import Array, Fp8
+from ..runtime.cublas import FAST_DEPTH
+from ..runtime.device import BF16, TILE, Device, ceil_div, fp8_arguments
 from ..sums import column_sums
 
 WARPS_DOWN = 2  # a block's warps, each of which takes one tile

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernels import embedding, hadamard, relu, residual, rotary
-from kernels.device import BF16
+from kernels.runtime.device import BF16
 
 from . import Work, case
 

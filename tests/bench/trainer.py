@@ -4,9 +4,9 @@ import numpy as np
 
 from kernels.attention import launch_plain
 from kernels.cuda import CudaBackend
-from kernels.device import BF16
 from kernels.gelu import launch as launch_gelu
 from kernels.interface import Dropout, Fp8
+from kernels.runtime.device import BF16
 from model.activations import HEAD_ROWS
 from model.config import Config
 from model.gpt2 import GPT2

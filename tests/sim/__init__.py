@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kernels.compiler import read_sources
-from kernels.device import Device
 from kernels.fp8.reference import decode
+from kernels.runtime.compiler import read_sources
+from kernels.runtime.device import Device
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..interface import Array, Fp8
 from .compiler import cubin_path
 from .cublas import WORKSPACE_BYTES, Cublas
 from .device import Device, Function, Grid
 from .driver import tensor_map
-from .interface import Array, Fp8
 
 MAX_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 

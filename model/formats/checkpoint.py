@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake
-from .config import Config
+from .. import Mistake
+from ..config import Config
+from ..parameters import shapes
 from .files import Description, StoredModel, TensorFile, safetensors_header, whole_files
-from .parameters import shapes
 
 if TYPE_CHECKING:
     from kernels import Array, Backend

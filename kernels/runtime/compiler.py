@@ -13,9 +13,9 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from .base import Mistake
+from ..base import Mistake
 
-SOURCES = Path(__file__).parent / "src"
+SOURCES = Path(__file__).parents[1] / "src"
 WHEELS = {"nvrtc": "nvidia-cuda-nvrtc-cu12", "cublasLt": "nvidia-cublas-cu12"}
 
 
@@ -104,12 +104,19 @@ def run_nvrtc(source: str, headers: dict[str, str], arch: int) -> tuple[bytes, s
         nvrtc("DestroyProgram", byref(program))
 
 
+def read_source(name: str) -> str:
+    """NAME.cu. Like a header, it goes by its bare name, in whichever folder of src/ it lies."""
+    for path in SOURCES.rglob(f"{name}.cu"):
+        return path.read_text()
+    raise FileNotFoundError(f"there is no {name}.cu under {SOURCES}")
+
+
 def read_sources(name: str, defines: Mapping[str, object]) -> tuple[str, dict[str, str]]:
     """The text to compile, which opens with the defines, and the headers that it may include."""
     lines = [f"#define {key} {value}" for key, value in defines.items()]
     lines.append(f'#line 1 "{name}.cu"')  # so that an error names the file's own line
-    lines.append((SOURCES / f"{name}.cu").read_text())
-    headers = {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cuh"))}
+    lines.append(read_source(name))
+    headers = {path.name: path.read_text() for path in sorted(SOURCES.rglob("*.cuh"))}
     return "\n".join(lines), headers
 
 

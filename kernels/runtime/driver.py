@@ -5,7 +5,7 @@ import sys
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 
-from .base import Mistake
+from ..base import Mistake
 from .device import TILE
 
 # From cuda.h.

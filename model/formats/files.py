@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from . import Mistake, formula
-from .config import Config
-from .parameters import Weights
+from .. import Mistake, formula
+from ..config import Config
+from ..parameters import Weights
 
 Shapes = dict[str, tuple[int, ...]]
 Description = dict[str, Any]  # of a tokenizer: see data/tokenizer.py

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from . import Mistake, files
-from .config import Config
+from .. import Mistake
+from ..config import Config
+from ..parameters import shapes
+from . import files
 from .files import StoredModel
-from .parameters import shapes
 
 MAGIC = 20240326
 HEADER_BYTES = 1024

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import Mistake
-from .interface import Array, Backend
+from ..base import Mistake
+from ..interface import Array, Backend
 
 
 class GradientSum:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import Mistake
+from .. import Mistake
 from .files import GPT2_TOKENIZER, GPT2_VOCABS, Description, TensorFile, refuse_pickles
 
 HUB_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")  # OpenAI's, which need no owner

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .compiler import SOURCES
-from .interface import Array, Fp8
+from ..interface import Array, Fp8
+from .compiler import read_source
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES: dict[str, np.dtype[Any]] = {
@@ -92,7 +92,7 @@ class Module:
 
     def __init__(self, device: "Device", name: str, defines: dict[str, Any]) -> None:
         self.device = device
-        self.source = (SOURCES / f"{name}.cu").read_text()
+        self.source = read_source(name)
         self.defines = {
             key: int(value) if isinstance(value, bool) else C_NAMES.get(value, value)
             for key, value in defines.items()
@@ -184,7 +184,7 @@ class Device(ABC):
         self.tables: dict[object, tuple[Array, int]] = {}  # of jobs.py, written once
 
     def module(self, name: str, **defines: Any) -> Module:
-        """kernels/src/NAME.cu, compiled once for each set of defines.
+        """NAME.cu under kernels/src/, compiled once for each set of defines.
 
         A dtype becomes its C type, and a bool 0 or 1. A string is one line of C++, taken as it is.
         """

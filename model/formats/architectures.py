@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from .config import Config
+from ..config import Config
 
 TANH_GELU = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
 NAMES = [

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from . import Mistake, files, hub
+from .. import Mistake
+from ..config import Config
+from ..parameters import shapes
+from . import files, hub
 from .architectures import GPT2, NEOX, OURS, Architecture, is_transposed, rearrange, their_name
-from .config import Config
 from .files import Description, StoredModel
 from .hub import HUB_NAMES, download, folder_tokenizer, read_json
-from .parameters import shapes
 from .pytorch_text import model_file
 
 __all__ = ["HUB_NAMES", "download", "folder_tokenizer", "read_json", "their_name"]

@@ -4,7 +4,7 @@ so that no text of a user's or a checkpoint's reaches a file that will be run.""
 from functools import cache
 from pathlib import Path
 
-from . import formula
+from .. import formula
 
 ARITHMETIC = ("+", "-", "*", "/", "**")
 # Every other function has our name in torch.

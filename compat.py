@@ -1,0 +1,102 @@
+"""Where each name of an earlier release is now. A reader of the trainer can skip this file.
+
+A package calls `serve` once. From then on its old modules import, and its old names are found.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+FORMATS = "architectures checkpoint files hub huggingface llmc load modeling_llmcupy pytorch_text"
+RUNTIME = "collective compiler cublas device driver gpu host profile"
+
+# From the old to the new. A row is a module, a `module:name`, or a `module:Class.attribute`, whose
+# new place is given from the same object. Before a colon stands the module's present name.
+MOVED = {
+    **{f"model.{name}": f"model.formats.{name}" for name in FORMATS.split()},
+    **{f"kernels.{name}": f"kernels.runtime.{name}" for name in RUNTIME.split()},
+    "data.text:documents": "data.records:documents",
+    "data.text:find_files": "data.files:find_files",
+    "data.text:first_bytes": "data.records:first_bytes",
+    "data.text:json_records": "data.records:json_records",
+    "data.text:open_text": "data.records:open_text",
+    "model.activations:Activations.last": "final_norm.x",
+    "model.activations:Activations.lnf_stats": "final_norm.stats",
+    "model.block:Block.x": "norm1.x",
+    "model.block:Block.ln1": "norm1.out",
+    "model.block:Block.ln1_stats": "norm1.stats",
+    "model.block:Block.qkv": "attention.qkv",
+    "model.block:Block.att": "attention.att",
+    "model.block:Block.lse": "attention.lse",
+    "model.block:Block.mid": "norm2.x",
+    "model.block:Block.ln2": "norm2.out",
+    "model.block:Block.ln2_stats": "norm2.stats",
+    "model.block:Block.gelu": "mlp.gelu",
+    "model.block:Block.slope": "mlp.slope",
+    "model.optimizer:Trainer": "model.step:Trainer",
+    "model.optimizer:training_bytes": "model.step:training_bytes",
+    "model.step:Trainer.m": "optimizer.m",
+    "model.step:Trainer.v": "optimizer.v",
+}
+ROOT = f"{__package__}." if __package__ else ""  # llmcupy, once installed
+
+
+def serve(package: str) -> None:
+    """Only for the caller's own modules: another project may have a `kernels` or a `model` too."""
+    for name, module in list(sys.modules.items()):
+        if f"{name}.".startswith(f"{package}."):
+            add_old_names(module)
+    sys.meta_path.insert(0, Finder(package))
+
+
+def add_old_names(module: ModuleType) -> None:
+    here = module.__name__.removeprefix(ROOT)
+
+    def find(name: str) -> Any:
+        new = MOVED.get(f"{here}:{name}") or MOVED.get(f"{here}.{name}")
+        if not new:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return resolve_name(ROOT + new)
+
+    for old, new in MOVED.items():
+        if old.startswith((f"{here}:", f"{here}.")):
+            vars(module)["__getattr__"] = find
+        owner, _, attribute = old.partition(":")[2].partition(".")
+        if old.startswith(f"{here}:") and attribute:
+            setattr(getattr(module, owner), attribute, property(attrgetter(new)))
+
+
+class WithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        add_old_names(module)
+
+
+class Finder(Loader):
+    """Python asks it first about every import."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not name.startswith(f"{self.package}."):
+            return None
+        if name.removeprefix(ROOT) in MOVED:
+            return ModuleSpec(name, self)
+        spec = PathFinder.find_spec(name, path)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = WithOldNames(name, spec.loader.path)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        """An import gives whatever it finds in sys.modules afterwards: here, the new module."""
+        new = MOVED[module.__name__.removeprefix(ROOT)]
+        sys.modules[module.__name__] = importlib.import_module(ROOT + new)

@@ -1,0 +1,1 @@
+"""What runs any kernel: the compiler, the device, cuBLASLt, the ranks' sums, the profile."""
