@@ -6,7 +6,7 @@ import pytest
 
 from kernels import gpu_count
 
-from .harness import Arena
+from .helpers.harness import Arena
 from .sim import Sim
 
 # tokenizers is among them because transformers brings another version of it.

@@ -13,8 +13,8 @@ from errors import Mistake
 from model.config import Config
 from model.formats.huggingface import export_huggingface
 
-from .running import TINY, call, workspace, write_shard  # noqa: F401
-from .test_formats import CLASSIC, on_cpu, random_model
+from .helpers.running import TINY, call, workspace, write_shard  # noqa: F401
+from .model.test_formats import CLASSIC, on_cpu, random_model
 
 IDS = [5, 0, 256, 5, 7]
 ATTENTIONS = ["softmax", "relu", "relu2", "consmax"]

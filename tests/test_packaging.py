@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from .running import ROOT, TINY, saved_steps, workspace  # noqa: F401
+from .helpers.running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 
 FOLDERS = ["cli", "data", "formula", "kernels", "model"]
 BELOW = {"model": ["kernels"]}  # what a folder may import, beside errors.py and formula/

@@ -15,7 +15,7 @@ import pytest
 import train
 from cli import flags, folder, progress, ranks
 
-from .running import (
+from .helpers.running import (
     ROOT,
     TINY,
     assert_close_runs,

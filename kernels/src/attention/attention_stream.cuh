@@ -132,7 +132,7 @@ struct Stream {
     }
     // ptxas 12.8 to 13.0 reuses the registers of an operand that only wgmma reads, though the loop
     // comes round to it again. A use after the loop, which never runs, keeps them.
-    // tests/test_compile.py checks the machine code.
+    // tests/kernels/test_compile.py checks the machine code.
     INLINE void keep(const HeadOperand& rows) {
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
             if (HOPPER && job.batch < 0) store_operand(0, rows[panel]);

@@ -1,0 +1,227 @@
+"""Flags, bad input, and the subcommands that join the data and the model."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cli.flags import COMMANDS, FLAGS, flag_name, parse
+from cli.progress import stream_text
+
+from ..helpers.running import ROOT, TINY, call, launch, logged, refusal, workspace, write_shard  # noqa: F401
+
+
+def test_values_are_taken_as_they_are_and_the_last_flag_wins():
+    assert parse(["-b", "2", "--batch=3", "-x", "-1", "-nk", "2"]) == (
+        "train",
+        {"batch": 3, "steps": -1, "keep": 2},
+    )
+    for prompt in ["-h", "--", "-1 = x", "", " a\n"]:
+        assert parse(["sample", "--prompt", prompt, "-e", "run"])[1] == {
+            "prompt": prompt,
+            "model": "run",
+        }
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse([command, "-h"])
+    assert stop.value.code == 0 and COMMANDS[command][0] in capsys.readouterr().out
+
+
+def test_the_manual_has_every_flag():
+    manual = (ROOT / "docs/command-line.md").read_text()
+    assert [name for name in FLAGS if f"`{flag_name(name)}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-r 2", "recompute"),
+        ("-pn 8", "drop -pn"),
+        ("-z", "-z needs a value"),
+        ("-b --", "not '--'"),
+        ("-b4", "unknown flag -b4"),
+        ("--temp 2", "unknown flag --temp"),
+        ("-b", "-b"),
+        ("-b 0", "-b"),
+        ("-t -5", "-t"),
+        ("-l nan", "-l"),
+        ("-l -1e-3", "above 0"),
+        ("-c inf", "-c"),
+        ("-x -2", "-x"),
+        ("-m 0", "-m"),
+        ("-k step", "cosine or linear"),
+        ("--temperature 0", "--temperature"),
+        ("--layers 1000000000", "--layers"),
+        ("--heads 3", "multiple of --heads"),
+        ("-d 40", "use -d 32 or -d 64"),
+        ("-d 48", "or -b 1"),
+        ("-d 3200000000000", "-d is at most"),
+        ("-b 200", "needs 3,201"),
+        ("--dtype bf16", "bf16 needs a GPU"),
+        ("-e d13", "-e d13"),
+        ("-e text.txt", "-i"),
+        ("-i missing*.bin", "no file matches missing*.bin"),
+        ("-i empty.bin", "empty.bin is empty"),
+        ("-i page.bin", "HTML"),
+        ("-j pointer.bin", "Git LFS"),
+        ("-i short.bin", "short.bin is cut short"),
+        ("-i wide.bin", "wide.bin: token 257 has id 257"),
+        ("-o text.txt/run", "cannot write to text.txt/run"),
+        ("-o text.txt", "cannot write to text.txt"),
+        ("-y 1", "needs -o"),
+        ("--width 8192 --layers 1000", "not even -b 1 fits"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
+    write_shard("wide.bin", range(300))
+    Path("short.bin").write_bytes(Path("wide.bin").read_bytes()[:-10])
+    Path("empty.bin").touch()
+    Path("page.bin").write_text("<!DOCTYPE html><html>404 Not Found</html>")
+    Path("pointer.bin").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    )
+    assert words in refusal(f"{TINY} {flags}")
+    assert not list(Path().glob("runs/*"))
+
+
+def test_the_batch_that_a_memory_refusal_names_is_the_largest_that_runs(monkeypatch):
+    monkeypatch.setattr("kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20))
+    line = f"{TINY} -x 1 -d 1920"
+    batch = int(
+        re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1]
+    )
+    call(f"{line} -b {batch}")
+    larger = next(size for size in range(batch + 1, 121) if 120 % size == 0)
+    assert f"-b {batch} fits" in refusal(f"{line} -b {larger}")
+
+
+def test_flags_that_do_not_suit_a_loaded_model():
+    call(f"{TINY} -x 0 --rope 0 -o base")
+    assert "-t 17 is beyond" in refusal(f"{TINY} -e base -t 17")
+    assert "-t 17 is beyond" in refusal("eval -e base -j text.txt -t 17 --device cpu")
+    assert "--layers" in refusal(f"{TINY} -e base --layers 3")
+    assert "--tokenizer" in refusal(f"{TINY} -e base --tokenizer gpt2")
+    assert "a model, not data" in refusal(f"{TINY} -i base/step_000000.safetensors")
+
+
+def test_prepared_shards_train_like_the_text():
+    assert "-i shards" in call("prepare text.txt --tokenizer bytes -o shards").stdout
+    call(f"{TINY} -x 3 -o text")
+    call(f"{TINY} -x 3 -o prepared -i shards")
+    assert logged("text") == logged("prepared") and logged("text", "val_loss") == logged(
+        "prepared", "val_loss"
+    )
+
+
+def score(model):
+    shown = call(f"eval -e {model} -j text.txt --tokenizer bytes --device cpu").stdout
+    loss, perplexity, count = re.fullmatch(
+        r"loss (.*), perplexity (.*), over (.*) tokens\n", shown
+    ).groups()
+    assert float(perplexity) == pytest.approx(np.exp(float(loss)), abs=0.01) and count == "2,500"
+    return float(loss)
+
+
+@pytest.mark.parametrize("target", ["hf", "llmc"])
+def test_an_export_scores_like_its_source_or_is_refused(target):
+    call(f"{TINY} -x 20 --rope 0 --temperature 2 -o run")
+    call(f"export -e run --format {target} -o out")
+    assert score("out") == pytest.approx(score("run"), abs=2e-5)
+    assert "-o" in refusal(f"export -e run --format {target} -o out")
+    for flags, reason in [("-r 1 --rope 0", "ReLU"), ("-r 0", "rotary")]:
+        call(f"{TINY} -x 3 {flags} -o {reason}")
+        line = f"export -e {reason} --format {target} -o {reason}-out"
+        if target == "hf":
+            call(line)
+            assert score(f"{reason}-out") == pytest.approx(score(reason), abs=2e-5)
+        else:
+            assert reason in refusal(line) and not Path(f"{reason}-out").exists()
+
+
+def test_hellaswag_takes_the_lowest_mean_loss():
+    call(f"{TINY} -x 60 -o run")
+    endings = [
+        "QZ",
+        "XJ#@ Q",
+        "the cat sat on a mat. the dog",
+        "9",
+    ]  # the likely one has the highest total loss
+    examples = [{"ctx": "a cat sat on", "endings": endings, "label": label} for label in (2, 2, 0)]
+    Path("swag.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    assert (
+        "accuracy 0.6667 (2 of 3)" in call("eval -e run --hellaswag swag.jsonl --device cpu").stdout
+    )
+
+
+def test_a_folder_is_searched_once():
+    Path("books").mkdir()
+    Path("books/a.txt").write_text("some words " * 50)
+    Path("books/cover.png").write_text("not text")
+    assert call(f"{TINY} -i books -x 1 -o run").stderr.count("Leaving out") == 1
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    call(f"{TINY} -x 1 --rope 0 --output=~/run")
+    call("export -e ~/run --format llmc --output=~/model.bin")
+    assert Path("home/model.bin").exists() and not Path("~").exists()
+
+
+def test_a_bug_of_ours_is_not_the_mistake_of_the_user(monkeypatch):
+    monkeypatch.setattr("cli.plan.show", lambda *arguments: int("a bug"))
+    assert "LLMCUPY_TRACEBACK" in call(TINY, status=1).stderr
+    monkeypatch.setenv("LLMCUPY_TRACEBACK", "1")
+    assert "in set_up" in call(TINY, status=1).stderr
+
+
+def test_ctrl_c_during_the_imports_prints_no_traceback():
+    Path("tqdm.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    assert launch("-h", status=130, env=os.environ | {"PYTHONPATH": "."}).stderr == ""
+
+
+def test_a_sample_spells_out_control_codes(capsys):
+    text = "\x1b[2J\x07\x9b\ra\tb\n".encode()
+    stream_text("", text, lambda token: bytes([token]))
+    assert capsys.readouterr().out == "\\x1b[2J\\x07\\x9b\\x0da\tb\n\n"
+
+
+def test_several_samples_that_stop_at_the_end_of_a_document():
+    Path("short.jsonl").write_text('{"text": "abc"}\n' * 200)
+    call(f"{TINY} -i short.jsonl -x 60 -v 0 -o run")
+    line = "sample -e run -g 7 --device cpu --sample-temperature"
+    assert call(f"{line} 0").stdout == "abc<|endoftext|>abc\n"
+    assert call(f"{line} 0 --samples 2 --stop-at-end 1").stdout == "abc\n---\nabc\n"
+    assert len(set(call(f"{line} 9 --samples 3").stdout.split("\n---\n"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--relu-alpha 0.3", "--relu-alpha does nothing"),
+        ("--relu-alpha 0.3 --attention relu2", "--relu-alpha does nothing"),
+        ("-u 3", "-x 2 ends inside the warm-up"),
+        ("--optimizer muon", "-x 2 ends inside the warm-up"),
+        ("-k linear", "-k does nothing with -q 1"),
+        ("-k constant -q 0", "-q does nothing"),
+        ("--save 0 -n 1", "-n does nothing"),
+        ("--prompt the", "--prompt does nothing"),
+        ("-r 1 --relu-alpha 0.3 -u 2 -k linear -q 0 -n 1", None),
+    ],
+)
+def test_a_flag_that_does_nothing_gets_a_warning(flags, words):
+    shown = call(f"{TINY} -x 2 {flags}").stderr
+    assert f"warning: {words}" in shown if words else "warning" not in shown
+
+
+@pytest.mark.parametrize("command", ["eval", "sample", "export"])
+def test_the_help_of_a_subcommand_offers_nothing_of_training(command, capsys):
+    with pytest.raises(SystemExit):
+        parse([command, "-h"])
+    assert not re.search(r"d12|gpt3:|fp8|runs/|1024|part of -i", capsys.readouterr().out)

@@ -1,0 +1,315 @@
+"""Plain, fused and cached attention against the float64 reference, for many formulas."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import formula
+from kernels import attention as launchers
+from kernels.reference import by_head, rotate
+from kernels.runtime.device import BF16
+from kernels.weights import AttentionWeights
+from model.activations import rotary_table
+
+from ..formulas import ALIBI, kind_of, randoms
+from .test_operations import FP32, Twins, dtypes
+
+attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
+# Infinite or NaN for future keys and for the zeros beyond a sequence's end; -inf for far keys.
+AWKWARD = [
+    "sigmoid(s + 0.1 * log(s * s)) / sqrt(i - j + 1)",
+    "softmax(where(i - j < 5, s, -1e30) + log(i - j < 20))",
+]
+
+# Packed on Hopper, as relu2 is, but with no divisor, a negative factor, and a ReLU in that factor.
+PACKED = "-relu(s - 0.3)**2 / (1 + relu(n - 9))"
+
+
+def learned_of(t, kind):
+    """Each head's scalars, near their first values."""
+    if not kind.learn:
+        return None
+    starts = np.array([[start] for _, start in kind.learn])
+    return t.given(starts * t.rng.uniform(0.8, 1.2, (len(starts), kind.heads)), FP32)
+
+
+def forward_and_backward(t, attention, B, T, H, D, rope):
+    """With `rope`, the gradients of the bias and the scalars are also added to what was there."""
+    C = H * D
+    case = SimpleNamespace(
+        kind=(kind := kind_of(attention, H, D)),
+        qkv=t.random(B, T, 3, H, D),
+        dout=t.random(B * T, C),
+        table=t.given(rotary_table(0, T, D), FP32) if rope else None,
+        learned=learned_of(t, kind),
+        out=t.poisoned(B * T, C),
+        dqkv=t.poisoned(B, T, 3, H, D),
+        dbias=t.gradient(3 * C, add=rope),
+        dlearned=t.gradient(len(kind.learn), H, add=rope) if kind.learn else None,
+    )
+    lse = t.poisoned(B, H, T, dtype=FP32)
+    t.run("attention_forward", case.out, lse, case.qkv, kind, case.learned)
+    given = case.dout, case.out, lse, case.qkv, case.table, kind, rope
+    t.run("attention_backward", case.dqkv, case.dbias, *given, case.learned, case.dlearned)
+    return case
+
+
+def in_plain_bf16(case):
+    """Exact arithmetic, with each tensor between the steps in bf16: the error that bf16 brings.
+
+    Also, for each learned scalar, the root of the sum of its gradient's squared terms.
+    """
+
+    def rounded(x):
+        return x.astype(BF16).astype(float)
+
+    kind = case.kind
+    q, k, v = by_head(case.qkv.exact)
+    dy = case.dout.exact.reshape(case.qkv.exact[:, :, 0].shape).swapaxes(1, 2)
+    exact = AttentionWeights(q, k, kind, case.learned and case.learned.exact)
+    weights = rounded(exact.w)
+    y = rounded(weights @ v)
+    dbody = rounded(dy @ v.mT)
+    expected = (dy * y).sum(-1, keepdims=True)
+    if exact.formula.form == "softmax":
+        dbody = (dbody - expected) * weights
+    if exact.formula.form == "sum":
+        dbody = (dbody - expected) / exact.divisor
+
+    def slope(leaf):
+        values = exact.of_the_past(exact.value(formula.slope(exact.formula.body, leaf)))
+        return np.where(exact.w == 0, 0, values) if exact.formula.form == "softmax" else values
+
+    ds = rounded(dbody * slope(formula.tree.SCORE)) * kind.score_scale
+    dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
+    if case.table:
+        rotate(dqkv, case.table.exact, -1)
+
+    # The kernels take E from the rounded y, so each row's terms share an error of that size.
+    sizes = []
+    for leaf in map(formula.tree.learned, range(len(kind.learn))):
+        squares = ((dbody * slope(leaf)) ** 2).sum(-1, keepdims=True)
+        if exact.formula.form != "bare":
+            chain = exact.w if exact.formula.form == "softmax" else 1 / exact.divisor
+            by_expected = (chain * slope(leaf)).sum(-1, keepdims=True)
+            by_expected += (leaf == exact.formula.offset) / exact.divisor
+            squares += by_expected**2 * ((dy * y) ** 2).sum(-1, keepdims=True)
+        sizes.append(np.sqrt(squares.sum((0, 2, 3))))
+    return y.swapaxes(1, 2).reshape(case.dout.exact.shape), rounded(dqkv), np.array(sizes)
+
+
+def check_fused(device, attention, B, T, H, D, rope):
+    t = Twins(device, BF16)
+    case = forward_and_backward(t, attention, B, T, H, D, rope)
+    plain_out, plain_dqkv, sizes = in_plain_bf16(case)
+    dqkv = t.arena.get(case.dqkv.device)
+    tensors = {"out": (t.arena.get(case.out.device), plain_out, case.out.exact)}
+    for part, name in enumerate(["dq", "dk", "dv"]):
+        tensors[name] = [x[:, :, part] for x in (dqkv, plain_dqkv, case.dqkv.exact)]
+    for name, (ours, plain, exact) in tensors.items():
+        if T > 1:  # a wrong yardstick would pass anything
+            assert np.mean(abs(plain - exact)) < 2**-6 * np.mean(abs(exact)), "the yardstick"
+        for measure in (np.max, np.mean):
+            assert measure(abs(ours - exact)) <= 2 * measure(abs(plain - exact)) + 1e-5, name
+
+    summed = case.dbias.exact + (dqkv - case.dqkv.exact).sum((0, 1)).reshape(-1)  # as rounded
+    np.testing.assert_allclose(
+        t.arena.get(case.dbias.device), summed, atol=1e-5 * abs(summed).max()
+    )
+    if case.dlearned:
+        error = abs(t.arena.get(case.dlearned.device) - case.dlearned.exact)
+        assert (error <= 2**-6 * sizes + 1e-5).all(), "dlearned"
+    return dqkv
+
+
+@attentions
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 1, 2, 64, False),
+        (2, 70, 3, 64, True),
+        (1, 128, 1, 64, False),
+        (1, 261, 2, 64, True),
+        (2, 131, 2, 128, True),
+    ],
+    ids=str,
+)
+def test_fused(tensor_cores, attention, shape):
+    check_fused(tensor_cores, attention, *shape)
+
+
+@pytest.mark.parametrize("attention", ["relu2", PACKED, AWKWARD[0], AWKWARD[1], *randoms([0, 1])])
+def test_fused_formulas(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
+
+
+# Rows whose keys are all masked: in a gap, in a hidden head, or with no key at all.
+EMPTY_ROWS = [
+    "softmax(where(i - j >= 8, s, -1e30))",
+    "softmax(where((h < 1) * (j >= 70), s, -3e38))",
+    "softmax((2 + tanh(s)) * (s + log(j < i)))",
+]
+
+
+@pytest.mark.parametrize("attention", EMPTY_ROWS)
+def test_fused_with_whole_rows_masked(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 1, 131, 2, 64, False)
+
+
+@pytest.mark.parametrize("attention", EMPTY_ROWS)
+def test_plain_and_cached_with_whole_rows_masked(device, attention):
+    check_plain(device, attention, 2, 37, 2, 6, False)
+    check_cached(device, attention, FP32, 2, 40)
+
+
+def test_a_row_with_no_key_gives_0_and_one_that_is_masked_gives_the_mean():
+    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 3, 4))
+    hidden = AttentionWeights(q, k, kind_of("softmax(s + log(j < i - 1))", 1, 4))
+    assert hidden.w[0, 0].tolist() == [[0, 0, 0], [0, 0, 0], [1, 0, 0]]
+    assert not hidden.backward(np.arange(9.0).reshape(1, 1, 3, 3))[0].any()
+    masked = AttentionWeights(q, k, kind_of("softmax(where(j < i - 1, s, -1e30))", 1, 4))
+    assert masked.w[0, 0].tolist() == [[1, 0, 0], [0.5, 0.5, 0], [1, 0, 0]]
+
+
+def test_every_back_end_picks_the_same_keys(tensor_cores):
+    """Each comparison has ties, which a fast function or a fused multiply-add would break."""
+    ties = ["i - j < sqrt(n)", "j / n <= 1 / 3", "0.1 * j - 0.3 * h > 0.1 * i - 2", "j >= 3**h"]
+    text = " + ".join(f"{2**k} * ({tie})" for k, tie in enumerate(ties))
+    for dtype in BF16, FP32:
+        t = Twins(tensor_cores, dtype)
+        qkv = np.zeros((1, 64, 3, 4, 64))
+        qkv[0, :, 2] = np.eye(64)[:, None]  # so that the output is the weights
+        out = t.poisoned(64, 4 * 64)
+        lse = t.poisoned(1, 4, 64, dtype=FP32)
+        t.run("attention_forward", out, lse, t.given(qkv), kind_of(text, 4, 64))
+        assert len(np.unique(out.exact)) > 8
+        assert np.array_equal(t.arena.get(out.device), out.exact)
+
+
+def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores):
+    """There dw - E is 0 but for rounding, and the slope is 2 / s**3."""
+    t = Twins(tensor_cores, BF16)
+    case = forward_and_backward(t, "softmax(((max(3 * i, s**2))**-2)**0.5)", 4, 1, 4, 64, False)
+    assert not t.arena.get(case.dqkv.device)[:, :, :2].any()
+
+
+@pytest.mark.parametrize(
+    ("text", "packed"),
+    [("relu2", True), (PACKED, True), ("relu", False), ("softmax(relu(s)**2)", False)],
+)
+def test_which_formulas_are_packed(text, packed):
+    assert launchers.formula_defines(formula.formula_of(text))["PACKED"] == packed
+
+
+@pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
+def test_fused_head_sizes(tensor_cores, attention, D):
+    check_fused(tensor_cores, attention, 1, 70, 3, D, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("D", launchers.FUSED_HEAD_SIZES)
+@pytest.mark.parametrize("form", ["bare", "sum", "softmax"])
+def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
+    check_fused(card, f"{form}-{D // 16}", 2, 256 + D % 32, 3, D, D % 3 > 0)
+
+
+@pytest.mark.parametrize("attention", randoms([0]))
+def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
+    def halved(parsed):
+        defines = right(parsed)
+        return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
+
+    right = launchers.formula_defines
+    monkeypatch.setattr(launchers, "formula_defines", halved)
+    with pytest.raises(AssertionError, match="dq"):
+        check_fused(device, attention, 1, 70, 1, 64, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("attention", "shape"),
+    [
+        *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, ALIBI]),
+        *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu", "relu2"]),
+        *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu", "relu2"]),
+        *(("softmax", (4, 448, 12, D, True)) for D in (32, 96)),
+        ("relu2", (4, 300, 12, 32, True)),
+    ],
+    ids=str,
+)
+def test_fused_with_the_card_full(card, attention, shape):
+    first = check_fused(card, attention, *shape)
+    B, T, H, D, rope = shape
+    t = Twins(card, BF16)  # which draws the same numbers again
+    kind = kind_of(attention, H, D)
+    qkv = t.random(B, T, 3, H, D).device
+    dout = t.random(B * T, H * D).device
+    table = t.given(rotary_table(0, T, D), FP32).device if rope else None
+    learned = learned_of(t, kind).device if kind.learn else None
+    dlearned = card.empty(learned.shape, FP32) if kind.learn else None
+    out = t.poisoned(B * T, H * D).device
+    lse = card.empty((B, H, T), FP32)
+    dbias = card.empty(3 * H * D, FP32)
+    for _ in range(20):  # a race shows as other bits
+        dqkv = card.zeros(qkv.shape, BF16)
+        t.ops.attention_forward(out, lse, qkv, kind, learned)
+        given = dout, out, lse, qkv, table, kind, False
+        t.ops.attention_backward(dqkv, dbias, *given, learned, dlearned)
+        assert np.array_equal(t.arena.get(dqkv), first)
+
+
+def check_plain(device, attention, *shape):
+    t = Twins(device, FP32)
+    case = forward_and_backward(t, attention, *shape)
+    t.check(out=case.out, dqkv=case.dqkv, dbias=case.dbias)
+    if case.dlearned:
+        t.check(dlearned=case.dlearned)
+
+
+@attentions
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 2, 1, False), (2, 37, 3, 6, True), (1, 70, 1, 64, False)], ids=str
+)
+def test_plain(device, attention, shape):
+    check_plain(device, attention, *shape)
+
+
+@pytest.mark.parametrize("attention", ["relu2", "consmax", AWKWARD[1], *randoms(range(3))])
+def test_plain_formulas(device, attention):
+    check_plain(device, attention, 2, 37, 3, 6, True)
+
+
+@pytest.mark.parametrize("attention", ["softmax", "relu", "relu2"])
+def test_a_nan_score_stays_nan_and_the_past_is_spared(tensor_cores, attention):
+    t = Twins(tensor_cores, BF16)
+    qkv = t.rng.normal(size=(1, 70, 3, 1, 64))
+    qkv[0, 40, 1, 0, 5] = np.nan
+    out = t.poisoned(70, 64).device
+    lse = t.poisoned(1, 1, 70, dtype=FP32).device
+    t.ops.attention_forward(out, lse, t.given(qkv).device, kind_of(attention, 1, 64))
+    assert np.isfinite(t.arena.get(out)[:40]).all() and np.isnan(t.arena.get(out)[40:]).all()
+
+
+def check_cached(device, attention, dtype, H, D):
+    t = Twins(device, dtype)
+    kind = kind_of(attention, H, D)
+    cache = t.random(140, 2, H, D)
+    learned = learned_of(t, kind)
+    for start, T in [(0, 3), (3, 1), (135, 2)]:
+        out = t.poisoned(T, H * D)
+        qkv = t.random(1, T, 3, H, D)
+        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), kind, learned)
+        t.check(out=out, cache=cache)
+
+
+@attentions
+@dtypes
+def test_cached(device, attention, dtype):
+    H, D = (2, 64) if dtype == BF16 else (3, 6 if attention == "relu" else 130)
+    check_cached(device, attention, dtype, H, D)
+
+
+@pytest.mark.parametrize("attention", ["relu2", AWKWARD[1], *randoms([0, 1])])
+def test_cached_formulas(device, attention):
+    check_cached(device, attention, FP32, 3, 40)

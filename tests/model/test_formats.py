@@ -1,0 +1,362 @@
+"""Checkpoints and other programs' models, in and out; and llm.c's published losses for GPT-2."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import asdict, fields, replace
+from itertools import islice
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
+
+import api
+from data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
+from data.download import fetch
+from data.loader import training_batch, validation_batches
+from data.shards import Tokens
+from data.tokenizer import NAMED, load_tokenizer
+from errors import Mistake
+from kernels import open_backend
+from model.config import Config
+from model.formats.checkpoint import (
+    Checkpoint,
+    checkpoints,
+    is_whole,
+    latest_checkpoint,
+    prune_checkpoints,
+    save_checkpoint,
+)
+from model.formats.files import ATTENTION_FIELDS, SIZES, StoredModel
+from model.formats.huggingface import export_huggingface
+from model.formats.llmc import export_llmc
+from model.formats.load import load_model
+from model.gpt2 import GPT2, Scorer
+from model.optimizer import Trainer
+from model.parameters import shapes
+
+from ..helpers import ROOT
+
+# Never write these files again.
+FORMAT_1 = ROOT / "tests/fixtures/format1.safetensors"
+FORMAT_2 = ROOT / "tests/fixtures/format2.safetensors"
+CLASSIC = Config(layers=2, heads=2, width=8, vocab=257, context=6, rope=False)
+IDS = np.array([[0, 1, 2, 1, 1, 0, 2]], np.int32)
+BATCH = IDS[:, :-1], IDS[:, 1:]
+EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
+
+
+def random_model(config=CLASSIC, tokenizer=None):
+    """Large weights and no zero bias, so that any mix-up shows in the loss."""
+    rng = np.random.default_rng(0)
+    weights = {
+        name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes(config).items()
+    }
+    for name in weights:
+        if name.endswith("learned"):  # they may be divisors
+            weights[name] = 1 + abs(weights[name])
+    return StoredModel(config, weights, tokenizer)
+
+
+def running(stored):
+    return GPT2(stored.config, open_backend("cpu"), stored.weights)
+
+
+def on_cpu(stored):
+    return api.Model(stored, open_backend("cpu"))
+
+
+def losses(stored):
+    return Scorer(running(stored), 1, 6).losses(*BATCH)
+
+
+def train(trainer, step, batch=BATCH, lr=0.01):
+    trainer.start_step(*batch, step, lr)
+    return trainer.finish_step()[0]
+
+
+def resume(path):
+    checkpoint = Checkpoint(path)
+    trainer = Trainer(running(checkpoint.model()), 1, 6, 0.1)
+    checkpoint.restore(m=trainer.m, v=trainer.v)
+    return checkpoint, trainer
+
+
+def save(folder, step, trainer, tokenizer=None, state=None):
+    model = trainer.model
+    return save_checkpoint(
+        folder, step, model.config, tokenizer, state, weights=model.master, m=trainer.m, v=trainer.v
+    )
+
+
+def assert_same(loaded, stored):
+    assert (loaded.config, loaded.tokenizer) == (stored.config, stored.tokenizer)
+    np.testing.assert_equal(loaded.weights, stored.weights)
+
+
+# Checkpoints
+
+
+def test_a_checkpoint_goes_on_with_the_same_bits(tmp_path):
+    config = replace(CLASSIC, attention="relu", temperature=3.0, alpha=0.25, rope=True)
+    unbroken = Trainer(running(random_model(config)), 1, 6, 0.1)
+    train(unbroken, 0)
+    path = save(tmp_path, 1, unbroken, NAMED["bytes"], {"best": [0, 1.5]})
+    for name in (path, tmp_path):
+        assert_same(
+            load_model(str(name)), StoredModel(config, unbroken.model.master.read(), NAMED["bytes"])
+        )
+    checkpoint, resumed = resume(path)
+    assert (checkpoint.step, checkpoint.state) == (1, {"best": [0, 1.5]})
+    assert [train(resumed, step) for step in (1, 2, 3)] == [
+        train(unbroken, step) for step in (1, 2, 3)
+    ]
+
+
+def test_a_group_is_saved_and_restored_with_just_its_own_tensors(tmp_path):
+    model = running(random_model())
+    scales = SimpleNamespace(ops=model.ops, unpadded={"head": np.float32([1, 2, 3])})
+    path = save_checkpoint(tmp_path, 1, CLASSIC, None, {}, weights=model.master, scales=scales)
+    assert {name for name in load_file(path) if not name.startswith("weights.")} == {"scales.head"}
+    scales.unpadded["head"][:] = 0
+    Checkpoint(path).restore(scales=scales)
+    assert scales.unpadded["head"].tolist() == [1, 2, 3]
+
+
+WITH_SCALARS = {"attention": "sigmoid(a * s) / (c + sum)", "learn": (("a", 1.0), ("c", 0.5))}
+
+
+@pytest.mark.parametrize(
+    ("path", "config"),
+    [
+        (FORMAT_1, Config(1, 1, 4, 3, 6, "relu", 4.0, 0.5, True)),
+        (FORMAT_2, Config(1, 2, 4, 3, 6, temperature=2.0, **WITH_SCALARS)),
+    ],
+)
+def test_each_format_still_opens_and_means_the_same(path, config):
+    checkpoint, trainer = resume(path)
+    assert checkpoint.config == config
+    assert bool(checkpoint.file.checksums) == (path == FORMAT_2)
+    assert (checkpoint.step, load_tokenizer(checkpoint.tokenizer).encode("cab")) == (2, [2, 0, 1])
+    assert [train(trainer, step) for step in (2, 3)] == pytest.approx(
+        checkpoint.state["next_losses"], abs=1e-6
+    )
+
+
+def test_a_formula_in_a_checkpoint_is_parsed_and_never_run(tmp_path):
+    metadata = Checkpoint(FORMAT_1).file.metadata
+    metadata["config"] = metadata["config"].replace('"relu"', '"exit(3)"')
+    save_file(load_file(FORMAT_1), tmp_path / "odd.safetensors", metadata)
+    with pytest.raises(Mistake, match=r"(?s)odd.safetensors.*exit"):
+        load_model(str(tmp_path / "odd.safetensors"))
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "3"})
+    with pytest.raises(Mistake, match=r"format 3.* upgrade"):
+        load_model(str(tmp_path / "new.safetensors"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_full_disk_or_a_kill_in_mid_write_leaves_the_last_checkpoint(tmp_path, killed):
+    trainer = resume(FORMAT_1)[1]
+    good = save(tmp_path, 1, trainer).read_bytes()
+    code = f"""
+import os, resource, signal
+from tests.model.test_formats import *
+trainer = resume(FORMAT_1)[1]
+if {killed}:
+    trainer.ops.read = lambda array: os.kill(os.getpid(), signal.SIGKILL)
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(good) - 100},) * 2)
+save(Path({str(tmp_path)!r}), 2, trainer)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (
+        result.returncode == -9
+        if killed
+        else "step_000002.safetensors (File too large)" in result.stderr
+    )
+    assert (
+        latest_checkpoint(tmp_path).read_bytes() == good
+        and len(list(tmp_path.iterdir())) == 1 + killed
+    )
+    save(tmp_path, 3, trainer)
+    assert sorted(tmp_path.iterdir()) == list(checkpoints(tmp_path).values())
+
+
+@pytest.mark.parametrize(
+    ("rule", "left"),
+    [((0,), [2, 4, 7, 999_999, 10**6]), ((1,), [10**6]), ((2, 4), [4, 999_999, 10**6])],
+)
+def test_pruning(tmp_path, rule, left):
+    for name in [*(f"step_{step:06d}" for step in (2, 4, 7, 999_999, 10**6)), "step_mine"]:
+        (tmp_path / f"{name}.safetensors").touch()
+    prune_checkpoints(tmp_path, *rule)
+    assert list(checkpoints(tmp_path)) == left and (tmp_path / "step_mine.safetensors").exists()
+
+
+def zero_the_middle(content):
+    middle = len(content) * 4 // 5  # in the optimizer's state
+    return content[:middle] + bytes(512) + content[middle + 512 :]
+
+
+def flip_a_weight(content):
+    first = 8 + int.from_bytes(content[:8], "little")
+    return content[:first] + bytes([content[first] ^ 1]) + content[first + 1 :]
+
+
+DAMAGES = {
+    "zeros": zero_the_middle,
+    "one bit": flip_a_weight,
+    "a setting": lambda content: content.replace(b'"step": "', b'"step":"1'),
+    "the checksums": lambda content: content.replace(b'"checksums": "{', b'"checksums": "['),
+    "cut": lambda content: content[:-4],
+    "empty": lambda content: b"",
+}
+
+
+def three_checkpoints(folder):
+    trainer = Trainer(running(random_model(replace(CLASSIC, vocab=3))), 1, 6, 0.1)
+    train(trainer, 0)
+    return [save(folder, step, trainer) for step in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_checkpoint_names_the_newest_good_one(tmp_path, damage):
+    paths = three_checkpoints(tmp_path)
+    for index, advice in [(2, "step_000002"), (1, "step_000001"), (0, None)]:
+        assert is_whole(paths[index])
+        paths[index].write_bytes(DAMAGES[damage](paths[index].read_bytes()))
+        with pytest.raises(Mistake, match=r"step_000003.* (damaged|empty)") as refusal:
+            resume(paths[2])
+        named = re.search(r"newest good checkpoint .*(step_\d+)", str(refusal.value))
+        assert (named and named[1]) == advice
+
+
+def test_the_weights_outlive_damage_to_the_optimizers_state(tmp_path):
+    good, _, last = three_checkpoints(tmp_path)
+    last.write_bytes(zero_the_middle(last.read_bytes()))
+    assert_same(load_model(str(last)), load_model(str(good)))
+
+
+def test_a_checkpoint_without_checksums_opens(tmp_path):
+    path = three_checkpoints(tmp_path)[0]
+    metadata = Checkpoint(path).file.metadata
+    del metadata["checksums"]
+    save_file(load_file(path), tmp_path / "bare.safetensors", metadata)
+    assert_same(load_model(str(tmp_path / "bare.safetensors")), load_model(str(path)))
+
+    metadata["config"] = json.dumps(asdict(CLASSIC) | {"layers": 10**9})
+    save_file(load_file(path), tmp_path / "deep.safetensors", metadata)
+    with pytest.raises(Mistake, match="1000000000 layers"):
+        load_model(str(tmp_path / "deep.safetensors"))
+
+
+# Other programs' models
+
+
+@pytest.mark.parametrize(
+    ("dtype", "version", "stored_as"), [("fp32", 3, np.float32), ("bf16", 5, bfloat16)]
+)
+def test_llmc_layout(tmp_path, dtype, version, stored_as):
+    model, path = random_model(), tmp_path / "model.bin"
+    w, kinds = model.weights, ["ln1", "qkv", "attproj", "ln2", "fc", "fcproj"]
+    blocks = [w[f"h.{layer}.{kind}{part}"] for kind in kinds for part in "wb" for layer in (0, 1)]
+    body = np.concatenate(
+        [w["wte"], np.zeros((127, 8)), w["wpe"], *blocks, w["lnfw"], w["lnfb"]], axis=None
+    )
+    header = np.array([20240326, version, 6, 257, 2, 2, 8, 384] + [0] * 248, "<i4")
+    export_llmc(model, path, dtype)
+    assert path.read_bytes() == header.tobytes() + body.astype(stored_as).tobytes()
+    rounded = {name: tensor.astype(stored_as).astype(np.float32) for name, tensor in w.items()}
+    assert_same(load_model(str(path)), model._replace(weights=rounded))
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_folds_the_temperature_and_overwrites_nothing(tmp_path, export):
+    model = random_model(replace(CLASSIC, temperature=3.0))
+    export(model, tmp_path / "out")
+    loaded = load_model(str(tmp_path / "out"))
+    assert loaded.config == CLASSIC
+    np.testing.assert_allclose(losses(loaded), losses(model), atol=1e-5)
+    assert abs(losses(random_model()) - losses(model)).max() > 0.01
+    with pytest.raises(FileExistsError):
+        export(model, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("export", "change", "reason"),
+    [
+        (export_llmc, {"attention": "relu"}, "ReLU"),
+        (export_llmc, {"attention": "softmax(2 * s)"}, "only softmax"),
+        (export_llmc, {"rope": True}, "rotary"),
+        *((export, {"temperature": 1e-40}, "temperature") for export in EXPORTS),
+    ],
+)
+def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, reason):
+    with pytest.raises(Mistake, match=reason):
+        export(random_model(replace(CLASSIC, **change)), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_exports_know_every_setting_of_a_model():
+    """They would drop a new one without a word: teach them to write or refuse it."""
+    assert {field.name for field in fields(Config)} == {*SIZES, *ATTENTION_FIELDS}
+
+
+def test_a_bad_model_file_is_refused_by_name(tmp_path):
+    export_llmc(random_model(), path := tmp_path / "model.bin")
+    good = path.read_bytes()
+    for content, message in [
+        (b"", "empty"),
+        (good[:-4], "cut short"),
+        (good[:20], "cut short"),
+        (good[:4] + b"\1" + good[5:], "version 1"),
+        (FORMAT_1.read_bytes()[:-4], "cut short"),
+        (b"\n<!DOCTYPE html>", "HTML"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"PK\3\4", "PyTorch"),
+        (np.array([20240520, 1] + [0] * 254, "<i4").tobytes(), "shards and text go to -i"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(Mistake, match=rf"model\.bin .*{message}"):
+            load_model(str(path))
+    for name, message in [(tmp_path, "holds no checkpoint"), (tmp_path / "gone", "does not exist")]:
+        with pytest.raises(FileNotFoundError, match=message):
+            load_model(str(name))
+
+
+def test_openais_weights_give_llmcs_published_losses():
+    try:
+        text = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL)
+        tokenizer, stored = load_tokenizer(NAMED["gpt2"]), load_model("gpt2")
+    except ConnectionError as error:
+        pytest.skip(str(error))
+    assert (stored.config, stored.tokenizer) == (Config(12, 12, 768, rope=False), NAMED["gpt2"])
+    # llm.c makes each paragraph a document, and the first 32,768 tokens validation.
+    paragraphs = text.decode().split("\n\n")
+    ids = np.array(
+        [
+            token
+            for paragraph in paragraphs
+            for token in [50256, *tokenizer.encode(paragraph + "\n\n")]
+        ]
+    )
+    val, rest = (Tokens("", [in_memory("", part)], 50257) for part in np.split(ids, [32768]))
+    trainer, batches = (
+        Trainer(running(stored), 4, 64, 0.0),
+        list(islice(validation_batches(val, 4, 64), 10)),
+    )
+    scores = [
+        trainer.losses(*batch).mean()
+        for batch in [*batches, training_batch(rest, 0, 4, 64, 0, shuffle=False)]
+    ]
+    assert [scores[0], np.mean(scores[:10]), scores[10]] == pytest.approx(
+        [5.27001, 5.25203, 5.35619], abs=2e-5
+    )
+    steps = [train(trainer, step, batches[0], lr=1e-4) for step in range(3)]
+    assert steps == pytest.approx([5.2700, 4.0607, 3.3201], abs=1e-4)

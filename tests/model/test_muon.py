@@ -1,0 +1,193 @@
+"""Muon: the reference against its formulas and PyTorch, and the kernels against the reference."""
+
+import math
+
+import numpy as np
+import pytest
+
+from kernels.cuda import CudaBackend
+from kernels.reference import orthogonalize
+from kernels.runtime.device import BF16
+from model.config import Config
+from model.optimizer import Recipe
+from model.parameters import tensors
+from model.step import Trainer, training_bytes
+
+from ..conftest import open_device
+from ..kernels.test_operations import FP32, Twins, dtypes
+from .test_backends import model_on, relative_error
+from .test_model import VARIANTS, exact_model, random_batch, rough_weights, step
+
+MUON = Recipe(optimizer="muon")
+MATRICES = ("qkvw", "attprojw", "fcw", "fcprojw")
+
+
+def matrices(weights):
+    """Views of the matrices that Muon takes, with q, k and v apart."""
+    return {
+        (name, index): part
+        for name, weight in weights.items()
+        if name.endswith(MATRICES)
+        for index, part in enumerate(np.split(weight, 3 if name.endswith("qkvw") else 1))
+    }
+
+
+def by_singular_values(x):
+    """What the five iterations do, worked out in another way."""
+    left, values, right = np.linalg.svd(x / (np.linalg.norm(x) + 1e-7), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+def test_matrices_follow_the_formulas_and_the_rest_follows_adamw():
+    config = VARIANTS[0]
+    batch = random_batch(config, 4, 7)
+    trainer = Trainer(exact_model(config), 2, 7, 0.3, recipe=MUON)
+    weights = rough_weights(config)
+    momentum, m, v = {}, {}, {}
+    for t in (1, 2, 3):
+        trainer.start_step(*batch, t - 1, 0.01, muon_lr=0.03)
+        _, norm = trainer.finish_step()
+        assert 1 < norm == pytest.approx(np.linalg.norm(trainer.grads.flat) / 2)
+        grads = {name: g / 2 / norm for name, g in trainer.grads.read().items()}
+        for key, w in matrices(weights).items():
+            g = matrices(grads)[key]
+            momentum[key] = 0.95 * momentum.get(key, 0) + 0.05 * g
+            x = by_singular_values(0.05 * g + 0.95 * momentum[key])
+            w[...] = (1 - 0.03 * 0.3) * w - 0.03 * math.sqrt(max(1, len(w) / len(w.T))) * x
+        for name, w in weights.items():
+            if not name.endswith(MATRICES):
+                m[name] = 0.9 * m.get(name, 0) + 0.1 * grads[name]
+                v[name] = 0.95 * v.get(name, 0) + 0.05 * grads[name] ** 2
+                move = m[name] / (1 - 0.9**t) / (np.sqrt(v[name] / (1 - 0.95**t)) + 1e-8)
+                w -= 0.01 * (move + 0.3 * w * (w.ndim == 2))
+            np.testing.assert_allclose(trainer.model.master.unpadded[name], w, atol=1e-9)
+
+
+def test_against_pytorch():
+    torch = pytest.importorskip("torch", minversion="2.9")
+    config = Config(1, 2, 32, vocab=37)
+    trainer = Trainer(exact_model(config), 8, 32, 0.3, recipe=MUON)
+    first = matrices(rough_weights(config))
+    theirs = {key: torch.tensor(w, requires_grad=True) for key, w in first.items()}
+    peer = torch.optim.Muon(theirs.values(), lr=0.02, weight_decay=0.3)
+    for number in range(4):
+        _, norm = step(trainer, *random_batch(config, 8, 32, number), number, 0.02)
+        for key, g in matrices(trainer.grads.read()).items():
+            theirs[key].grad = torch.tensor(g / max(norm, 1))
+        peer.step()
+    for key, w in matrices(trainer.model.master.read()).items():
+        # PyTorch iterates in bf16.
+        assert relative_error(theirs[key].detach().numpy() - first[key], w - first[key]) < 2**-4
+
+
+def test_it_keeps_one_number_for_each_weight_of_a_matrix():
+    state = Trainer(exact_model(VARIANTS[0]), 2, 7, 0.0, recipe=MUON).optimizer.state()
+    names = set(tensors(VARIANTS[0]))
+    assert set(state["momentum"].unpadded) == {name for name in names if name.endswith(MATRICES)}
+    assert (
+        set(state["m"].unpadded)
+        == set(state["v"].unpadded)
+        == names - set(state["momentum"].unpadded)
+    )
+
+
+def test_it_takes_less_memory_than_adamw():
+    sizes = Config(12, 12, 768), CudaBackend(open_device("sim"), BF16), 16, 1024
+    assert training_bytes(*sizes, MUON) < training_bytes(*sizes) - 150 * 2**20
+
+
+def run_muon(device, dtype, gradients, norm=2.0):
+    """One update of matrices with gaps between them: the device's move, and the reference's."""
+    t = Twins(device, dtype)
+    count, rows, columns = gradients.shape
+    size = rows * columns
+    flat = np.concatenate([gradients.reshape(count, size), np.ones((count, 128))], 1).reshape(-1)
+    starts = [[n * (size + 128), (count - 1 - n) * size] for n in range(count)]
+    master = t.given(t.rng.normal(0, 0.02, flat.size).astype(dtype), FP32)
+    params = t.given(master.exact)
+    momentum = t.given(gradients[::-1].reshape(-1) * 0.1, FP32)
+    before = master.exact.copy()
+    work = t.poisoned(3, count, rows, columns)
+    inputs = t.given(starts, np.int64), t.given(flat, FP32), t.given([norm], FP32)
+    settings = t.given([0.05, 0.3, 0.95, 1, 0.5], FP32)
+    t.run("muon", params, master, momentum, work, *inputs, settings)
+    actual = t.arena.get(master.device)
+    np.testing.assert_allclose(t.arena.get(momentum.device), momentum.exact, rtol=1e-5)
+    np.testing.assert_array_equal(device.read(params.device), actual.astype(dtype))
+    return actual - before, master.exact - before
+
+
+def check_muon(device, dtype, count, rows, columns):
+    # Sizes far apart show a norm that is taken from another matrix.
+    sizes = 10.0 ** -(np.arange(count)[:, None, None] % 4)
+    gradients = np.random.default_rng(1).normal(size=(count, rows, columns)) * sizes
+    moves = (move.reshape(count, -1) for move in run_muon(device, dtype, gradients))
+    for actual, exact in zip(*moves, strict=True):
+        assert relative_error(actual, exact) < (2**-4 if dtype == BF16 else 1e-4)
+        assert not actual[-128:].any()
+
+
+@dtypes
+@pytest.mark.parametrize(
+    "shape", [(4, 64, 64), (2, 256, 64), (1, 64, 256), (3, 37, 37), (2, 148, 37), (2, 37, 148)]
+)
+def test_kernels(device, dtype, shape):
+    check_muon(device, dtype, *shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(8, 768, 768), (3, 3072, 768), (3, 768, 3072)])
+def test_kernels_at_full_size(card, shape):
+    check_muon(card, BF16, *shape)
+
+
+@pytest.mark.parametrize("fall", [0.5, 1, 2])
+def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
+    """On singular values that fall as a power, like a real gradient's."""
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(128, 512)), full_matrices=False)
+    gradient = left * np.arange(1.0, 129) ** -fall @ right
+
+    def rounded(x):
+        return x.astype(BF16).astype(np.float64)
+
+    x = rounded(rounded(gradient * 0.3) / np.linalg.norm(gradient * 0.3))
+    for _ in range(5):
+        gram = rounded(x @ x.T)
+        x = rounded(3.4445 * x + rounded(-4.7750 * gram + 2.0315 * gram @ gram) @ x)
+    one_at_a_time = relative_error(x, orthogonalize(gradient))
+    assert relative_error(*run_muon(device, BF16, gradient[None])) < 1.5 * one_at_a_time
+
+
+@dtypes
+@pytest.mark.parametrize("norm", [np.inf, np.nan])
+def test_nothing_changes_when_the_norm_is_not_finite(device, dtype, norm):
+    with np.errstate(invalid="ignore"):
+        actual, exact = run_muon(device, dtype, np.ones((2, 16, 64)), norm)
+    assert not actual.any() and not exact.any()
+
+
+@dtypes
+def test_a_gradient_of_zero_only_decays(device, dtype):
+    np.testing.assert_allclose(*run_muon(device, dtype, np.zeros((2, 64, 16))), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "config", "tolerance"),
+    [(FP32, VARIANTS[0], 1e-3), (BF16, Config(2, 1, 64, vocab=37), 2**-4)],
+)
+def test_whole_updates_against_the_reference(device, dtype, config, tolerance):
+    """Both get the same gradients, since Muon magnifies the rounding errors in small ones."""
+    trainers = [Trainer(model, 1, 7, 0.1, recipe=MUON) for model in model_on(device, dtype, config)]
+    first = trainers[1].model.master.read()
+    for number in range(2):
+        for trainer in trainers:
+            trainer.grads.write(rough_weights(config, seed=number + 1))
+            trainer.optimizer.prepare(number, 0.01, 0.03, 0.5)
+            trainer.optimizer.update(trainer.model, trainer.grads, trainer.norm)
+    actual, exact = (trainer.model.master.read() for trainer in trainers)
+    for name, rounded in trainers[0].model.params.read().items():
+        assert relative_error(actual[name] - first[name], exact[name] - first[name]) < tolerance
+        np.testing.assert_array_equal(rounded, actual[name].astype(dtype))
