@@ -1,4 +1,3 @@
-import functools
 import inspect
 import re
 
@@ -6,8 +5,8 @@ import pytest
 
 from kernels import gpu_count
 
+from .helpers.devices import open_device
 from .helpers.harness import Arena
-from .sim import Sim
 
 # tokenizers is among them because transformers brings another version of it.
 ASKS_FOR_TORCH = r"(importorskip|find_spec)\W+(torch|transformers|accelerate|tokenizers)\b"
@@ -45,18 +44,6 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("no GPU")
-
-
-@functools.cache
-def open_device(name):
-    if name.startswith("sim"):
-        return Sim(hopper=name == "sim-hopper")
-    from kernels.runtime.gpu import Gpu
-
-    gpu = Gpu(portable=name == "gpu")
-    if name == "gpu-hopper" and not gpu.hopper:
-        pytest.skip("not a Hopper GPU")
-    return gpu
 
 
 ON_GPU, ON_HOPPER = (pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-hopper"))

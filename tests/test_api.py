@@ -14,7 +14,7 @@ from model.config import Config
 from model.formats.huggingface import export_huggingface
 
 from .helpers.running import TINY, call, workspace, write_shard  # noqa: F401
-from .model.test_formats import CLASSIC, on_cpu, random_model
+from .helpers.stored import CLASSIC, on_cpu, random_model
 
 IDS = [5, 0, 256, 5, 7]
 ATTENTIONS = ["softmax", "relu", "relu2", "consmax"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ..data.test_corpora import saved
+from ..helpers.corpora import saved
 from ..helpers.running import (
     ROOT,
     TINY,

@@ -18,13 +18,11 @@ from data import dataset, download, prepare, text
 from data.dataset import open_data, open_validation
 from data.hellaswag import Example, count_correct, read_hellaswag
 from data.loader import shuffled, training_batch, validation_batches
-from data.tokenizer import NAMED, load_tokenizer
+from data.tokenizer import load_tokenizer
 from errors import Mistake
 
 from ..helpers import ROOT
-
-BYTES, GPT2 = NAMED["bytes"], NAMED["gpt2"]
-PROSE = "It's a naïve café,  isn't it?\n\n\t日本語 🙂 12345 <|endoftext|>   \nThe end.\n" * 20
+from ..helpers.corpora import BYTES, GPT2, PROSE, everything, header, shard, write
 
 
 @pytest.fixture(autouse=True)
@@ -50,26 +48,8 @@ def gpt2():
         pytest.skip(str(error))
 
 
-def write(name, content):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def header(*numbers):
-    return np.array([*numbers, *[0] * (256 - len(numbers))], "<i4").tobytes()
-
-
-def shard(ids):
-    return header(20240520, 1, len(ids)) + np.array(ids, "<u2").tobytes()
-
-
 def counting(count):
     return open_data(write("count.bin", shard(range(count))), None).train
-
-
-def everything(tokens):
-    return tokens.read(0, len(tokens)).tolist()
 
 
 def spelled(tokenizer, ids):

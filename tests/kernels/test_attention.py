@@ -13,7 +13,7 @@ from kernels.weights import AttentionWeights
 from model.activations import rotary_table
 
 from ..formulas import ALIBI, kind_of, randoms
-from .test_operations import FP32, Twins, dtypes
+from ..helpers.twins import FP32, Twins, dtypes
 
 attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
 # Infinite or NaN for future keys and for the zeros beyond a sequence's end; -inf for far keys.

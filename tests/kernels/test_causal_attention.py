@@ -8,7 +8,8 @@ import pytest
 from kernels.library import causal_attention, causal_attention_backward
 from kernels.runtime.device import BF16
 
-from .test_library import ROOT, normal, on_device
+from ..helpers import ROOT
+from ..helpers.library import normal, on_device
 
 FORMULA = "softplus(a * s) / (c + sum)"
 SCALARS = {"c": np.array([1.5, 0.5]), "a": np.array([0.7, -1.2])}

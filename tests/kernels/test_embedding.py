@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kernels.library import embedding_backward
 from kernels.runtime.device import BF16
 
-from .test_library import (
+from ..helpers.library import (
     LARGE,
     SEEDED,
     assert_gradients,

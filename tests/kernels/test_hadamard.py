@@ -11,7 +11,7 @@ from kernels.library import (
 )
 
 from ..helpers.harness import assert_close
-from .test_library import LARGE, SEEDED, assert_gradients, assert_refused, compare, normal
+from ..helpers.library import LARGE, SEEDED, assert_gradients, assert_refused, compare, normal
 
 DTYPES = [np.float32, np.float64]
 

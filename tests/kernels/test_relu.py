@@ -7,7 +7,7 @@ from kernels import relu
 from kernels.library import causal_relu, causal_relu_backward
 
 from ..helpers.harness import assert_close
-from .test_library import (
+from ..helpers.library import (
     FLOATS,
     LARGE,
     SEEDED,

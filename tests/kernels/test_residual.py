@@ -10,7 +10,7 @@ from kernels.library import residual_add, residual_add_backward
 from kernels.runtime.device import BF16
 
 from ..helpers.harness import TOLERANCE, assert_close
-from .test_library import (
+from ..helpers.library import (
     FLOATS,
     LARGE,
     SEEDED,

@@ -9,7 +9,15 @@ from kernels.runtime.device import BF16
 from model.activations import rotary_table
 
 from ..helpers.harness import TOLERANCE, assert_close
-from .test_library import FLOATS, LARGE, SEEDED, assert_gradients, assert_refused, compare, normal
+from ..helpers.library import (
+    FLOATS,
+    LARGE,
+    SEEDED,
+    assert_gradients,
+    assert_refused,
+    compare,
+    normal,
+)
 
 
 def both_ways(arena, shape, dtype, angles=None):

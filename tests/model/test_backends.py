@@ -2,41 +2,30 @@
 
 import sys
 from contextlib import nullcontext
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import kernels
-from kernels.cuda import CudaBackend
 from kernels.runtime.collective import NcclSum, gradient_sum
 from kernels.runtime.device import BF16
 from model import activations
 from model.config import Config
 from model.decoder import Decoder
-from model.gpt2 import GPT2, Scorer
+from model.gpt2 import Scorer
 from model.step import Trainer
 
 from ..formulas import randoms
-from .test_model import exact_model, random_batch, rough_weights, step, tiny, variants
-
-ONE_RANK = SimpleNamespace(
-    size=1, rank=0, bcast=lambda value: value, allgather=lambda value: [value]
+from ..helpers.models import (
+    ONE_RANK,
+    model_on,
+    random_batch,
+    relative_error,
+    step,
+    tiny,
+    variants,
+    wide,
 )
-
-
-def relative_error(actual, exact):
-    return np.linalg.norm(actual - exact) / np.linalg.norm(exact)
-
-
-def model_on(device, dtype, config):
-    """With weights that bf16 holds exactly, and the same model on the reference."""
-    weights = {
-        name: weight.astype(BF16).astype(np.float32)
-        for name, weight in rough_weights(config).items()
-    }
-    return GPT2(config, CudaBackend(device, dtype), weights), exact_model(config, weights)
 
 
 def check_steps(device, dtype, config, seq, tolerance):
@@ -50,10 +39,6 @@ def check_steps(device, dtype, config, seq, tolerance):
             ours.grads.read().items(), exact.grads.read().values(), strict=True
         ):
             assert relative_error(gradient, expected) < tolerance, name
-
-
-def wide(config, **changes):
-    return replace(config, **{"width": 64, "heads": 1, "context": 70} | changes)
 
 
 @variants
@@ -181,6 +166,8 @@ def test_fp32_is_chosen_with_a_notice_where_bf16_cannot_run(
 def test_host_memory_heeds_a_container(tmp_path, monkeypatch, limit, expected):
     (tmp_path / "meminfo").write_text("MemTotal: 4 kB\nMemFree: 1 kB\nMemAvailable: 3 kB\n")
     (tmp_path / "limit").write_text(limit + "\n")
-    monkeypatch.setattr(kernels.host, "MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(kernels.host, "CONTAINER_LIMITS", [tmp_path / "limit", tmp_path / "absent"])
+    monkeypatch.setattr(kernels.runtime.host, "MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(
+        kernels.runtime.host, "CONTAINER_LIMITS", [tmp_path / "limit", tmp_path / "absent"]
+    )
     assert kernels.open_backend("cpu").memory() == expected

@@ -13,9 +13,8 @@ from model.config import Config
 from model.optimizer import Recipe
 from model.step import Trainer
 
-from ..kernels.test_operations import FP32, Twins, dtypes
-from .test_backends import model_on, relative_error
-from .test_model import VARIANTS, exact_model, random_batch, step
+from ..helpers.models import VARIANTS, exact_model, model_on, random_batch, relative_error, step
+from ..helpers.twins import FP32, Twins, dtypes
 
 RECIPE = Recipe(dropout=0.3, seed=2**40 + 7)
 

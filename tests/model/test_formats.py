@@ -13,7 +13,6 @@ import pytest
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
-import api
 from data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
 from data.download import fetch
 from data.loader import training_batch, validation_batches
@@ -36,37 +35,20 @@ from model.formats.llmc import export_llmc
 from model.formats.load import load_model
 from model.gpt2 import GPT2, Scorer
 from model.optimizer import Trainer
-from model.parameters import shapes
 
 from ..helpers import ROOT
+from ..helpers.stored import CLASSIC, assert_same, random_model
 
 # Never write these files again.
 FORMAT_1 = ROOT / "tests/fixtures/format1.safetensors"
 FORMAT_2 = ROOT / "tests/fixtures/format2.safetensors"
-CLASSIC = Config(layers=2, heads=2, width=8, vocab=257, context=6, rope=False)
 IDS = np.array([[0, 1, 2, 1, 1, 0, 2]], np.int32)
 BATCH = IDS[:, :-1], IDS[:, 1:]
 EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
 
 
-def random_model(config=CLASSIC, tokenizer=None):
-    """Large weights and no zero bias, so that any mix-up shows in the loss."""
-    rng = np.random.default_rng(0)
-    weights = {
-        name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes(config).items()
-    }
-    for name in weights:
-        if name.endswith("learned"):  # they may be divisors
-            weights[name] = 1 + abs(weights[name])
-    return StoredModel(config, weights, tokenizer)
-
-
 def running(stored):
     return GPT2(stored.config, open_backend("cpu"), stored.weights)
-
-
-def on_cpu(stored):
-    return api.Model(stored, open_backend("cpu"))
 
 
 def losses(stored):
@@ -90,11 +72,6 @@ def save(folder, step, trainer, tokenizer=None, state=None):
     return save_checkpoint(
         folder, step, model.config, tokenizer, state, weights=model.master, m=trainer.m, v=trainer.v
     )
-
-
-def assert_same(loaded, stored):
-    assert (loaded.config, loaded.tokenizer) == (stored.config, stored.tokenizer)
-    np.testing.assert_equal(loaded.weights, stored.weights)
 
 
 # Checkpoints
@@ -167,6 +144,7 @@ def test_a_full_disk_or_a_kill_in_mid_write_leaves_the_last_checkpoint(tmp_path,
     good = save(tmp_path, 1, trainer).read_bytes()
     code = f"""
 import os, resource, signal
+from pathlib import Path
 from tests.model.test_formats import *
 trainer = resume(FORMAT_1)[1]
 if {killed}:

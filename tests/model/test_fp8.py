@@ -23,9 +23,18 @@ from model.optimizer import Recipe
 from model.step import Trainer, training_bytes
 
 from ..helpers.harness import Arena, assert_close
-from .test_backends import ONE_RANK, model_on, relative_error, wide
-from .test_model import exact_model, random_batch, rough_weights, step, tiny
-from .test_step import ranks_in_threads
+from ..helpers.models import (
+    ONE_RANK,
+    exact_model,
+    model_on,
+    random_batch,
+    ranks_in_threads,
+    relative_error,
+    rough_weights,
+    step,
+    tiny,
+    wide,
+)
 
 FP8 = Recipe(fp8=True)
 REFERENCE = NumpyBackend(np.float64).fp8

@@ -26,7 +26,7 @@ from model.formats.load import load_model
 from model.formats.pytorch_text import model_file
 
 from ..helpers.running import ROOT, call, refusal, workspace, write_shard  # noqa: F401
-from .test_formats import CLASSIC, assert_same, random_model
+from ..helpers.stored import CLASSIC, assert_same, random_model
 
 LEARNED = replace(CLASSIC, attention="sigmoid(os * s)", learn=(("os", 1.0),), temperature=3.0)
 UNREADABLE = {"name": None, "vocab": 50257}

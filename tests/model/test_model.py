@@ -10,53 +10,28 @@ from kernels.reference import NumpyBackend, attention_weights
 from model import activations
 from model.config import DEFAULT_TEMPERATURE, Config
 from model.decoder import Decoder
-from model.gpt2 import GPT2, Scorer
+from model.gpt2 import Scorer
 from model.optimizer import Recipe, learning_rate
 from model.parameters import carry_learned, initial_weights, tensors
 from model.step import Trainer
 
-from ..formulas import attention_of, randoms
-
-
-def tiny(name, rope):
-    sizes = {"vocab": 37, "context": 9, "temperature": 1.7, "alpha": 0.6}
-    return Config(2, 2, 12, rope=rope, **sizes, **attention_of(name))
-
-
-VARIANTS = [tiny(name, rope) for name in ("softmax", "relu") for rope in (False, True)]
-variants = pytest.mark.parametrize(
-    "config", VARIANTS, ids=lambda c: f"{c.attention}-rope{c.rope:d}"
+from ..formulas import randoms
+from ..helpers.models import (
+    VARIANTS,
+    exact_model,
+    random_batch,
+    rough_weights,
+    step,
+    tiny,
+    variants,
 )
+
 FORMULAS = [*list(DEFAULT_TEMPERATURE)[2:], *randoms(range(2))]
 with_formulas = pytest.mark.parametrize(
     "config",
     VARIANTS + [tiny(name, True) for name in FORMULAS],
     ids=[f"{c.attention}-rope{c.rope:d}" for c in VARIANTS] + FORMULAS,
 )
-
-
-def rough_weights(config, seed=0):
-    """Far from the first values, whose zero biases and unit gains would hide mistakes."""
-    rng = np.random.default_rng(seed)
-    weights = {}
-    for name, tensor in tensors(config).items():
-        deviation = 0.2 if tensor.group == "vector" else tensor.shape[-1] ** -0.5
-        weights[name] = rng.normal(tensor.filled(), deviation)
-    return weights
-
-
-def random_batch(config, batch, seq, seed=1):
-    tokens = np.random.default_rng(seed).integers(0, config.vocab, (batch, seq + 1), np.int32)
-    return tokens[:, :-1], tokens[:, 1:]
-
-
-def exact_model(config, weights=None):
-    return GPT2(config, NumpyBackend(np.float64), weights or rough_weights(config))
-
-
-def step(trainer, inputs, targets, number=0, lr=0.0):
-    trainer.start_step(inputs, targets, number, lr)
-    return trainer.finish_step()
 
 
 @with_formulas

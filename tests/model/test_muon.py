@@ -13,10 +13,17 @@ from model.optimizer import Recipe
 from model.parameters import tensors
 from model.step import Trainer, training_bytes
 
-from ..conftest import open_device
-from ..kernels.test_operations import FP32, Twins, dtypes
-from .test_backends import model_on, relative_error
-from .test_model import VARIANTS, exact_model, random_batch, rough_weights, step
+from ..helpers.devices import open_device
+from ..helpers.models import (
+    VARIANTS,
+    exact_model,
+    model_on,
+    random_batch,
+    relative_error,
+    rough_weights,
+    step,
+)
+from ..helpers.twins import FP32, Twins, dtypes
 
 MUON = Recipe(optimizer="muon")
 MATRICES = ("qkvw", "attprojw", "fcw", "fcprojw")

@@ -5,8 +5,6 @@ import gc
 import math
 import re
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,10 +23,17 @@ from model.muon import MuonSettings
 from model.optimizer import Recipe
 from model.step import Trainer, training_bytes
 
-from ..conftest import open_device
 from ..helpers import ROOT
-from .test_backends import ONE_RANK, model_on
-from .test_model import VARIANTS, exact_model, random_batch, step
+from ..helpers.devices import open_device
+from ..helpers.models import (
+    ONE_RANK,
+    VARIANTS,
+    exact_model,
+    model_on,
+    random_batch,
+    ranks_in_threads,
+    step,
+)
 
 
 def noting_sizes(ops):
@@ -60,24 +65,6 @@ def test_memory_is_what_is_allocated(bf16, rope, recipe):
 
 def test_a_model_that_no_machine_holds_is_counted_without_being_built():
     assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7) > 10**20
-
-
-def ranks_in_threads(size, work):
-    """The results of work(comm) on `size` ranks, with a stand-in for MPI."""
-    barrier = threading.Barrier(size, timeout=20)
-    offers = [None] * size
-
-    def run(rank):
-        def allreduce(mine, total):
-            offers[rank] = mine
-            barrier.wait()
-            total[...] = sum(offers)
-            barrier.wait()
-
-        return work(SimpleNamespace(size=size, rank=rank, Allreduce=allreduce))
-
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
 
 
 EVERYTHING = Recipe(optimizer="muon", dropout=0.2, seed=5)

@@ -28,9 +28,9 @@ from model.formats.load import load_model
 from model.step import Trainer
 
 from ..formulas import attention_of, randoms
+from ..helpers.models import exact_model, step
 from ..helpers.running import ROOT, call, logged, write_shard
-from .test_formats import assert_same, on_cpu, random_model
-from .test_model import exact_model, step
+from ..helpers.stored import assert_same, on_cpu, random_model
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["torch", "transformers"])), reason="needs transformers"

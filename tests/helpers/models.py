@@ -1,0 +1,93 @@
+"""Tiny models on each back end, their batches, and their steps."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kernels.cuda import CudaBackend
+from kernels.reference import NumpyBackend
+from kernels.runtime.device import BF16
+from model.config import Config
+from model.gpt2 import GPT2
+from model.parameters import tensors
+
+from ..formulas import attention_of
+
+
+def tiny(name, rope):
+    sizes = {"vocab": 37, "context": 9, "temperature": 1.7, "alpha": 0.6}
+    return Config(2, 2, 12, rope=rope, **sizes, **attention_of(name))
+
+
+VARIANTS = [tiny(name, rope) for name in ("softmax", "relu") for rope in (False, True)]
+variants = pytest.mark.parametrize(
+    "config", VARIANTS, ids=lambda c: f"{c.attention}-rope{c.rope:d}"
+)
+
+
+def rough_weights(config, seed=0):
+    """Far from the first values, whose zero biases and unit gains would hide mistakes."""
+    rng = np.random.default_rng(seed)
+    weights = {}
+    for name, tensor in tensors(config).items():
+        deviation = 0.2 if tensor.group == "vector" else tensor.shape[-1] ** -0.5
+        weights[name] = rng.normal(tensor.filled(), deviation)
+    return weights
+
+
+def random_batch(config, batch, seq, seed=1):
+    tokens = np.random.default_rng(seed).integers(0, config.vocab, (batch, seq + 1), np.int32)
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+def exact_model(config, weights=None):
+    return GPT2(config, NumpyBackend(np.float64), weights or rough_weights(config))
+
+
+def step(trainer, inputs, targets, number=0, lr=0.0):
+    trainer.start_step(inputs, targets, number, lr)
+    return trainer.finish_step()
+
+
+ONE_RANK = SimpleNamespace(
+    size=1, rank=0, bcast=lambda value: value, allgather=lambda value: [value]
+)
+
+
+def relative_error(actual, exact):
+    return np.linalg.norm(actual - exact) / np.linalg.norm(exact)
+
+
+def model_on(device, dtype, config):
+    """With weights that bf16 holds exactly, and the same model on the reference."""
+    weights = {
+        name: weight.astype(BF16).astype(np.float32)
+        for name, weight in rough_weights(config).items()
+    }
+    return GPT2(config, CudaBackend(device, dtype), weights), exact_model(config, weights)
+
+
+def wide(config, **changes):
+    return replace(config, **{"width": 64, "heads": 1, "context": 70} | changes)
+
+
+def ranks_in_threads(size, work):
+    """The results of work(comm) on `size` ranks, with a stand-in for MPI."""
+    barrier = threading.Barrier(size, timeout=20)
+    offers = [None] * size
+
+    def run(rank):
+        def allreduce(mine, total):
+            offers[rank] = mine
+            barrier.wait()
+            total[...] = sum(offers)
+            barrier.wait()
+
+        return work(SimpleNamespace(size=size, rank=rank, Allreduce=allreduce))
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
