@@ -55,6 +55,10 @@ def lines_of(path, parts):
     text = (ROOT / path).read_text()
     total = 0
     for name in re.findall("`(.+?)`", parts):
+        if path.endswith(".cu"):  # from the line with its name to its closing brace
+            (body,) = re.findall(rf"(?ms)^(?:INLINE \w+ )?{name}\(.*?^}}", text)
+            total += len(body.splitlines())
+            continue
         node = ast.parse(text)
         for word in name.split("."):
             (node,) = (child for child in node.body if getattr(child, "name", "") == word)
@@ -69,3 +73,10 @@ def test_the_reading_path_has_its_parts_and_about_its_lines():
     for path, parts, stated in stops:
         assert lines_of(path, parts) == pytest.approx(int(stated), abs=10), path
     assert f"| All | | {sum(int(stated) for *_, stated in stops):,} |" in page
+
+
+def test_the_table_of_the_four_kernels_names_their_tests():
+    rows = re.findall(r"src/(\w+)\.cu\).*`make test ARGS=(\S+)`", prose(PAGES[0]))
+    assert [name for name, _ in rows] == ["relu", "residual", "rotary", "embedding"]
+    for name, path in rows:
+        assert path.endswith(f"test_{name}.py") and (ROOT / path).exists()
