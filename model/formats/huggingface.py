@@ -46,7 +46,7 @@ def read_config(folder: Path) -> tuple[Architecture, Config]:
     except (KeyError, TypeError, ValueError) as error:
         raise Mistake(f"{folder} has settings that cannot run here: {error}") from None
 
-    required = architecture.required | {architecture.names["mlp_width"]: [4 * config.width, None]}
+    required = architecture.required | {architecture.names["mlp_width"]: [config.mlp_width, None]}
     for key, allowed in required.items():
         if settings.get(key, allowed[0]) not in allowed:
             limit = f"only GPT-2's arithmetic, with {allowed[0]}, runs here"
@@ -101,7 +101,7 @@ def config_json(model: StoredModel, architecture: Architecture) -> bytes:
     config = model.config
     settings: dict[str, Any] = {"model_type": architecture.model_type, "tie_word_embeddings": True}
     settings["architectures"] = [architecture.class_name]
-    settings[architecture.names["mlp_width"]] = 4 * config.width
+    settings[architecture.names["mlp_width"]] = config.mlp_width
     settings |= {architecture.names[size]: getattr(config, size) for size in files.SIZES}
     settings |= {key: allowed[0] for key, allowed in architecture.required.items()}
     if architecture is not NEOX:  # whose dropout is 0 already

@@ -1,4 +1,4 @@
-// kernels/src/include/ptx.cuh for the host, written from the PTX manual's account of each instruction.
+// include/ptx.cuh for the host, written from the PTX manual's account of each instruction.
 #pragma once
 
 inline u32 pack_bf16(float low, float high) {
