@@ -8,7 +8,7 @@ CUDA := $(wildcard kernels/src/*.cu kernels/src/*/*.cu kernels/src/*/*.cuh tests
 .PHONY: train test lint format bench compare
 
 train: .venv/installed
-	$(PYTHON) train.py -r 1 $(ARGS)
+	$(PYTHON) train.py $(if $(filter --attention%,$(ARGS)),,-r 1) $(ARGS)
 
 test: .venv/installed-dev
 	$(PYTHON) -m pytest -n auto --maxprocesses 4 $(ARGS)

@@ -15,12 +15,25 @@ from typing import Any
 
 FORMATS = "architectures checkpoint files hub huggingface llmc load modeling_llmcupy pytorch_text"
 RUNTIME = "collective compiler cublas device driver gpu host profile"
+RUN = "folder models plan ranks run samples saving scores start utilisation"
+MODELS = "backend new_config open_model with_attention with_context"
+COMMANDS = "compare_command export_command prepare_command sample_command"
+SETTINGS = "Settings flag flag_name long_name"
 
 # From the old to the new. A row is a module, a `module:name`, or a `module:Class.attribute`, whose
 # new place is given from the same object. Before a colon stands the module's present name.
 MOVED = {
     **{f"model.{name}": f"model.formats.{name}" for name in FORMATS.split()},
     **{f"kernels.{name}": f"kernels.runtime.{name}" for name in RUNTIME.split()},
+    **{f"cli.{name}": f"run.{name}" for name in RUN.split()},
+    **{f"cli.flags:{name}": f"run.settings:{name}" for name in SETTINGS.split()},
+    **{f"train:{name}": f"run.models:{name}" for name in MODELS.split()},
+    **{f"train:{name}": f"cli.commands:{name}" for name in COMMANDS.split()},
+    "cli.flags:one_of": "compat:one_of",
+    "cli.plots:read_metrics": "run.folder:read_metrics",
+    "cli.progress:counted": "compat:counted",
+    "cli.released": "compat",
+    "cli.sizes": "run.models",
     "data.text:documents": "data.records:documents",
     "data.text:find_files": "data.files:find_files",
     "data.text:first_bytes": "data.records:first_bytes",
@@ -43,8 +56,16 @@ MOVED = {
     "model.optimizer:training_bytes": "model.step:training_bytes",
     "model.step:Trainer.m": "optimizer.m",
     "model.step:Trainer.v": "optimizer.v",
+    "train:eval_command": "run.scores:evaluate",
+    "train:mean_loss": "run.scores:mean_loss",
+    "train:sample_printer": "run.samples:sample_printer",
+    "train:train_command": "compat:train_command",
 }
 ROOT = f"{__package__}." if __package__ else ""  # llmcupy, once installed
+
+
+def today(name: str) -> Any:
+    return resolve_name(ROOT + name)
 
 
 def serve(package: str) -> None:
@@ -53,6 +74,8 @@ def serve(package: str) -> None:
         if f"{name}.".startswith(f"{package}."):
             add_old_names(module)
     sys.meta_path.insert(0, Finder(package))
+    if package == f"{ROOT}cli":  # a program that knows no Session is still printed to
+        today("run.session:REPORT").set(today("cli.progress:Terminal")())
 
 
 def add_old_names(module: ModuleType) -> None:
@@ -62,7 +85,7 @@ def add_old_names(module: ModuleType) -> None:
         new = MOVED.get(f"{here}:{name}") or MOVED.get(f"{here}.{name}")
         if not new:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        return resolve_name(ROOT + new)
+        return today(new)
 
     for old, new in MOVED.items():
         if old.startswith((f"{here}:", f"{here}.")):
@@ -100,3 +123,42 @@ class Finder(Loader):
         """An import gives whatever it finds in sys.modules afterwards: here, the new module."""
         new = MOVED[module.__name__.removeprefix(ROOT)]
         sys.modules[module.__name__] = importlib.import_module(ROOT + new)
+
+
+# Functions that only release 0.1.0 had.
+
+
+def train_command(given: dict[str, Any], world: Any) -> None:
+    today("run.run:carry_out")(today("train:train"), given, world)
+
+
+def one_of(*names: str) -> Any:
+    return today("cli.flags:ranged")(*today("run.settings:one_of")(*names))
+
+
+def counted(items: Sequence[Any]) -> Any:
+    return resolve_name("tqdm:tqdm")(items, disable=None, leave=False)
+
+
+# Runs that release 0.1.0 stored.
+
+
+def reads_as_released(record: dict[str, Any]) -> bool:
+    """A run that it began goes on turning files into tokens as it did."""
+    return bool(record.get("old_reading", "text_field" not in record["flags"]))
+
+
+def lacks_its_loss(best: Any) -> bool:
+    """Its checkpoint in best/ has no loss. Nor did it write DONE_ files."""
+    return "val_loss" not in best.state
+
+
+def best_loss(best: Any, log: list[dict[str, Any]]) -> float:
+    """That of a checkpoint in best/, from the run's log if need be."""
+    for record in [best.state, *(record for record in log if record["step"] == best.step)]:
+        if "val_loss" in record:
+            return float(record["val_loss"])
+    place = best.file.path.parent
+    cause = f"{place.parent / 'metrics.jsonl'} no longer has the loss of {place}"
+    cure = "move that folder elsewhere first"
+    raise today("errors:Mistake")(f"{cause}, so worse weights could replace those: {cure}")

@@ -1,23 +1,19 @@
 """Train GPT-2. This file is the loop; `python train.py -h` lists the flags.
 
-cli/run.py has the `Run` that it works on, and model/step.py what happens within a step.
+run/run.py has the `Run` that it works on, and model/step.py what happens within a step.
 """
-
-from __future__ import annotations
 
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 try:
     if TYPE_CHECKING or not __package__:  # in a clone
-        from cli import commands, released
-        from cli.ranks import Ranks
-        from cli.run import Run
+        import compat
+        from run.run import Run
     else:  # installed, as llmcupy
-        from .cli import commands, released
-        from .cli.ranks import Ranks
-        from .cli.run import Run
+        from . import compat
+        from .run.run import Run
 except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
     sys.exit(130)
 
@@ -26,7 +22,7 @@ def train(run: Run, signals: list[Exception]) -> None:
     """Train from the run's first step to its last, or until `signals` holds a reason to stop."""
     settings = run.settings
     trainer = run.trainer
-    log = run.folder  # which writes the logs, and shows the progress
+    log = run.folder  # which writes the logs, and reports each line
 
     step = run.start
     stop = None
@@ -90,20 +86,19 @@ def due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def train_command(given: dict[str, Any], world: Ranks) -> None:
-    """Make a checked run of the given flags, and hand it to `train`."""
-    commands.with_run(given, world, train)
-
-
 def main(words: list[str] | None = None) -> int:
     """Train, or run a subcommand. Returns the exit status."""
-    return commands.main(words, train_command)
+    try:
+        if TYPE_CHECKING or not __package__:  # only here, so that the loop needs no terminal
+            from cli import commands
+        else:
+            from .cli import commands
+    except KeyboardInterrupt:
+        return 130
+    return commands.main(sys.argv[1:] if words is None else words, train)
 
 
-def __getattr__(name: str) -> Any:
-    """Release 0.1.0 had set-up and the subcommands in this file, and they still import from it."""
-    return released.moved_from_train(name)
-
+compat.serve(__name__)
 
 if __name__ == "__main__":
     sys.exit(main())

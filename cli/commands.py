@@ -3,56 +3,21 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-import numpy as np
-
-from . import Mistake, checkpoint, compare, flags, folder, gpt2, huggingface, llmc, load, plan
-from . import prepare, progress, ranks, tokenizer
-from .flags import Flags, Settings
-from .models import backend, choose_tokenizer, open_model
+from . import Mistake, compare, flags, gpt2, huggingface, llmc, load, models, plan, prepare
+from . import progress, ranks, run, samples, scores, session, settings, tokenizer
 from .progress import note, result
-from .run import Run
-from .samples import sample_printer
-from .scores import eval_command
 
-
-def with_run(
-    given: Flags, world: ranks.Ranks, train: Callable[[Run, list[Exception]], None]
-) -> None:
-    """Set up a run, and call `train` with its logs open and signals held back."""
-    with folder.RunFolder() as run_folder:
-        run = Run(given, world, run_folder)
-        if run.settings.profile:
-            return result(run.trainer.profile(*run.batch(0)))
-
-        # With --save 0, only the log shows that a run is finished.
-        finished = False
-        if world.rank == 0 and not run.settings.save:
-            finished = run_folder.reached(run.settings.steps)
-        if world.gather(finished)[0]:
-            return result(f"{run_folder.path} is finished")
-
-        try:
-            with progress.deferred_signals() as signals, run_folder:  # closing the logs can fail
-                if world.rank == 0:
-                    run_folder.begin(run.stored, run.start if run.resumed else None)
-                train(run, signals)
-        except OSError as error:
-            advice = ""
-            if run_folder.claimed and checkpoint.latest_checkpoint(run_folder.path):
-                how = folder.resume_flags(run_folder.path)
-                advice = f"; to go on from the last checkpoint, use {how}"
-            raise RuntimeError(f"{error}{advice}") from error
+Flags = settings.Flags
 
 
 def sample_command(given: Flags) -> None:
-    s = Settings(**given)
-    config, weights, description = open_model(s)
-    model = gpt2.GPT2(config, backend(s, config), weights)
-    print_sample = sample_printer(s, model, description)
+    s = settings.Settings(**given)
+    config, weights, description = models.open_model(s)
+    model = gpt2.GPT2(config, models.backend(s, config), weights)
+    print_sample = samples.sample_printer(s, model, description)
     tokens_per_s = print_sample()
     if tokens_per_s:
         note(f"{tokens_per_s:,.0f} tokens/s")
@@ -76,9 +41,10 @@ def export_command(given: Flags) -> None:
 
 
 def prepare_command(given: Flags) -> None:
-    s = Settings(**given)
+    s = settings.Settings(**given)
     output = given["output"]
-    train, val = prepare.prepare(s.paths, output, choose_tokenizer(s, None), plan.reading(s))
+    description = models.choose_tokenizer(s, None)
+    train, val = prepare.prepare(s.paths, output, description, plan.reading(s))
     result(f"{train:,} training and {val:,} validation tokens; train on them with -i {output}")
 
 
@@ -88,14 +54,18 @@ def compare_command(given: Flags) -> None:
 
 SUBCOMMANDS = {
     "sample": sample_command,
-    "eval": eval_command,
+    "eval": scores.evaluate,
     "export": export_command,
     "prepare": prepare_command,
     "compare": compare_command,
 }
 
 
-def run_subcommand(command: str, given: Flags, world: ranks.Ranks) -> None:
+def run_command(words: list[str], loop: run.Loop, world: ranks.Ranks) -> None:
+    command, given = flags.parse(words)
+    if command == "train":
+        run.carry_out(loop, given, world)
+        return
     if world.size > 1:
         raise Mistake(f"{command} is a job for one process: start it without mpiexec or srun")
     progress.lost_results.clear()
@@ -104,33 +74,23 @@ def run_subcommand(command: str, given: Flags, world: ranks.Ranks) -> None:
         raise RuntimeError(f"cannot print the result ({progress.lost_results[0].strerror})")
 
 
-def main(words: list[str] | None, train_command: Callable[[Flags, ranks.Ranks], None]) -> int:
-    if words is None:
-        words = sys.argv[1:]
+def main(words: list[str], loop: run.Loop) -> int:
     world = ranks.Ranks()
     status = 0
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(np.errstate(all="ignore"))  # what is not finite gets our message
-            stack.enter_context(redirect_stderr(progress.Forgiving(sys.stderr)))
+    with session.Session(progress.Terminal()), open(os.devnull, "w") as nowhere:
+        try:
             progress.allow_any_text()
             try:
                 world.join()
             except Mistake:
                 flags.parse(words)  # -h needs no ranks
                 raise
-            if world.rank > 0:  # rank 0 speaks for all
-                nowhere = stack.enter_context(open(os.devnull, "w"))
-                stack.enter_context(redirect_stdout(nowhere))
-                stack.enter_context(redirect_stderr(nowhere))
-
-            command, given = flags.parse(words)
-            if command == "train":
-                train_command(given, world)
-            else:
-                run_subcommand(command, given, world)
-    except (Exception, KeyboardInterrupt) as error:
-        message, status = progress.explain(error)
-        world.fail(message, status, error)
-    world.leave()
+            # Rank 0 speaks for all. A stream that was closed before Python started is None.
+            out, err = (nowhere, nowhere) if world.rank > 0 else (sys.stdout, sys.stderr or nowhere)
+            with redirect_stdout(out), redirect_stderr(err):
+                run_command(words, loop, world)
+        except (Exception, KeyboardInterrupt) as error:
+            message, status = progress.explain(error)
+            world.fail(message, status, error)
+        world.leave()
     return status

@@ -1,28 +1,20 @@
 """`compare`: a table and a plot of runs, grouped where they differ only by seed."""
 
-import shlex
 import statistics
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from . import Mistake, formula
-from .flags import CHANGEABLE, TRAINING, Settings, flag_name, with_defaults
-from .folder import read_settings
-from .models import ANY_SIZE, ATTENTIONS, tree, with_attention
-from .plots import Record, draw_comparison, read_metrics
+from . import Mistake, models, settings
+from . import folder as run_folder
+from .plots import Record, draw_comparison
 from .progress import note, result
-from .sizes import SIZES
 
 # What sets a run's losses or its speed. Data and first weights count by their fingerprints.
-IGNORED = {*CHANGEABLE.split(), "seed", "val_batches", "val_tokens"}
-COMPARED = [name for name in TRAINING if name not in IGNORED] + [
-    "steps",
-    "batch",
-    "kernels",
-    "tokenizer",
-]
+IGNORED = {*settings.CHANGEABLE, "seed", "val_batches", "val_tokens"}
+IGNORED -= {"steps", "batch", "kernels", "tokenizer"}
+COMPARED = [name for name in settings.TRAINING if name not in IGNORED]
 SIZE = ["layers", "heads", "width"]
 DIVERGED = 1.1  # a run that ends above this many times its first loss
 
@@ -48,44 +40,41 @@ class Run:
 
     def settings(self) -> dict[str, Any]:
         """Equal for runs that differ only by seed, however their flags were spelled."""
-        flags = with_defaults(self.stored["flags"])
-        settings = {name: flags[name] for name in COMPARED}
-        config = with_attention(ANY_SIZE, Settings(**flags))
-        attention = (tree(config), sorted(config.learn))
-        settings |= dict.fromkeys(["relu", "relu_alpha", "attention", "learn"], attention)
-        if flags["model"] in SIZES and flags["rope"]:  # then its name says no more than its sizes
-            settings |= dict.fromkeys(["model", *SIZE], tuple(flags[name] for name in SIZE))
-        settings["weights"] = self.stored.get("weights")
-        settings["train_data"] = self.stored["data"]["train"][:8]
-        settings["dtype"] = settings["device"] = self.stored["hardware"]
-        return settings
+        s = settings.from_stored(self.stored["flags"])
+        values = {name: getattr(s, name) for name in COMPARED}
+        config = models.with_attention(models.ANY_SIZE, s)
+        attention = (models.tree(config), sorted(config.learn))
+        values |= dict.fromkeys(["relu", "relu_alpha", "attention", "learn"], attention)
+        if s.model in models.SIZES and s.rope:  # then its name says no more than its sizes
+            values |= dict.fromkeys(["model", *SIZE], (s.layers, s.heads, s.width))
+        values |= dict.fromkeys(["device", "dtype"], self.stored["hardware"])
+        values["weights"] = self.stored.get("weights")
+        values["train_data"] = self.stored["data"]["train"][:8]
+        return values
 
     def spelled_out(self) -> dict[str, str]:
         """Each setting as it could be typed, but for those that another one implies."""
-        flags = with_defaults(self.stored["flags"])
-        attention = flags["attention"] or ATTENTIONS[flags["relu"]]
-        implied = {"temperature": formula.default_temperature(attention), "relu_alpha": 0.5}
-        if flags["model"] in SIZES:
-            if SIZES[flags["model"]][:3] == tuple(flags[name] for name in SIZE):
-                implied |= {name: flags[name] for name in SIZE}
-            else:
-                implied["model"] = flags["model"]
-        words = {}
-        for name in COMPARED:
-            if flags[name] not in (None, implied.get(name)):
-                words[name] = shlex.join([flag_name(name), str(flags[name])])
+        s = settings.from_stored(self.stored["flags"])
+        chosen = settings.Settings(relu=s.relu, attention=s.attention, learn=s.learn)
+        usual = models.with_attention(models.ANY_SIZE, chosen)
+        implied: dict[str, Any] = {"temperature": usual.temperature, "relu_alpha": usual.alpha}
+        if s.model in models.SIZES:
+            sizes = {name: getattr(s, name) for name in SIZE}
+            is_named_size = models.SIZES[s.model][:3] == tuple(sizes.values())
+            implied |= sizes if is_named_size else {"model": s.model}
+        own = {name: getattr(s, name) for name in COMPARED if getattr(s, name) != implied.get(name)}
+        words = settings.Given(own).words
         if self.stored.get("weights"):
             words["weights"] = f"weights {self.stored['weights']}"
         words["train_data"] = f"data {self.stored['data']['train'][:8]}"
-        words["device"] = f"on {self.stored['hardware']}"
-        return words
+        return words | {"device": f"on {self.stored['hardware']}"}
 
 
 def read_run(folder: Path) -> Run:
-    stored = read_settings(folder)
+    stored = run_folder.read_settings(folder)
     if "diverged" in stored:
         return Run(stored, [], 0, f"diverged at step {stored['diverged']}")
-    records = read_metrics(folder)
+    records = run_folder.read_metrics(folder)
     steps = [record for record in records if "loss" in record]
     validations = [record for record in records if "val_loss" in record]
     length = stored["flags"]["steps"]
@@ -121,33 +110,22 @@ def spread(values: list[float], form: str) -> str:
 
 def labels(runs: list[Run]) -> list[str]:
     """What was typed for each run's settings that differ. Runs that are alike share a label."""
-    settings = [run.settings() for run in runs]
-    differing = [
-        name for name in settings[0] if any(s[name] != settings[0][name] for s in settings)
-    ]
+    values = [run.settings() for run in runs]
+    differing = {name for own in values for name in own if own[name] != values[0][name]}
     typed = [run.stored.get("words", {}) for run in runs]  # older runs have none
-    chosen = [name for name in differing if len({words.get(name) for words in typed}) > 1]
+    chosen = {name for name in differing if len({words.get(name) for words in typed}) > 1}
 
-    def join(words: dict[str, str], names: list[str]) -> str:
+    def join(words: dict[str, str], names: set[str]) -> str:
         return " ".join(words[name] for name in words if name in names)
 
-    # A run that left those flags out shows their values. If that is not enough, all are shown.
-    full = [join(run.spelled_out(), differing) for run in runs]
-    short = []
-    for run, words in zip(runs, typed, strict=True):
-        label = join(words, chosen) or join(run.spelled_out(), chosen)
-        short.append(label if words else "")
-    firsts = [settings.index(own) for own in settings]
-    taken = [short[first] for first in set(firsts)]
-    shown = []
-    for first in firsts:
-        is_clear = short[first] and taken.count(short[first]) == 1
-        shown.append(
-            short[first]
-            if is_clear
-            else full[first] or ("(defaults)" if differing else "(all alike)")
-        )
-    return shown
+    # The first of each group speaks for it. If it left those flags out, it shows their values.
+    firsts = [values.index(own) for own in values]
+    short = {k: join(typed[k], chosen) or join(runs[k].spelled_out(), chosen) for k in firsts}
+    shown = {}
+    for k, label in short.items():
+        is_clear = typed[k] and label and list(short.values()).count(label) == 1
+        shown[k] = label if is_clear else join(runs[k].spelled_out(), differing)
+    return [shown[k] or ("(defaults)" if differing else "(all alike)") for k in firsts]
 
 
 def final_loss(group: list[Run]) -> float:
@@ -159,9 +137,8 @@ def print_table(groups: dict[str, list[Run]]) -> None:
     runs = [run for group in groups.values() for run in group]
     improved = [run for run in runs if min(run.losses()) < run.losses()[0]]
     common = max(min(run.losses()) for run in improved or runs)
-    table = [
-        ["settings", "runs", "final loss", "best loss", "tokens/s", f"seconds to {common:.4f}"]
-    ]
+    header = ["settings", "runs", "final loss", "best loss", "tokens/s", f"seconds to {common:.4f}"]
+    table = [header]
     for name, group in groups.items():
         if len({run.stored["flags"]["seed"] for run in group}) < len(group):
             note(f"warning: runs of {name} share a seed, so their spread is too small")

@@ -9,35 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING or __package__:
-    from . import Mistake
-else:  # as a script, which imports nothing of ours
-    Mistake = ValueError
+from typing import Any
 
 Record = dict[str, Any]
 Curve = tuple[Sequence[float], Sequence[float]]
 MAX_POINTS = 2000  # of a training curve: more than the picture has pixels across
 REST = 20  # after a drawing, the script ignores requests for this many times as long
-
-
-def read_metrics(folder: Path) -> list[Record]:
-    """The whole lines of metrics.jsonl: a crash can leave a torn one at the end."""
-    path = folder / "metrics.jsonl"
-    if not path.exists():
-        return []
-    records = []
-    lines = path.read_bytes().decode(errors="replace").removeprefix("\ufeff").split("\n")
-    for number, line in enumerate(lines[:-1], 1):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if not (isinstance(record, dict) and "step" in record):
-            raise Mistake(f"{path}, line {number}, is damaged: delete that line")
-        records.append(record)
-    return records
 
 
 def curve(records: list[Record], x: str, y: str) -> Curve:
@@ -65,7 +42,8 @@ def new_figure(x_labels: list[str], y_label: str) -> tuple[Any, list[Any]]:
 
 
 def draw_run(folder: Path) -> None:
-    records = read_metrics(folder)
+    *lines, _ = (folder / "metrics.jsonl").read_bytes().split(b"\n")  # the last may be half written
+    records = [json.loads(line) for line in lines]
     figure, (panel,) = new_figure(["step"], "loss (nats per token)")
     steps, losses = curve(records, "step", "loss")
     panel.plot(thinned(steps), thinned(losses), linewidth=0.8, alpha=0.6, label="training")

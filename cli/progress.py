@@ -11,13 +11,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO, TypeVar
+from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
 
-from . import Mistake
+from . import Mistake, plots, session
 
-T = TypeVar("T")
 LINE_SECONDS = 1.0  # between the plain lines that stand in for the bar where there is no terminal
 STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"]  # those that the system has
 READER_LEFT = (errno.EPIPE, errno.EINVAL)  # Windows reports a closed pipe as EINVAL
@@ -53,23 +53,6 @@ def write(stream: TextIO, text: str) -> bool:
     return True
 
 
-class Forgiving:
-    """A stream that prints through `write`, for the notices and bars of other modules."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
-
-    def write(self, text: str) -> int:
-        write(self.stream, text)
-        return len(text)
-
-    def flush(self) -> None:
-        """`write` has flushed."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-
 def note(text: str) -> None:
     with tqdm.external_write_mode():
         write(sys.stderr, text + "\n")
@@ -94,10 +77,6 @@ def explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, FloatingPointError | RuntimeError):
         return f"error: {error}", 1
     return f"error: {error!r}. This is a bug in llmcupy; LLMCUPY_TRACEBACK=1 shows where", 1
-
-
-def counted(items: list[T]) -> Iterable[T]:
-    return tqdm(items, disable=None, leave=False)
 
 
 def stream_text(prompt: str, tokens: Iterable[int], spell: Callable[[int], bytes]) -> float:
@@ -179,3 +158,29 @@ def deferred_signals() -> Iterator[list[Exception]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+class Terminal(session.Report):
+    """It also keeps the run's loss.png up to date."""
+
+    note = staticmethod(note)
+    result = staticmethod(result)
+    sample = staticmethod(stream_text)
+    signals = staticmethod(deferred_signals)
+
+    @contextmanager
+    def following(self, folder: Path, start: int, steps: int) -> Iterator[None]:
+        self.progress = Progress(start, steps)
+        with plots.live(folder) as self.redraw, self.progress.bar:
+            yield
+
+    def record(self, record: session.Record) -> None:
+        step = record["step"]
+        if "loss" in record:
+            speed = record["tokens_per_s"]
+            return self.progress.show(step, record["loss"], speed, record.get("utilisation"))
+        if "hellaswag" in record:
+            result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")
+        else:
+            result(f"step {step}: validation loss {record['val_loss']:.4f}")
+        self.redraw()

@@ -11,6 +11,8 @@ loader.py     batches for training and validation; hellaswag.py scores that benc
 
 import importlib
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -24,9 +26,11 @@ else:  # installed, as llmcupy.data
 __all__ = ["Mistake"]
 compat.serve(__name__)
 
+LISTENER: ContextVar[Callable[[str], None]] = ContextVar("listener")  # takes this thread's notices
+
 
 def notice(message: str) -> None:
-    print(message, file=sys.stderr)
+    LISTENER.get(lambda text: print(text, file=sys.stderr))(message)
 
 
 def import_extra(module: str, extra: str, needed_by: object) -> ModuleType:

@@ -13,8 +13,8 @@ import pytest
 
 from .helpers.running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 
-FOLDERS = ["cli", "data", "formula", "kernels", "model"]
-BELOW = {"model": ["kernels"]}  # what a folder may import, beside errors.py and formula/
+FOLDERS = ["cli", "data", "formula", "kernels", "model", "run"]
+BELOW = {"model": ["kernels"], "run": ["data", "kernels", "model"]}  # beside errors.py, formula/
 SOURCES = [
     path
     for name in FOLDERS

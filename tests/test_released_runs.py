@@ -6,7 +6,10 @@ run-7805087 has Muon, dropout, learned scalars and prepared shards, and was stop
 step 5. Its whole/ has the log of the same run, left to finish.
 """
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ import pytest
 
 import train
 from cli import flags, folder, progress, ranks
+from run.settings import TRAINING
 
 from .helpers.running import (
     ROOT,
@@ -73,7 +77,7 @@ def test_a_released_run_that_lost_a_file_is_left_as_it_is(released_run, lost):
 
 def test_a_flag_that_an_older_run_lacks_means_its_default(monkeypatch):
     with monkeypatch.context() as older:
-        older.setattr("cli.plan.TRAINING", [name for name in flags.TRAINING if name != "overfit"])
+        older.setattr("run.plan.TRAINING", [name for name in TRAINING if name != "overfit"])
         call(f"{TINY} -x 2 -o older")
     assert "overfit" not in Path("older/settings.json").read_text()
     call(f"{TINY} -x 2 --seed 2 -o newer")
@@ -95,3 +99,30 @@ def test_a_program_that_makes_its_own_run():
     loss, _ = train.mean_loss(run.trainer, run.data.val, run.settings, run.world)
     assert loss == logged("own", "val_loss")[-1][1]
     assert train.open_model(flags.Settings(model="own")).config == run.trainer.model.config
+
+
+def test_a_program_that_calls_the_commands_of_the_release():
+    """In a process of its own, where nothing else has opened a terminal."""
+    program = f"""if True:
+        import pathlib, train
+        from cli import flags, plots, progress, ranks
+        from model.gpt2 import GPT2
+        train.train_command(flags.parse("{TINY} -x 2 --rope 0 -o own".split())[1], ranks.Ranks())
+        s = flags.Settings(model="own", device="cpu", prompt="Once", sample_tokens=2)
+        config, weights, description = train.open_model(s)
+        assert train.with_context(train.with_attention(config, s), 16) == config
+        assert train.new_config(flags.Settings(model="d6"), 99).layers == 6
+        train.sample_printer(s, GPT2(config, train.backend(s, config), weights), description)()
+        train.sample_command(dict(model="own", device="cpu", prompt="Twice"))
+        train.eval_command(dict(model="own", device="cpu"))
+        train.export_command(dict(model="own", format="llmc", output="own.bin"))
+        train.prepare_command(dict(paths=["text.txt"], output="shards", tokenizer="bytes"))
+        train.compare_command(dict(paths=["own"]))
+        assert len(list(progress.counted(plots.read_metrics(pathlib.Path("own"))))) == 4
+        assert flags.one_of("a", "b")("b") == "b"
+    """
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    shown = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    for words in b"step 2: validation", b"Once", b"Twice", b"perplexity", b"wrote", b"final loss":
+        assert words in shown
+    assert Path("own/loss.png").exists() and Path("shards/shards.json").exists()

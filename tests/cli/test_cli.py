@@ -3,13 +3,16 @@
 import json
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from cli.flags import COMMANDS, FLAGS, flag_name, parse
+from cli.flags import COMMANDS, parse
 from cli.progress import stream_text
+from run.settings import FLAGS, flag_name
 
 from ..helpers.running import ROOT, TINY, call, launch, logged, refusal, workspace, write_shard  # noqa: F401
 
@@ -175,15 +178,16 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 
 
 def test_a_bug_of_ours_is_not_the_mistake_of_the_user(monkeypatch):
-    monkeypatch.setattr("cli.plan.show", lambda *arguments: int("a bug"))
+    monkeypatch.setattr("run.plan.show", lambda *arguments: int("a bug"))
     assert "LLMCUPY_TRACEBACK" in call(TINY, status=1).stderr
     monkeypatch.setenv("LLMCUPY_TRACEBACK", "1")
     assert "in set_up" in call(TINY, status=1).stderr
 
 
-def test_ctrl_c_during_the_imports_prints_no_traceback():
-    Path("tqdm.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
-    assert launch("-h", status=130, env=os.environ | {"PYTHONPATH": "."}).stderr == ""
+@pytest.mark.parametrize("module", ["numpy", "tqdm"])  # of the loop, and of the terminal
+def test_ctrl_c_during_the_imports_prints_no_traceback(module):
+    Path(f"{module}.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    assert launch("-h", whole=True, status=130, env=os.environ | {"PYTHONPATH": "."}).stderr == ""
 
 
 def test_a_sample_spells_out_control_codes(capsys):
@@ -225,3 +229,37 @@ def test_the_help_of_a_subcommand_offers_nothing_of_training(command, capsys):
     with pytest.raises(SystemExit):
         parse([command, "-h"])
     assert not re.search(r"d12|gpt3:|fp8|runs/|1024|part of -i", capsys.readouterr().out)
+
+
+def test_the_help_shows_the_defaults_that_a_run_gets(capsys):
+    with pytest.raises(SystemExit):
+        parse(["-h"])
+    shown = " ".join(capsys.readouterr().out.split())
+    line = "-i text.txt --tokenizer bytes --device cpu -x 0"
+    cases = [
+        ("", "{} on a CPU"),
+        ("--optimizer muon", "{} with Muon"),
+        ("--layers 1 --width 8", "else {}"),
+    ]
+    for index, (flags, form) in enumerate(cases):
+        call(f"{line} {flags} -o {index}")
+        used = json.loads(Path(f"{index}/settings.json").read_text())["flags"]
+        for name in ("learning_rate", "warmup", "final_fraction"):
+            defaults = re.search(rf"--{name.replace('_', '-')} X .*?\(default: (.*?)\)", shown)[1]
+            assert form.format(used[name]) in defaults.split(", ")
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(
+    ("flags", "given"),
+    [
+        ("", {"relu": 1}),
+        ("-r 0", {"relu": 0}),
+        ("--attention relu2", {"attention": "relu2"}),
+        ("--attention=a*s*b --learn a=1,b=2", {"attention": "a*s*b", "learn": "a=1,b=2"}),
+    ],
+)
+def test_make_train_is_relu_unless_an_attention_is_named(flags, given):
+    command = ["make", "-sn", "--assume-old=.venv/installed", "train", f"ARGS={flags}"]
+    _, _, *words = subprocess.check_output(command, cwd=ROOT, text=True).split()
+    assert parse(words) == ("train", given)

@@ -121,6 +121,7 @@ def test_no_learning_rate_is_blamed_before_the_first_update(flags, cause):
 @pytest.mark.parametrize(
     ("attention", "is_fixed"),
     [
+        ("softmax(where(i-j<w,s,-1e30))", True),
         ("relu(s)*(j>w)/n", True),
         ("softmax(s+w*i)", True),
         ("softmax(s+w*j)", False),

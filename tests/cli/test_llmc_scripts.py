@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from cli import plots
-from cli.flags import Settings, parse
-from cli.models import new_config
-from cli.sizes import SIZES
+from cli.flags import parse
+from run.models import SIZES, new_config
+from run.settings import Settings
 
 from ..helpers.running import (
     TINY,

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cli.plan import MUON_SCHEDULE
-from cli.utilisation import peak_tokens_per_s
 from model.config import Config
+from run.plan import MUON_SCHEDULE
+from run.utilisation import peak_tokens_per_s
 
 from ..helpers.running import (
     FOR_GPU,
@@ -118,7 +118,7 @@ def test_utilisation_shows_where_the_peak_is_known(monkeypatch):
 
     assert "utilisation" not in call(f"{TINY} -x 2 -o unknown").stderr
     assert not logged("unknown", "utilisation")
-    monkeypatch.setattr("cli.run.peak_tokens_per_s", lambda *_: 1e4)
+    monkeypatch.setattr("run.run.peak_tokens_per_s", lambda *_: 1e4)
     assert "% utilisation" in call(f"{TINY} -x 2 -o known").stderr
     speeds = np.array(logged("known", "tokens_per_s")) / [1, 1e4]
     np.testing.assert_allclose(logged("known", "utilisation"), speeds, atol=1e-4)

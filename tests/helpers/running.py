@@ -1,7 +1,9 @@
 """Drive train.py through its command line, on a tiny model and data that the tests make."""
 
+import gc
 import io
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +19,13 @@ import train
 
 from . import ROOT
 
-SCRIPT = [sys.executable, str(ROOT / "train.py")]
+# train.py without loss.png, whose drawing takes longer than a tiny run.
+WITHOUT_PLOTS = f"""
+import contextlib, sys
+sys.path[0] = {str(ROOT)!r}
+import cli.plots, train
+cli.plots.live = lambda folder: contextlib.nullcontext(lambda: None)
+"""
 TINY = (
     "-i text.txt --tokenizer bytes --layers 2 --heads 2 --width 16 -b 2 -t 16 -l 1e-2 -m 3 -s 0 "
     "--device cpu"
@@ -35,6 +43,16 @@ def workspace(tmp_path, monkeypatch):
     Path("text.txt").write_bytes(
         " ".join(words).encode()[:2400].decode(errors="ignore").encode().ljust(2500)
     )
+    # A shell's background job, and nohup, ignore these signals, and so would every child.
+    usual = {signal.SIGINT: signal.default_int_handler}
+    if hasattr(signal, "SIGHUP"):
+        usual[signal.SIGHUP] = signal.SIG_DFL
+    previous = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    gc.freeze()  # each run ends in a collection, which need not walk all of pytest
+    yield
+    gc.unfreeze()
+    for number, handler in previous.items():
+        signal.signal(number, handler)
 
 
 def call(line, *words, status=0):
@@ -58,11 +76,14 @@ def refusal(line, *words):
 
 
 @contextmanager
-def started(line, launcher=(), **options):
-    """As a process of its own."""
+def started(line, launcher=(), whole=False, before="", **options):
+    """As a process of its own: the `whole` script, or a quicker one that first runs `before`."""
+    script = ["-c", f"{WITHOUT_PLOTS}{before}\nsys.exit(train.main())"]
+    if whole:
+        script = [str(ROOT / "train.py")]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
-        [*launcher, *SCRIPT, *line.split()], text=True, **pipes | options
+        [*launcher, sys.executable, *script, *line.split()], text=True, **pipes | options
     ) as process:
         try:
             yield process

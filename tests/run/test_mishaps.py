@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 
 import train
-from cli import models, plots, progress
-from cli.folder import RunFolder, resume_flags
+from cli import plots, progress
 from kernels import open_backend
 from model.step import Trainer
+from run import models
+from run.folder import RunFolder, resume_flags
 
 from ..helpers.running import (
     FOR_GPU,
@@ -88,9 +89,9 @@ def test_nohup_keeps_its_meaning(at_step):
 def test_a_failure_to_print_ends_no_run_but_fails_a_subcommand():
     Path("books").mkdir()
     shutil.copy("text.txt", "books")
-    Path("books/cover.png").touch()  # for a notice that is not printed by cli/
+    Path("books/cover.png").touch()  # for a notice from data/
     with open("/dev/full", "w") as full:
-        launch(f"{TINY} -i books -x 3 -s 1 -o run", stdout=full, stderr=full)
+        launch(f"{TINY} -i books -x 3 -s 1 -o run", whole=True, stdout=full, stderr=full)
         shown = launch("sample -e run --device cpu", status=1, stdout=full)
     assert saved_steps("run") == [3] and "cannot print" in shown.stderr
 
@@ -183,7 +184,7 @@ def test_ctrl_c_twice_during_a_validation_keeps_the_weights(when, monkeypatch):
 
 def test_weights_that_fail_validation_push_out_no_checkpoint(monkeypatch):
     call(f"{TINY} -x 2 -nk 1 -o run")
-    monkeypatch.setattr("cli.scores.mean_loss", lambda *arguments: (np.nan, 1))
+    monkeypatch.setattr("run.scores.mean_loss", lambda *arguments: (np.nan, 1))
     call(f"{TINY} -x 4 -y 1 -o run", status=1)
     assert 2 in saved_steps("run")
 
@@ -332,7 +333,7 @@ def test_damage_in_best_stops_no_run(damage):
 
 
 def test_a_run_in_fp8_on_the_cpu_goes_on_from_its_folder_alone(monkeypatch):
-    monkeypatch.setattr("cli.start.gpu_count", lambda: 0)
+    monkeypatch.setattr("run.start.gpu_count", lambda: 0)
     call(f"{TINY} --dtype fp8 -x 3 -o unbroken")
     call(f"{TINY} --dtype fp8 -x 1 -o run")
     call("-x 3 -y 1 -o run")

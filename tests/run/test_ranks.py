@@ -54,7 +54,7 @@ def pids():
 @needs_mpi
 def test_two_ranks_then_three_then_one_match_one_process():
     call(f"{LINE} -x 20 -o single")
-    shown = launch(f"{LINE} -x 8 -s 4 -g 2 --prompt Once -o run", ranks(2))
+    shown = launch(f"{LINE} -x 8 -s 4 -g 2 --prompt Once -o run", ranks(2), whole=True)
     assert shown.stdout.count("step 8: validation") == shown.stderr.count("x 2 ranks") == 1
     assert shown.stdout.count("Once") == 2
     launch(f"{LINE} -x 16 -y 1 -o run", ranks(3))
@@ -160,17 +160,10 @@ def test_a_command_typed_in_the_shell_of_srun_is_one_process(monkeypatch):
     assert "several ranks" in refusal(f"{LINE} -x 1 -o launched")
 
 
-def with_changes(script):
-    """Two ranks that run `script` before the trainer."""
-    start = "import sys; sys.path.insert(0, sys.argv[1].removesuffix('train.py')); import train\n"
-    Path("changed.py").write_text(f"{start}{script}\nsys.exit(train.main(sys.argv[2:]))")
-    return [MPIEXEC, "-n", "2", "sh", "-c", 'exec "$0" changed.py "$@"']
-
-
 @needs_mpi
 def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trainers():
     script = """if True:
-        from cli import ranks
+        from run import ranks
         from data import loader
         from model.step import Trainer
         ranks.PATIENCE = 0  # rank 0 is later than that, as it saves first
@@ -184,7 +177,7 @@ def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trai
         loader.validation_batches = failing
         Trainer.close = lambda trainer: open("closed", "a").write("x")
     """
-    shown = launch(f"{LINE} -x 50 -o run", with_changes(script), status=1)
+    shown = launch(f"{LINE} -x 50 -o run", ranks(2), before=script, status=1)
     assert shown.stderr.count("the shard is gone") == 1
     assert saved_steps("run") == [4] and Path("closed").read_text() == "xx"
 
@@ -193,7 +186,7 @@ def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trai
 def test_the_other_ranks_wait_for_a_slow_checkpoint():
     script = """if True:
         import signal, time
-        from cli import ranks, saving
+        from run import ranks, saving
         ranks.PATIENCE = 0.01
         save = saving.Saver.save
         def slow(saver, step):
@@ -202,7 +195,7 @@ def test_the_other_ranks_wait_for_a_slow_checkpoint():
         saving.Saver.save = slow
         train.Run.validate = lambda run, step: signal.raise_signal(signal.SIGTERM)
     """
-    shown = launch(f"{LINE} -x 50 -o run", with_changes(script), status=128 + signal.SIGTERM)
+    shown = launch(f"{LINE} -x 50 -o run", ranks(2), before=script, status=128 + signal.SIGTERM)
     assert saved_steps("run") == [1] and "rank 1:" not in shown.stderr
 
 
@@ -210,12 +203,12 @@ def test_the_other_ranks_wait_for_a_slow_checkpoint():
 def test_ranks_on_different_hardware_get_a_warning():
     script = """if True:
         from mpi4py import MPI
-        from cli import models
+        from run import models
         ops = models.open_backend("cpu")
         ops.description = f"card {MPI.COMM_WORLD.rank}"
         models.open_backend = lambda *arguments: ops
     """
-    shown = launch(f"{LINE} -x 1 -o run", with_changes(script))
+    shown = launch(f"{LINE} -x 1 -o run", ranks(2), before=script)
     assert shown.stderr.count("may drift apart: card 0; card 1") == 1
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cli.folder import RunFolder
 from model.step import Trainer
+from run.folder import RunFolder
 
 from ..helpers.running import (
     FOR_GPU,
@@ -89,7 +89,7 @@ def test_kill_9_again_and_again():
     # Most of its time goes to checkpoints, so kills land inside them.
     line = f"{LONG} -n 2 -nk 1 -o run"
     for step in (0, 31, 68, 141):
-        with started(line) as process:
+        with started(line, whole=step == 0) as process:  # the plotter must end too
             wait_for_step(process, "run", step)
             process.kill()
             finish(process, -signal.SIGKILL)

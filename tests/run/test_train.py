@@ -50,7 +50,9 @@ def test_the_bare_run_learns_even_offline(offline, device):
 
 
 def test_what_a_run_writes_and_shows():
-    shown = launch(f"{TINY} -x 12 -v 5 -u 4 -k linear -q 0 -s 6 -g 5 --prompt Once -o run")
+    shown = launch(
+        f"{TINY} -x 12 -v 5 -u 4 -k linear -q 0 -s 6 -g 5 --prompt Once -o run", whole=True
+    )
     assert [step for step, _ in logged("run")] == list(range(12))
     assert [step for step, _ in logged("run", "val_loss")] == [0, 5, 10, 12]
     assert all(speed > 0 for _, speed in logged("run", "tokens_per_s"))
@@ -175,7 +177,7 @@ def test_the_best_weights_are_kept_when_a_run_overfits():
 
 def test_the_best_weights_of_a_bf16_run_keep_learned_scalars_unrounded(monkeypatch):
     """With the CUDA sources on the host, and heads of 64 for the kernels of bf16."""
-    monkeypatch.setattr("cli.models.open_backend", lambda *arguments: CudaBackend(Sim(), BF16))
+    monkeypatch.setattr("run.models.open_backend", lambda *arguments: CudaBackend(Sim(), BF16))
     formula = "--attention sigmoid(a*s+b) --learn a=1.001,b=-2.003"
     call(f"{TINY} --layers 1 --heads 1 --width 64 -b 1 -m 1 -x 1 -l 1e-3 {formula} -o run")
     assert saved_steps("run/best") == [1]

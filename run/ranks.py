@@ -2,13 +2,12 @@
 
 import math
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import Mistake
-from .progress import write
+from .session import note
 
 T = TypeVar("T")
 
@@ -25,10 +24,8 @@ PATIENCE = 2.0  # seconds that a failed rank waits to learn whether all the othe
 
 def launcher_variables() -> dict[str, int | None]:
     """Those that say that this process is one of several, each with the number if it tells it."""
-    sizes = {}
-    for name in SIZE_VARIABLES:
-        if os.environ.get(name, "").isdecimal():
-            sizes[name] = int(os.environ[name])
+    names = [name for name in SIZE_VARIABLES if os.environ.get(name, "").isdecimal()]
+    sizes = {name: int(os.environ[name]) for name in names}
 
     # The shell of `srun -n 4 --pty` is itself a task of four, and what is typed there is not.
     # A launcher that is started from that shell gives its ranks no terminal to read.
@@ -62,9 +59,8 @@ class Ranks:
             )
 
         if variable == "WORLD_SIZE":
-            raise refusal(
-                f"but torchrun and its kin are not supported: use mpiexec -n {started} or srun"
-            )
+            cure = f"use mpiexec -n {started} or srun"
+            raise refusal(f"but torchrun and its kin are not supported: {cure}")
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
@@ -101,11 +97,11 @@ class Ranks:
         agreed = error and self.agreed and self.agreed in (error, error.__cause__)
         patience = math.inf if agreed else PATIENCE
         if self.comm and not self.all_failed(patience):
-            write(sys.stderr, f"rank {self.rank}: {message}\n")
+            note(f"rank {self.rank}: {message}")
             time.sleep(0.2)  # lets the launcher pass the message on
             self.comm.Abort(status)
         elif self.rank == 0:
-            write(sys.stderr, message + "\n")
+            note(message)
         return status
 
     def all_failed(self, patience: float) -> bool:
@@ -121,3 +117,4 @@ class Ranks:
         """For when all ranks end together, well or not."""
         if self.on_leaving:
             self.on_leaving()
+        self.on_leaving = self.agreed = None  # both hold the run's memory

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import Mistake, dataset, gpt2, hellaswag, loader, shards, tokenizer, training_bytes
-from .flags import Flags, Settings, with_defaults
 from .folder import read_settings
 from .models import backend, open_model, with_context
 from .plan import count_validation, reading, require_memory
-from .progress import note, result
 from .ranks import Ranks
+from .session import note, result
+from .settings import Flags, Settings, from_stored
 
 LLMC_HELLASWAG = "dev/data/hellaswag/hellaswag_val.bin"
 HELLASWAG_TOKENS = 16384  # of a batch, at most: enough to fill a GPU
@@ -96,7 +96,7 @@ def own_validation(
         raise Mistake("eval has nothing to score: give -j DATA or --hellaswag FILE")
 
     stored = read_settings(folder)
-    run = replace(Settings(**with_defaults(stored["flags"])), output=str(folder))
+    run = replace(from_stored(stored["flags"]), output=str(folder))
     how = reading(run, stored)
     tokens: shards.Tokens | None
     if run.val_data:
@@ -109,7 +109,7 @@ def own_validation(
     return tokens
 
 
-def print_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
+def report_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
     """In stretches that double in length."""
     seq = int(np.count_nonzero(counts))
     doublings = [2**power for power in range(3, seq.bit_length()) if 2**power < seq]
@@ -119,7 +119,7 @@ def print_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
         result(f"positions {first} to {end - 1}: loss {loss:.5f}, over {count:,} tokens")
 
 
-def eval_command(given: Flags) -> None:
+def evaluate(given: Flags) -> None:
     s = replace(Settings(val_batches=-1), **given)
     config, weights, description = open_model(s)
     s.seq = given.get("seq", config.context)
@@ -141,7 +141,7 @@ def eval_command(given: Flags) -> None:
         loss = total / counts.sum()
         result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {counts.sum():,} tokens")
         if s.by_position:
-            print_by_position(sums, counts)
+            report_by_position(sums, counts)
     if examples:
         correct = count_correct(model, examples, s, Ranks())
         accuracy = correct / len(examples)

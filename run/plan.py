@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from . import Backend, Config, Mistake, dataset, records, tokenizer
-from .flags import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, with_defaults
+from . import Backend, Config, Mistake, compat, dataset, records, tokenizer
 from .models import ANY_SIZE, fixed_scalars, with_attention
-from .progress import note
 from .ranks import Ranks
+from .session import note
+from .settings import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, from_stored
 
 MAX_STEP_TOKENS = 1 << 28
 
@@ -24,6 +24,9 @@ CPU_SCHEDULE = SHORT_RUN | {"learning_rate": 5e-3, "warmup": 10}
 MUON_SCHEDULE: Flags = {"learning_rate": 1e-2, "muon_lr": 1e-2, "beta1": 0.8, "beta2": 0.99}
 MUON_SCHEDULE |= {"warmup": 20, "schedule": "trapezoid", "final_fraction": 0.0}
 
+DEFAULTS = {"on a GPU": GPU_SIZE | GPU_SCHEDULE, "on a CPU": CPU_SIZE | CPU_SCHEDULE}  # for -h
+DEFAULTS["with Muon"] = MUON_SCHEDULE
+
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
     """Shards mean serious work: they keep llm.c's schedule, and on a GPU its model too."""
@@ -36,11 +39,12 @@ def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
 
 def resumed(stored: Flags, given: Flags, step: int) -> Flags:
     """The flags of a run that has come to `step`, with those changes that it can take."""
-    stored = with_defaults(stored)
+    own = from_stored(stored)
+    stored = {name: getattr(own, name) for name in TRAINING}
     run = f"the run in {given.get('output')}"
 
     # One attention has many spellings, so it is compared as a formula.
-    old = with_attention(ANY_SIZE, Settings(**stored))
+    old = with_attention(ANY_SIZE, own)
     spelling = {name: given[name] for name in ("relu", "attention", "learn") if name in given}
     new = with_attention(old, Settings(**spelling))
     if (new.weighting, new.learn) != (old.weighting, old.learn):
@@ -49,11 +53,10 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
     given = {name: value for name, value in given.items() if name not in spelling}
 
     for name, value in given.items():
-        if name not in CHANGEABLE.split() and value != stored[name]:
+        if name not in CHANGEABLE and value != stored[name]:
             flag = flag_name(name)
-            raise Mistake(
-                f"{flag} {value} contradicts {run} ({flag} {stored[name]}): drop the flag"
-            )
+            was = f"{flag} {stored[name]}"
+            raise Mistake(f"{flag} {value} contradicts {run} ({was}): drop the flag")
     if 0 <= given.get("steps", -1) < step:
         raise Mistake(f"-x {given['steps']} contradicts {run}, at step {step}: drop the flag")
     if stored["tokenizer"] not in tokenizer.NAMED:  # the checkpoint or the data brings it
@@ -63,8 +66,8 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
 
 
 def reading(s: Settings, before: Flags | None = None) -> records.Reading:
-    """How files become tokens. A run that release 0.1.0 began goes on reading as that did."""
-    is_old = before and before.get("old_reading", "text_field" not in before["flags"])
+    """How files become tokens, in a new run or in the one with the record `before`."""
+    is_old = before and compat.reads_as_released(before)
     return records.Reading(s.text_field, s.separator, s.output if is_old else None)
 
 
@@ -73,9 +76,8 @@ def show_changes(before: Flags, after: Flags) -> None:
     old_steps = before["flags"]["steps"]
     new_steps = after["flags"]["steps"]
     if new_steps != old_steps:
-        note(
-            f"warning: -x goes from {old_steps} to {new_steps}; the schedule follows the new length"
-        )
+        change = f"-x goes from {old_steps} to {new_steps}"
+        note(f"warning: {change}; the schedule follows the new length")
     if after["hardware"] != before["hardware"]:
         note(f"warning: the run was on {before['hardware']}, and goes on on {after['hardware']}")
 
@@ -118,7 +120,7 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int, resuming: bool 
             s.seq = max(1, min(s.seq, (tokens - 1) // (s.batch * ranks)))
         s.step_tokens = s.batch * s.seq * ranks
     elif "batch" not in given:
-        s.batch = largest_batch(s, ranks, lambda batch: True) or s.batch
+        s.batch = largest_batch(s, ranks) or s.batch
     require_whole_batches(s, ranks, resuming)
 
     batch_tokens = s.batch * s.seq * ranks
@@ -129,9 +131,8 @@ def fit_step(s: Settings, given: Flags, ranks: int, tokens: int, resuming: bool 
             "lower -b or -t, or give -i more data"
         )
     if s.step_tokens > MAX_STEP_TOKENS:
-        raise Mistake(
-            f"-d is at most {MAX_STEP_TOKENS}, as a step's tokens are loaded at once: lower it"
-        )
+        reason = "as a step's tokens are loaded at once"
+        raise Mistake(f"-d is at most {MAX_STEP_TOKENS}, {reason}: lower it")
     if s.steps == -1:
         s.steps = max(1, (tokens - 1) // s.step_tokens)
     count_validation(s)
@@ -143,21 +144,18 @@ def require_whole_batches(s: Settings, ranks: int, resuming: bool) -> None:
     if s.step_tokens % unit == 0:
         return
     below = s.step_tokens // unit * unit
-    cures = []
-    if not resuming:  # a run keeps its -d
-        cures = [f"-d {size}" for size in (below, below + unit) if size]
-    batch = largest_batch(s, ranks, lambda batch: True)
+    sizes = () if resuming else (below, below + unit)  # a run keeps its -d
+    cures = [f"-d {size}" for size in sizes if size]
+    batch = largest_batch(s, ranks)
     if batch:
         cures.append(f"-b {batch}")
     if not cures:
         cures.append(f"a number of ranks that divides {s.step_tokens // s.seq}")
-    raise Mistake(
-        f"-d {s.step_tokens} is not a multiple of {unit} ({batch_shape(s, ranks)}): "
-        f"use {' or '.join(cures)}"
-    )
+    cause = f"-d {s.step_tokens} is not a multiple of {unit} ({batch_shape(s, ranks)})"
+    raise Mistake(f"{cause}: use {' or '.join(cures)}")
 
 
-def largest_batch(s: Settings, ranks: int, fits: Callable[[int], bool]) -> int:
+def largest_batch(s: Settings, ranks: int, fits: Callable[[int], bool] = lambda _: True) -> int:
     """Up to -b, and dividing the step; 0 if there is none."""
     for batch in range(min(s.batch, 4096), 0, -1):
         divides = (s.step_tokens or 0) % (batch * s.seq * ranks) == 0
@@ -186,9 +184,7 @@ def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, rank
 
 
 def scored_tokens(s: Settings, data: dataset.Data) -> int:
-    if not data.val:
-        return 0
-    return min(len(data.val) - 1, s.val_tokens or len(data.val))
+    return min(len(data.val) - 1, s.val_tokens or len(data.val)) if data.val else 0
 
 
 def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks) -> Flags:
@@ -198,10 +194,8 @@ def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks
     if any(theirs != ours for theirs in world.gather(ours)):
         raise Mistake("-i and -j give the ranks different tokens: put the same files on every node")
     if before and before["data"] != ours:
-        raise Mistake(
-            f"-i and -j give other tokens than the run in {s.output} had: "
-            "name its data, or a new -o (also if 0.2.0 misread a table, JSON or .xz among them)"
-        )
+        cure = "name its data, or a new -o (also if 0.2.0 misread a table, JSON or .xz among them)"
+        raise Mistake(f"-i and -j give other tokens than the run in {s.output} had: {cure}")
     if s.tensorboard and not find_spec("tensorboardX"):
         raise Mistake("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
 

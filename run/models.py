@@ -1,4 +1,4 @@
-"""From the flags to a model, new or loaded, and the back end that runs it."""
+"""From the settings to a model, new or loaded, and the back end that runs it."""
 
 import re
 from collections.abc import Iterator
@@ -7,13 +7,23 @@ from dataclasses import replace
 import numpy as np
 
 from . import Backend, Config, Mistake, files, formula, load, open_backend, parameters, tokenizer
-from .flags import Settings
-from .progress import note
-from .sizes import SIZES
+from .session import BACKENDS, note
+from .settings import Settings
 
 Description = tokenizer.Description
 ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
 ANY_SIZE = Config(1, 1, 2)  # for a look at the attention alone
+
+# The new models that -e can name are llm.c's: their layers, heads and width.
+GPT2 = [(6, 6, 384), (12, 12, 768), (24, 16, 1024), (36, 20, 1280), (48, 25, 1600)]
+GPT2 += [(60, 30, 1920), (72, 30, 2880), (84, 36, 3456)]
+GPT3 = [(6, 6, 384), (12, 12, 768), (24, 16, 1024), (24, 16, 1536), (24, 16, 2048)]
+GPT3 += [(32, 32, 2560), (32, 32, 4096)]
+
+# With the number of learned positions. 0 means rotary positions, and a context of -t.
+SIZES = {f"d{size[0]}": (*size, 0) for size in GPT2}
+SIZES |= {f"gpt2:d{size[0]}": (*size, 1024) for size in GPT2}
+SIZES |= {f"gpt3:c{size[2]}": (*size, 2048) for size in GPT3}
 
 
 def with_attention(config: Config, s: Settings) -> Config:
@@ -23,9 +33,7 @@ def with_attention(config: Config, s: Settings) -> Config:
     if s.rope is not None:
         config = replace(config, rope=bool(s.rope))
 
-    attention = s.attention or config.attention
-    if s.relu is not None:
-        attention = ATTENTIONS[s.relu]
+    attention = (s.attention or config.attention) if s.relu is None else ATTENTIONS[s.relu]
     new = with_formula(config, attention, s.learn)
     if s.attention and tree(with_formula(config, s.attention, s.learn)) != tree(new):
         raise Mistake(f"-r {s.relu} and --attention {s.attention} disagree: drop one")
@@ -81,10 +89,8 @@ def new_config(s: Settings, vocab: int) -> Config:
 
 def with_context(config: Config, seq: int) -> Config:
     if seq > config.context and not config.rope:
-        raise Mistake(
-            f"-t {seq} is beyond the model's {config.context} learned positions: "
-            f"use -t {config.context}"
-        )
+        cure = f"use -t {config.context}"
+        raise Mistake(f"-t {seq} is beyond the model's {config.context} learned positions: {cure}")
     return replace(config, context=max(seq, config.context))
 
 
@@ -119,22 +125,19 @@ def open_model(s: Settings) -> files.StoredModel:
     for name in ("layers", "heads", "width"):
         size = getattr(own, name)
         if getattr(s, name) not in (None, size):
-            raise Mistake(
-                f"--{name} sizes a new model, and {s.model} has {size}: drop it, or drop -e"
-            )
+            cure = "drop it, or drop -e"
+            raise Mistake(f"--{name} sizes a new model, and {s.model} has {size}: {cure}")
 
     config = with_attention(own, s)
     warn_of_unused_alpha(s, config)
     weights = parameters.carry_learned(weights, own, config)
     if config.formula != own.formula:
-        note(
-            f"warning: {s.model} was trained with {own.formula}, and now runs with {config.formula}"
-        )
+        change = f"was trained with {own.formula}, and now runs with {config.formula}"
+        note(f"warning: {s.model} {change}")
     if config.rope != own.rope:
+        change = "replaces its rotary positions with a table of zeros"
         if config.rope:
             change = "drops its position table"
-        else:
-            change = "replaces its rotary positions with a table of zeros"
         note(f"warning: --rope {s.rope} changes {s.model}: it {change}")
         weights["wpe"] = np.zeros((own.context, own.width), np.float32)
     return files.StoredModel(config, weights, choose_tokenizer(s, description))
@@ -142,6 +145,7 @@ def open_model(s: Settings) -> files.StoredModel:
 
 def backend(s: Settings, config: Config, local_rank: int = 0) -> Backend:
     ops = open_backend(s.device, s.dtype, config.head_size, s.kernels == "portable", local_rank)
+    BACKENDS.get([]).append(ops)
     if ops.notice:
         note(ops.notice)
     return ops

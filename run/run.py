@@ -1,22 +1,23 @@
 """What the loop in train.py works on. A step needs only `batch` and `learning_rates`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
-from . import formula, loader, optimizer, samples, scores, start
-from .flags import Flags
-from .folder import RunFolder
+from . import checkpoint, formula, loader, models, optimizer, samples, scores, start
+from .folder import RunFolder, resume_flags
 from .ranks import Ranks
 from .saving import Saver
-from .sizes import SIZES
+from .session import REPORT, result
+from .settings import Flags
 from .utilisation import peak_tokens_per_s
 
 
 class Run:
     def __init__(self, given: Flags, world: Ranks, run_folder: RunFolder) -> None:
-        """Check the given flags and the data, then make the model and its trainer."""
+        """Check the given settings and the data, then make the model and its trainer."""
         setup = start.set_up(given, world, run_folder)
         self.world = world
         self.folder = run_folder
@@ -32,7 +33,7 @@ class Run:
         self.saver = Saver(setup, self.trainer, run_folder)
 
         sources = (self.settings, self.trainer.model, self.data.tokenizer)
-        self.sample_printer = cache(lambda: samples.sample_printer(*sources, optional=True))
+        self.sample_printer = cache(partial(samples.sample_printer, *sources, optional=True))
         if self.settings.prompt:
             self.sample_printer()  # a prompt that cannot be encoded shows now, not at the end
 
@@ -87,22 +88,15 @@ class Run:
         weighting = self.trainer.model.config.weighting
         cures = []
         if weighting.form == "sum" and weighting.offset == formula.tree.ZERO:
-            cures.append(
-                f"{weighting.text} divides by 0 in a row that sums to 0, or overflows. "
-                "Divide by (1e-6 + sum)"
-            )
+            cause = "divides by 0 in a row that sums to 0, or overflows"
+            cures.append(f"{weighting.text} {cause}. Divide by (1e-6 + sum)")
         elif s.attention:
-            cures.append(
-                f"{weighting.text} or its gradient likely overflows or divides by 0. Bound it"
-            )
+            cures.append(f"{weighting.text} likely overflows or divides by 0. Bound it")
         if step > 0:
             cures.append("start again with a lower -l or a longer -u")
-        elif s.model not in SIZES:
+        elif s.model not in models.SIZES:
             cures.append(f"check that the weights of {s.model} are finite and suit this attention")
-        return (
-            ", or ".join(cures)
-            or f"attention's scores overflow at --temperature {s.temperature:g}: raise it"
-        )
+        return ", or ".join(cures) or "attention's scores overflow: raise --temperature"
 
     def save(self, step: int, prune: bool = True) -> None:
         self.saver.save(step)
@@ -127,5 +121,32 @@ class Run:
 
     def sample(self) -> None:
         if self.settings.sample_every and self.world.rank == 0:
-            print_sample = self.sample_printer()
-            print_sample()
+            report_samples = self.sample_printer()
+            report_samples()
+
+
+Loop = Callable[[Run, list[Exception]], None]
+
+
+def carry_out(loop: Loop, given: Flags, world: Ranks | None = None) -> Path:
+    """Set up a run, hand it to train.py's `loop`, and return its folder. Call it in a `Session`."""
+    world = world or Ranks()
+    with RunFolder() as folder:
+        run = Run(given, world, folder)
+        s = run.settings
+        if s.profile:
+            result(run.trainer.profile(*run.batch(0)))
+        elif world.gather(world.rank == 0 and not s.save and folder.reached(s.steps))[0]:
+            result(f"{folder.path} is finished")  # with --save 0, only the log shows it
+        else:
+            try:
+                with REPORT.get().signals() as signals, folder:  # closing the logs can fail too
+                    if world.rank == 0:
+                        folder.begin(run.stored, run.start if run.resumed else None)
+                    loop(run, signals)
+            except OSError as error:
+                advice = ""
+                if folder.claimed and checkpoint.latest_checkpoint(folder.path):
+                    advice = f"; to go on from the last checkpoint, use {resume_flags(folder.path)}"
+                raise RuntimeError(f"{error}{advice}") from error
+    return folder.path

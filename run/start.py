@@ -1,4 +1,4 @@
-"""Set-up: from the flags to a model and its trainer, with every check before any long work."""
+"""Set-up: from the settings to a model and its trainer, with every check before any long work."""
 # ruff: noqa: I001
 
 import math
@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from . import Backend, Config, Mistake, Trainer, checkpoint, collective, dataset, files, gpt2
-from . import gpu_count, models, open_backend, optimizer, parameters, plan, training_bytes
-from .flags import CHANGEABLE, Flags, Settings, Typed
+from . import Backend, Config, Mistake, Trainer, checkpoint, collective, compat, dataset, files
+from . import gpt2, gpu_count, models, open_backend, optimizer, parameters, plan, training_bytes
 from .folder import RunFolder
-from .progress import note
 from .ranks import Ranks
-from .sizes import SIZES
+from .session import note
+from .settings import CHANGEABLE, Flags, Given, Settings
 
 
 @dataclass
@@ -32,6 +31,9 @@ class Setup:
 
 
 def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
+    """No weights are made yet, so this alone can check a run that is to come."""
+    given = given if isinstance(given, Given) else Given(given)
+
     # A flag wins over the run that is resumed, which wins over a preset.
     saved, before = find_earlier_run(given, world, folder)
     first_step = saved.step if saved else 0
@@ -57,7 +59,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     loaded = None
     if saved:
         loaded = saved.model()
-    elif asked.model not in SIZES:
+    elif asked.model not in models.SIZES:
         loaded = models.open_model(asked)
     description = models.choose_tokenizer(asked, loaded.tokenizer if loaded else None)
     vocab = loaded.config.vocab if loaded else None
@@ -90,13 +92,11 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     stored["hardware"] = ops.description + (", FP8 products" if settings.dtype == "fp8" else "")
     if len(kinds := dict.fromkeys(world.gather(stored["hardware"]))) > 1:
         note(f"warning: the ranks differ, so their weights may drift apart: {'; '.join(kinds)}")
-    words = given.words if isinstance(given, Typed) else {}
-    if not before:
-        stored["words"] = words
+    if not before:  # compare labels a run by these
+        stored["words"] = given.words
     elif "words" in before:
-        stored["words"] = before["words"] | {
-            name: words[name] for name in words if name in CHANGEABLE.split()
-        }
+        changes = {name: given.words[name] for name in given if name in CHANGEABLE}
+        stored["words"] = before["words"] | changes
     if saved and before:
         stored["weights"] = before.get("weights")
     elif loaded:
@@ -114,9 +114,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     if before:
         plan.show_changes(before, stored)
     elif not shards and "steps" not in defaults | chosen:
-        note(
-            f"The run is one epoch of this text, {settings.steps:,} steps: -x sets another length."
-        )
+        length = f"one epoch of this text, {settings.steps:,} steps"
+        note(f"The run is {length}: -x sets another length.")
     return setup
 
 
@@ -143,8 +142,7 @@ def find_earlier_run(
 def refuse_to_start_over(path: Path) -> None:
     """Only a run that ended before its first checkpoint starts again from step 0."""
     best = whole_best(path)
-    from_release = best and "val_loss" not in best.state  # wrote no DONE_
-    if from_release or any(path.glob("DONE_*")):
+    if any(path.glob("DONE_*")) or (best and compat.lacks_its_loss(best)):
         weights = f"; -e {path / 'best'} starts from its best weights" if best else ""
         raise Mistake(
             f"the checkpoints of the run in {path} are gone, and starting again would wipe its "
@@ -195,10 +193,8 @@ def require_memory(setup: Setup, size: int, world: Ranks) -> None:
 
 def new_trainer(setup: Setup, world: Ranks) -> Trainer:
     s = setup.settings
-    if setup.loaded:
-        weights = setup.loaded.weights
-    else:
-        weights = parameters.initial_weights(setup.config, s.seed)
+    loaded = setup.loaded
+    weights = loaded.weights if loaded else parameters.initial_weights(setup.config, s.seed)
     model = gpt2.GPT2(setup.config, setup.ops, weights)
     across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
     trainer = Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks, recipe(s))

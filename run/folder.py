@@ -1,4 +1,4 @@
-"""A run's folder: its lock, settings, logs and plot."""
+"""A run's folder: its lock, settings and logs."""
 
 import json
 import math
@@ -15,9 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from . import Mistake, checkpoint, files, plots
-from .plots import Record, read_metrics
-from .progress import Progress, note, result
+from . import Mistake, checkpoint, files
+from .session import REPORT, Record, note, result
 
 FILES = ["settings.json", "main.log", "metrics.jsonl"]
 
@@ -27,10 +26,26 @@ def read_settings(folder: Path) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads((folder / "settings.json").read_bytes())
         if {"flags", "attention", "data"} <= stored.keys():
             return stored
-    raise Mistake(
-        f"{folder} is not the folder of an llmcupy run (settings.json is missing or damaged): "
-        "name another"
-    )
+    cause = "settings.json is missing or damaged"
+    raise Mistake(f"{folder} is not the folder of an llmcupy run ({cause}): name another")
+
+
+def read_metrics(folder: Path) -> list[Record]:
+    """The whole lines of metrics.jsonl: a crash can leave a torn one at the end."""
+    path = folder / "metrics.jsonl"
+    if not path.exists():
+        return []
+    records = []
+    lines = path.read_bytes().decode(errors="replace").removeprefix("\ufeff").split("\n")
+    for number, line in enumerate(lines[:-1], 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if not (isinstance(record, dict) and "step" in record):
+            raise Mistake(f"{path}, line {number}, is damaged: delete that line")
+        records.append(record)
+    return records
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -80,18 +95,15 @@ class RunFolder(ExitStack):
             self.enter_context(FileLock(self.path / ".lock", timeout=0))
         except Timeout:
             self.pop_all()
-            raise Mistake(
-                f"another run is using {output}: wait for it to end, or choose another -o"
-            ) from None
+            cure = "wait for it to end, or choose another -o"
+            raise Mistake(f"another run is using {output}: {cure}") from None
         except OSError as error:
             self.pop_all()
-            raise Mistake(
-                f"cannot write to {output} ({error.strerror}): choose another -o"
-            ) from None
+            cause = f"cannot write to {output} ({error.strerror})"
+            raise Mistake(f"{cause}: choose another -o") from None
         if self.holds_run() and not resume:
-            raise Mistake(
-                f"{output} already holds a run: add -y 1 to go on with it, or choose another -o"
-            )
+            cure = "add -y 1 to go on with it, or choose another -o"
+            raise Mistake(f"{output} already holds a run: {cure}")
 
     def holds_run(self) -> bool:
         patterns = [*FILES, "*.safetensors", "best/*.safetensors"]
@@ -104,10 +116,7 @@ class RunFolder(ExitStack):
                 self.path.rmdir()
 
     def require_room(self, needed: int) -> None:
-        if not self.claimed:
-            return
-        free = shutil.disk_usage(self.path).free
-        if needed > free:
+        if self.claimed and needed > (free := shutil.disk_usage(self.path).free):
             raise Mistake(
                 f"a checkpoint needs {needed / 2**20:,.0f} MiB, and {self.path} has "
                 f"{free / 2**20:,.0f} MiB free: make room, or choose another -o"
@@ -128,13 +137,11 @@ class RunFolder(ExitStack):
             for record in read_metrics(self.path):
                 if record["step"] < start or (record["step"] == start and "loss" not in record):
                     history.append(record)
-        self.files = self.enter_context(ExitStack())
-        self.open_logs(history, start or 0)
-
         going_on = "" if start is None else f", going on from step {start:,}"
         note(f"folder     {self.path}{going_on}")
-        self.progress = Progress(start or 0, self.flags["steps"])
-        self.callback(self.progress.bar.close)
+        self.next_step = start or 0
+        self.files = self.enter_context(ExitStack())
+        self.open_logs(history, self.next_step)
         self.writing = True
 
     def open_logs(self, history: list[Record], step: int) -> None:
@@ -158,7 +165,8 @@ class RunFolder(ExitStack):
             self.remember(record)
             if record["step"] == step:
                 self.add_to_board(record)
-        self.plotter = self.files.enter_context(plots.live(self.path))
+        following = REPORT.get().following(self.path, self.next_step, self.flags["steps"])
+        self.files.enter_context(following)
 
     def remember(self, record: Record) -> None:
         if "loss" not in record:
@@ -201,21 +209,15 @@ class RunFolder(ExitStack):
     def flush(self) -> None:
         while self.queue:
             record = self.queue.pop(0)
-            step = record["step"]
             self.logs[0].write(llmc_line(record))
             self.logs[1].write(json.dumps(record) + "\n")
             self.remember(record)
             self.add_to_board(record)
             if "loss" in record:
-                speed = record["tokens_per_s"]
-                self.progress.show(step, record["loss"], speed, record.get("utilisation"))
-                continue
-            if "hellaswag" in record:
-                result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")
+                self.next_step = record["step"] + 1
             else:
-                result(f"step {step}: validation loss {record['val_loss']:.4f}")
-            self.move_if_lost()
-            self.plotter()
+                self.move_if_lost()
+            REPORT.get().record(record)
 
     def sync(self) -> None:
         """Before a checkpoint, so that after a power cut the logs reach as far as it does."""
@@ -232,7 +234,6 @@ class RunFolder(ExitStack):
     def summary(self, step: int) -> None:
         if not self.writing:
             return
-        self.progress.bar.close()
         loss, best_step = self.best
         if loss < math.inf:
             kept = ""

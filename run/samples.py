@@ -1,27 +1,25 @@
-"""Text from a model, printed as it comes. Without a tokenizer, prompt and sample are token ids."""
+"""Text from a model, reported as it comes. Without a tokenizer, prompt and sample are token ids."""
 
 from collections.abc import Callable
 
 from . import Mistake, decoder, gpt2, sampling, tokenizer
-from .flags import Settings
-from .progress import note, result, stream_text
+from .session import REPORT, note, result
+from .settings import Settings
 
 
 def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
     if words:
         return words.encode(prompt) or [words.start]
     if not all(word.isdecimal() for word in prompt.split()):
-        raise Mistake(
-            "this model has no known tokenizer: "
-            "give --prompt token ids, or name one with --tokenizer"
-        )
+        cure = "give --prompt token ids, or name one with --tokenizer"
+        raise Mistake(f"this model has no known tokenizer: {cure}")
     return [int(word) for word in prompt.split()] or [0]
 
 
 def sample_printer(
     s: Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
 ) -> Callable[[], float]:
-    """A function that prints the samples, and returns the last one's tokens/s.
+    """A function that reports the samples, and returns the last one's tokens/s.
 
     With `optional`, a tokenizer that cannot be downloaded is done without.
     """
@@ -37,10 +35,8 @@ def sample_printer(
     prompt = encode_prompt(s.prompt, words)
     context = model.config.context
     if len(prompt) > context:
-        note(
-            f"warning: the model sees only the last {context:,} "
-            f"of the prompt's {len(prompt):,} tokens"
-        )
+        seen = f"the last {context:,} of the prompt's {len(prompt):,} tokens"
+        note(f"warning: the model sees only {seen}")
     cached = decoder.Decoder(model, min(context, len(prompt) + s.sample_tokens))
     vocab = words.vocab if words else model.config.vocab
     sampler = sampling.Sampler(vocab, s.seed, s.sample_temperature, s.top_k, s.top_p)
@@ -56,7 +52,7 @@ def sample_printer(
             if index:
                 result("---")
             tokens = sampler.generate(cached, prompt, s.sample_tokens, end)
-            tokens_per_s = stream_text(s.prompt, tokens, spell)
+            tokens_per_s = REPORT.get().sample(s.prompt, tokens, spell)
         return tokens_per_s
 
     return print_sample

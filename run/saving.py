@@ -3,26 +3,15 @@
 import math
 from pathlib import Path
 
-from . import Mistake, Trainer, checkpoint, parameters
-from .flags import Flags
-from .folder import RunFolder
-from .plots import read_metrics
+from . import Trainer, checkpoint, compat, parameters
+from .folder import RunFolder, read_metrics
+from .settings import Flags
 from .start import Setup, whole_best
 
 
 def done_file(folder: Path, step: int) -> Path:
     """Says that a checkpoint is whole. llm.c's scripts wait for that of the last step."""
     return folder / f"DONE_{step:08d}"
-
-
-def logged_loss(folder: Path, step: int) -> float:
-    for record in read_metrics(folder):
-        if record["step"] == step and "val_loss" in record:
-            return float(record["val_loss"])
-    raise Mistake(
-        f"{folder / 'metrics.jsonl'} no longer has the loss of {folder / 'best'}, so worse weights "
-        "could replace those: move that folder elsewhere first"
-    )
 
 
 class Saver:
@@ -53,14 +42,11 @@ class Saver:
         kept = whole_best(self.folder.path)
         if not kept:
             return
-        if "val_loss" in kept.state:
-            self.best_loss = kept.state["val_loss"]
-        else:  # release 0.1.0 has it only in the log, which is about to be cut back
-            self.best_loss = logged_loss(self.folder.path, kept.step)
-            if kept.step > (self.saved_step or 0):
-                best.write(kept.model().weights)
-                self.best_step = kept.step
-                self.save_best()
+        self.best_loss = compat.best_loss(kept, read_metrics(self.folder.path))
+        if compat.lacks_its_loss(kept) and kept.step > (self.saved_step or 0):
+            best.write(kept.model().weights)  # the log is about to be cut back, so save them anew
+            self.best_step = kept.step
+            self.save_best()
         self.folder.best = (self.best_loss, kept.step)
 
     def keep_if_best(self, step: int, loss: float) -> None:

@@ -1,0 +1,203 @@
+"""run/ without the terminal: checked settings, silence, threads, and memory that goes back."""
+
+import gc
+import json
+import pickle
+import signal
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import train
+from cli.flags import parse
+from errors import Mistake
+from kernels.reference import NumpyBackend
+from run import start
+from run.folder import RunFolder, read_metrics
+from run.ranks import Ranks
+from run.run import carry_out
+from run.session import Report, Session
+from run.settings import Given, Settings
+
+from ..helpers.running import (
+    FOR_GPU,
+    ROOT,
+    TINY,
+    assert_same_run,
+    call,
+    logged,
+    refusal,
+    saved_steps,
+    workspace,  # noqa: F401
+)
+
+
+def trained(line=TINY, report=None, **settings):
+    """The run's folder."""
+    with Session(report or Report()):
+        return carry_out(train.train, parse(line.split())[1] | settings)
+
+
+class Listener(Report):
+    """Keeps what it hears, and asks for a stop once it has heard of step `last`."""
+
+    def __init__(self, last=None):
+        self.last = last
+        self.notes, self.records, self.stops = [], [], []
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def record(self, record):
+        self.records.append(record)
+        if "loss" in record and record["step"] == self.last:
+            self.stops.append(EOFError())
+
+    def signals(self):
+        return nullcontext(self.stops)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("batch", -3),
+        ("batch", 2.5),
+        ("batch", "4"),
+        ("batch", None),
+        ("learning_rate", float("nan")),
+        ("schedule", "step"),
+        ("train_data", 3),
+        ("output", ""),
+    ],
+)
+def test_a_wrong_value_is_refused_however_it_comes(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        Settings(**{name: value})
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        setattr(Settings(), name, value)
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        trained(**{name: value})
+
+    call(f"{TINY} -x 1 --save 0 -o run")
+    stored = json.loads(Path("run/settings.json").read_text())
+    stored["flags"][name] = value
+    Path("run/settings.json").write_text(json.dumps(stored))
+    for line in ("-y 1 -o run", "compare run"):
+        assert f"damaged: {name} must be" in refusal(line)
+
+
+def test_keywords_take_the_types_of_python_and_numpy():
+    given = Given(dict(batch=np.int64(2), rope=True, clip=1, output=Path("run"), val_data=None))
+    assert json.dumps(given) == '{"batch": 2, "rope": 1, "clip": 1.0, "output": "run"}'
+    assert given.words["batch"] == "-b 2"
+    with pytest.raises(Mistake, match="batch_size is no setting"):
+        trained(batch_size=4)
+
+
+def test_a_run_is_silent_handles_no_signal_and_gives_the_bits_of_the_command(capfd, monkeypatch):
+    Path("books").mkdir()
+    Path("text.txt").rename("books/text.txt")
+    Path("books/cover.png").touch()
+    line = f"{TINY} -i books -x 6 -v 3 -s 3 -r 1"
+    assert "Leaving out" in call(f"{line} -o command").stderr
+    with monkeypatch.context() as without_signals:
+        without_signals.delattr(signal, "signal")
+        assert_same_run(trained(line), "command")
+    assert capfd.readouterr() == ("", "")
+
+    listener = Listener()
+    folder = trained(line, listener)
+    assert listener.records == read_metrics(folder)
+    assert any("Leaving out" in note for note in listener.notes)
+
+
+def test_a_report_can_stop_a_run_which_then_resumes():
+    with pytest.raises(EOFError):
+        trained(report=Listener(last=2), steps=9, output="run")
+    assert saved_steps("run") == [4]
+    trained(resume=True, output="run")
+    assert_same_run("run", trained(steps=9))
+
+
+def test_runs_in_threads_keep_apart():
+    def work(seed):
+        listener = Listener()
+        return trained(report=listener, steps=8, seed=seed), listener
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(work, [1, 2]))
+    for seed, (folder, listener) in enumerate(results, 1):
+        assert listener.records == read_metrics(folder)
+        assert logged(folder) == logged(trained(steps=8, seed=seed))
+
+
+def test_set_up_alone_checks_a_run_and_leaves_nothing():
+    given = parse(f"{TINY} -o run".split())[1]
+    with RunFolder() as folder:
+        assert start.set_up(given, Ranks(), folder).settings.steps == 70
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("ending", [None, FloatingPointError, EOFError, MemoryError, Mistake])
+def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatch):
+    arrays, alive_at_close = [], []
+    zeros = NumpyBackend.zeros
+
+    def watched_zeros(ops, *arguments):
+        array = zeros(ops, *arguments)
+        arrays.append(weakref.ref(array))
+        return array
+
+    def graph(ops, work):  # a closure, as on a GPU
+        def replay():
+            if ending is MemoryError:
+                raise MemoryError
+            work()
+
+        return replay
+
+    def close(ops):
+        alive_at_close.append(sum(array() is not None for array in arrays))
+
+    monkeypatch.setattr(NumpyBackend, "zeros", watched_zeros)
+    monkeypatch.setattr(NumpyBackend, "graph", graph)
+    monkeypatch.setattr(NumpyBackend, "close", close)
+    (np.arange(99) % 2).astype("<u2").tofile("ids.bin")
+    Path("meta.pkl").write_bytes(pickle.dumps({"vocab_size": 2, "itos": {0: "a", 1: "b"}}))
+    settings = {
+        FloatingPointError: {"learning_rate": 1e30},
+        EOFError: {"report": Listener(last=1)},
+        Mistake: {"prompt": "é", "train_data": "ids.bin", "tokenizer": None},  # shows late
+    }
+    gc.disable()
+    try:
+        with pytest.raises(ending) if ending else nullcontext():
+            trained(steps=6, **settings.get(ending, {}))
+    finally:
+        gc.enable()
+    assert arrays and alive_at_close == [0]
+
+
+def test_the_loop_is_imported_without_the_terminal():
+    script = "import sys, api, train; assert not {'cli', 'matplotlib'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", ["-s 2", "--optimizer muon --dtype fp8", "-l 1e30"])
+def test_a_run_in_a_thread_gives_the_gpus_memory_back(flags):
+    import cupy
+
+    pool = cupy.get_default_memory_pool()
+    gc.collect()
+    before = pool.used_bytes()
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(trained, f"{FOR_GPU} -x 6 {flags}").exception()
+    assert isinstance(error, FloatingPointError) if "1e30" in flags else error is None
+    assert pool.used_bytes() == before and (before or pool.total_bytes() == 0)
