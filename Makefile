@@ -3,7 +3,7 @@ PYTHON := .venv/bin/python
 ATTENTIONS := softmax relu
 SEEDS := 1 2
 OUT := runs/compare
-CUDA := $(wildcard kernels/src/*.cu kernels/src/*/*.cu kernels/src/*/*.cuh tests/sim/*.h tests/sim/*.cuh)
+CUDA := $(wildcard kernels/src/*.cu kernels/src/*/*.cu kernels/src/*/*.cuh tests/sim/*.h tests/sim/*.c*)
 
 .PHONY: train test lint format bench compare
 

@@ -64,11 +64,9 @@ def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
     pytest.importorskip("build")
     pytest.importorskip("setuptools", "70.1")
     # A stray .py at the root, or a stale build/, is copied too: both would ship.
-    shutil.copytree(
-        ROOT,
-        "clone",
-        ignore=shutil.ignore_patterns(".*", "runs", "shared", "venv", "*.bin", "*.egg-info"),
-    )
+    others = ".*", "runs", "shared", "venv", "*.bin", "*.egg-info"
+    caches = "sim", "pycache"  # in build/, where other tests are writing
+    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(*others, *caches))
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", ".", "clone"], check=True
     )

@@ -3,9 +3,10 @@
 NumPy plays cuBLASLt.
 """
 
+import contextlib
 import ctypes
+import functools
 import hashlib
-import os
 import re
 import subprocess
 import tempfile
@@ -14,34 +15,62 @@ from pathlib import Path
 import numpy as np
 
 from kernels.fp8.reference import decode
-from kernels.runtime.compiler import read_sources
+from kernels.runtime.compiler import SOURCES, read_sources
 from kernels.runtime.device import Device
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"
-FLAGS = "-std=c++17 -O1 -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique"
+FLAGS = "-std=c++17 -pipe -fPIC -w -fno-strict-aliasing -fno-gnu-unique -fno-exceptions"
+FLAGS += " -fno-asynchronous-unwind-tables -fno-semantic-interposition -fvisibility-inlines-hidden"
 FLAGS += " -U_FORTIFY_SOURCE -fcf-protection=none"  # these guards would refuse the coroutines
-FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # as a GPU faults
+# Most kernels run for less time than they take to compile.
+KERNEL_FLAGS = f"{FLAGS} -Og"
+KERNEL_FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # as a GPU faults
 # A kernel's cluster size, if it has one, and its name.
 KERNEL = re.compile(r"^(?:KERNEL\(|CLUSTER_KERNEL\((\w+),).*?\)\s+(\w+)\(", re.MULTILINE)
 
 
+def compiled(name, files, *commands):
+    """A folder in the cache that holds what the commands make of the files."""
+    key = hashlib.sha256(repr((files, commands)).encode()).hexdigest()
+    folder = BUILD / f"{name}-{key[:16]}"
+    if not folder.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
+            work = Path(scratch, "work")
+            work.mkdir()
+            for file, text in files.items():
+                (work / file).write_text(text)
+            for command in commands:
+                subprocess.run(["g++", *command.split()], cwd=work, check=True)
+            with contextlib.suppress(OSError):  # another worker was quicker
+                work.rename(folder)
+    return folder
+
+
+@functools.cache
+def runtime():
+    """The folder of what all kernels share: a library, and threads.h precompiled."""
+    paths = [SOURCES / "include/common.cuh", *sorted(HERE.glob("*.*[hp]"))]
+    folder = compiled(
+        "runtime",
+        {path.name: path.read_text() for path in paths},
+        f"{FLAGS} -O3 -shared threads.cpp ptx.cpp -o runtime.so",
+        f"{KERNEL_FLAGS} threads.h -o threads.h.gch",
+    )
+    ctypes.CDLL(folder / "runtime.so", ctypes.RTLD_GLOBAL)
+    return folder
+
+
 def build(name, defines):
     source, headers = read_sources(name, defines)
-    headers |= {path.name: path.read_text() for path in sorted(HERE.glob("*.*h"))}
     exports = [f"EXPORT({kernel}, {cluster or 1})" for cluster, kernel in KERNEL.findall(source)]
-    files = headers | {"kernel.cpp": "\n".join(['#include "threads.h"', source, *exports])}
-    library = BUILD / f"{name}-{hashlib.sha256(repr((files, FLAGS)).encode()).hexdigest()[:16]}.so"
-    if not library.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-            for file, text in files.items():
-                Path(folder, file).write_text(text)
-            subprocess.run(
-                ["g++", *FLAGS.split(), "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True
-            )
-            os.replace(Path(folder, "kernel.so"), library)
-    return ctypes.CDLL(library)
+    files = headers | {"ptx.cuh": (HERE / "ptx.cuh").read_text()}
+    files["kernel.cpp"] = "\n".join(['#include "threads.h"', source, *exports])
+    # It is linked to nothing, which is quicker: the runtime is loaded by then, and brings libm.
+    command = f"{KERNEL_FLAGS} -I../../{runtime().name} -shared -nostdlib kernel.cpp -o kernel.so"
+    # PyDLL holds the interpreter's lock, as the runtime serves one launch at a time.
+    return ctypes.PyDLL(compiled(name, files, command) / "kernel.so")
 
 
 class Sim(Device):
