@@ -11,11 +11,11 @@ if TYPE_CHECKING or __package__ == "model":  # in a clone
     import compat
     import formula
     from errors import Mistake
-    from kernels.interface import CHUNK, MLP_RATIO, Dropout, Fp8
+    from kernels.interface import CHUNK, MLP_RATIO, Array, Dropout, Fp8
 else:  # installed, as llmcupy.model
     from .. import compat, formula
     from ..errors import Mistake
-    from ..kernels.interface import CHUNK, MLP_RATIO, Dropout, Fp8
+    from ..kernels.interface import CHUNK, MLP_RATIO, Array, Dropout, Fp8
 
-__all__ = ["CHUNK", "MLP_RATIO", "Dropout", "Fp8", "Mistake", "formula"]
+__all__ = ["CHUNK", "MLP_RATIO", "Array", "Dropout", "Fp8", "Mistake", "formula"]
 compat.serve(__name__)

@@ -1,19 +1,15 @@
 """Muon: each matrix moves along its momentum, made nearly orthogonal. AdamW takes the rest."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from . import Array
 from .activations import on_device
 from .gpt2 import GPT2
 from .optimizer import AdamW, Recipe
 from .parameters import Group, Parameters, tensors
-
-if TYPE_CHECKING:
-    from kernels import Array
 
 MOMENTUM = 0.95
 

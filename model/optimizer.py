@@ -1,26 +1,18 @@
 """From gradients to new weights: the recipe, AdamW, and the learning rate's schedules."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from . import Mistake
+from . import Array, Mistake
 from .activations import on_device
 from .gpt2 import GPT2
 from .parameters import Group, Parameters, chunks_in, decayed_chunks, tensors
 
-if TYPE_CHECKING:
-    from kernels import Array
-
-BETA1 = 0.9
-BETA2 = 0.95
 EPSILON = 1e-8
-MAX_NORM = 1.0
 
 # From the progress after warm-up, 0 to 1, to the share of the rate's fall that is still to come.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -47,9 +39,9 @@ def learning_rate(
 class Recipe:
     """How to train, apart from the learning rates and the weight decay."""
 
-    beta1: float = BETA1  # the share of AdamW's mean gradient that a step keeps
-    beta2: float = BETA2  # the same for its mean squared gradient
-    clip: float = MAX_NORM  # a gradient with a larger norm is scaled down to this; 0 for never
+    beta1: float = 0.9  # the share of AdamW's mean gradient that a step keeps
+    beta2: float = 0.95  # the same for its mean squared gradient
+    clip: float = 1.0  # a gradient with a larger norm is scaled down to this; 0 for never
     optimizer: str = "adamw"  # or "muon"
     dropout: float = 0.0  # the share of the embeddings' and branches' values that training drops
     seed: int = 0  # of dropout's masks
