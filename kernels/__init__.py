@@ -68,12 +68,10 @@ def open_backend(
     if dtype == "fp32":
         return CudaBackend(gpu, np.float32)
     if dtype == "fp8" and gpu.arch < 89:
-        cure = (
-            "use --dtype bf16" if gpu.arch >= 80 else "it has no bf16 either, so use --dtype fp32"
-        )
-        raise Mistake(
-            f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.arch / 10}: {cure}"
-        )
+        obstacle = f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.arch / 10}"
+        if gpu.arch < 80:
+            raise Mistake(f"{obstacle}: it has no bf16 either, so use --dtype fp32")
+        raise Mistake(f"{obstacle}: use --dtype bf16")
     if gpu.arch < 80:
         obstacle = f"bf16 needs compute capability 8.0, and the {gpu.name} has {gpu.arch / 10}"
     elif head_size not in FUSED_HEAD_SIZES:

@@ -258,6 +258,7 @@ class Device(ABC):
         b: Array,
         bias: Array | None = None,
         add: bool = False,
+        *,
         scale: float = 1.0,
         plus: tuple[float, Array] | None = None,
         fp8: tuple[Fp8, Fp8] | None = None,

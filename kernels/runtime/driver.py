@@ -34,10 +34,8 @@ def gpu_count() -> int:
     count = c_int()
     status = status or library().cuDeviceGetCount(byref(count))
     if status:
-        raise Mistake(
-            f"NVIDIA's driver fails with error {status}: "
-            "mend it until nvidia-smi works, or use --device cpu"
-        )
+        cure = "mend it until nvidia-smi works, or use --device cpu"
+        raise Mistake(f"NVIDIA's driver fails with error {status}: {cure}")
     return count.value
 
 

@@ -7,28 +7,19 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
 
-from ..interface import Array, Fp8
+from ..interface import Array
 from .compiler import cubin_path
 from .cublas import WORKSPACE_BYTES, Cublas
 from .device import Device, Function, Grid
 from .driver import tensor_map
 
 MAX_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-
-
-class Timing(NamedTuple):
-    """One launch of a profile, between two CUDA events."""
-
-    name: str
-    flops: float
-    traffic: int
-    start: Any
-    end: Any
+Timing = tuple[str, float, int, Any, Any]  # a launch's name, flops, traffic, start and end
 
 
 def mark_time() -> Any:
@@ -107,25 +98,17 @@ class Gpu(Device):
         return argument
 
     def matmul(
-        self,
-        out: Array,
-        a: Array,
-        b: Array,
-        bias: Array | None = None,
-        add: bool = False,
-        scale: float = 1.0,
-        plus: tuple[float, Array] | None = None,
-        fp8: tuple[Fp8, Fp8] | None = None,
+        self, out: Array, a: Array, b: Array, bias: Any = None, add: bool = False, **options: Any
     ) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         work = self.scratch("cublas", (WORKSPACE_BYTES,), np.uint8)
         name = f"cuBLASLt {a.shape[-2]} x {a.shape[-1]} x {b.shape[-1]}"
         flops = 2 * out.size * a.shape[-1]
-        if fp8:  # which the card multiplies at twice the rate
+        if options.get("fp8"):  # which the card multiplies at twice the rate
             name += ", FP8"
             flops //= 2
         with self.timed(name, flops, out.nbytes + a.nbytes + b.nbytes):
-            self.cublas.matmul(out, a, b, bias, add, work, stream, scale, plus, fp8)
+            self.cublas.matmul(out, a, b, bias, add, work, stream, **options)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = None
@@ -154,4 +137,4 @@ class Gpu(Device):
             return
         start = mark_time()
         yield
-        self.timings.append(Timing(name, flops, traffic, start, mark_time()))
+        self.timings.append((name, flops, traffic, start, mark_time()))

@@ -64,10 +64,10 @@ def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> s
 
     # Add up each kernel's calls, time and floor.
     rows: dict[str, Any] = defaultdict(lambda: np.zeros(3))
-    for launch in timings:
-        time = cupy.cuda.get_elapsed_time(launch.start, launch.end)
-        floor = max(launch.flops / flop_rate, launch.traffic / byte_rate)
-        rows[launch.name] += 1, time, floor
+    for name, flops, traffic, start, end in timings:
+        time = cupy.cuda.get_elapsed_time(start, end)
+        floor = max(flops / flop_rate, traffic / byte_rate)
+        rows[name] += 1, time, floor
     total = np.sum(list(rows.values()), axis=0)
     ranked = sorted(rows.items(), key=lambda row: -row[1][1])
     ranked.append(("all, each with its timer", total))
