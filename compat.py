@@ -18,6 +18,7 @@ RUNTIME = "collective compiler cublas device driver gpu host profile"
 RUN = "folder models plan ranks run samples saving scores start utilisation"
 MODELS = "backend new_config open_model with_attention with_context"
 COMMANDS = "compare_command export_command prepare_command sample_command"
+RECORDS = "documents first_bytes json_records open_text"
 SETTINGS = "Settings flag flag_name long_name"
 
 # From the old to the new. A row is a module, a `module:name`, or a `module:Class.attribute`, whose
@@ -27,6 +28,7 @@ MOVED = {
     **{f"kernels.{name}": f"kernels.runtime.{name}" for name in RUNTIME.split()},
     **{f"cli.{name}": f"run.{name}" for name in RUN.split()},
     **{f"cli.flags:{name}": f"run.settings:{name}" for name in SETTINGS.split()},
+    **{f"data.text:{name}": f"data.records:{name}" for name in RECORDS.split()},
     **{f"train:{name}": f"run.models:{name}" for name in MODELS.split()},
     **{f"train:{name}": f"cli.commands:{name}" for name in COMMANDS.split()},
     "cli.flags:one_of": "compat:one_of",
@@ -34,11 +36,7 @@ MOVED = {
     "cli.progress:counted": "compat:counted",
     "cli.released": "compat",
     "cli.sizes": "run.models",
-    "data.text:documents": "data.records:documents",
     "data.text:find_files": "data.files:find_files",
-    "data.text:first_bytes": "data.records:first_bytes",
-    "data.text:json_records": "data.records:json_records",
-    "data.text:open_text": "data.records:open_text",
     "model.activations:Activations.last": "final_norm.x",
     "model.activations:Activations.lnf_stats": "final_norm.stats",
     "model.block:Block.x": "norm1.x",

@@ -16,7 +16,6 @@ from typing import NoReturn
 import numpy as np
 
 from . import Mistake
-from .files import SHARDS as SHARDS
 from .records import USUAL, Reading, first_bytes
 from .tokenizer import NAMED, Description, Ids, describe_tokenizer
 
@@ -139,9 +138,8 @@ def recorded_tokenizer(path: Path) -> Description | None:
             return {key: recorded[key] for key in ("name", "vocab", "json", "end_of_text")}
         return NAMED.get(recorded) or describe_tokenizer(str(path.parent / recorded))
     except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
-        raise Mistake(
-            f'{path} is damaged ({error}); it reads like {{"tokenizer": "gpt2"}}'
-        ) from None
+        example = '{"tokenizer": "gpt2"}'
+        raise Mistake(f"{path} is damaged ({error}); it reads like {example}") from None
 
 
 class PlainUnpickler(pickle.Unpickler):

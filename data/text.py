@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from . import Mistake, notice, records
-from .records import USUAL, Advance, Reading
+from .records import SAVE_AS_UTF8, USUAL, Advance, Reading
 from .tokenizer import Ids, Tokenizer
 
 PIECE = 1 << 17  # characters that one thread encodes at a time
@@ -50,9 +50,7 @@ def file_pieces(path: Path, advance: Advance, reading: Reading, word_end: str) -
             at_start = True
             for piece in pieces(document, separator, word_end):
                 if "\0" in piece and not isinstance(document, io.StringIO):
-                    raise Mistake(
-                        f"{path} has zero bytes, so it is not text; {records.SAVE_AS_UTF8}"
-                    )
+                    raise Mistake(f"{path} has zero bytes, so it is not text; {SAVE_AS_UTF8}")
                 if not piece:
                     at_start = True
                 elif not at_start:

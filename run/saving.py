@@ -80,10 +80,9 @@ class Saver:
             done_file(self.folder.path, step).touch()
 
     def write(self, place: Path, step: int, state: Flags, **groups: checkpoint.Group) -> Path:
+        config = self.setup.config
         tokenizer = self.setup.data.tokenizer
-        return checkpoint.save_checkpoint(
-            place, step, self.setup.config, tokenizer, state, **groups
-        )
+        return checkpoint.save_checkpoint(place, step, config, tokenizer, state, **groups)
 
     def prune(self) -> None:
         """Delete what -nk and -nm do not keep."""
