@@ -4,6 +4,8 @@ The core:  config.py, parameters.py, block.py, activations.py, gpt2.py, optimize
 Options:   dropout.py, fp8.py and muon.py, each of which enters in step.py's Trainer
 Around it: decoder.py and sampling.py write text, and formats/ reads and writes models
 """
+# ruff: noqa: F401
+# mypy: implicit-reexport
 
 from typing import TYPE_CHECKING
 
@@ -11,11 +13,10 @@ if TYPE_CHECKING or __package__ == "model":  # in a clone
     import compat
     import formula
     from errors import Mistake
-    from kernels.interface import CHUNK, MLP_RATIO, Array, Dropout, Fp8
+    from kernels.interface import CHUNK, MLP_RATIO, Array, Backend, Dropout, Fp8, Matmuls
 else:  # installed, as llmcupy.model
     from .. import compat, formula
     from ..errors import Mistake
-    from ..kernels.interface import CHUNK, MLP_RATIO, Array, Dropout, Fp8
+    from ..kernels.interface import CHUNK, MLP_RATIO, Array, Backend, Dropout, Fp8, Matmuls
 
-__all__ = ["CHUNK", "MLP_RATIO", "Array", "Dropout", "Fp8", "Mistake", "formula"]
 compat.serve(__name__)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from copy import copy
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import Mistake
+from . import Array, Backend, Matmuls, Mistake
 from .block import AddNorm, Block, Stream
 from .config import Config
-
-if TYPE_CHECKING:
-    from kernels import Array, Backend, Matmuls
 
 # The head takes this many rows at a time, which is enough for full speed: at C = 768 it makes one
 # 128 x 256 tile for each of an H100's 132 multiprocessors.

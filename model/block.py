@@ -8,18 +8,11 @@ A large matmul is called through a name of its own, such as `self.up`, and so is
 writes its operand. Each such name is just `ops`, unless fp8.py has put an FP8 matmul there.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from numpy.typing import DTypeLike
 
-from . import Dropout
+from . import Array, Backend, Dropout, Matmuls
 from .config import Config
 from .parameters import Layer, Norm
-
-if TYPE_CHECKING:
-    from kernels import Array, Backend, Matmuls
 
 
 class Stream:

@@ -10,16 +10,13 @@ Attention's projection stays as it is, as its casts would cost more than it save
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
-from . import Fp8, Mistake
+from . import Array, Fp8, Matmuls, Mistake
 from .activations import Activations
 from .parameters import Group, Parameters, Tensor
-
-if TYPE_CHECKING:
-    from kernels import Array, Matmuls
 
 # For x, the weight and dout: the format, and the code that the last step's amax should get. That
 # leaves room to grow 4 times below e4m3's 448, and 224 times below e5m2's 57,344.

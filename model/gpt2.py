@@ -3,20 +3,16 @@
 block.py has the blocks, and explains the names.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import Array, Backend
 from .activations import Activations
 from .config import Config
 from .parameters import Parameters, Weights
-
-if TYPE_CHECKING:
-    from kernels import Array, Backend
 
 
 class GPT2:

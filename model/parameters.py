@@ -1,22 +1,17 @@
 """The weights: one table of their shapes, first values and groups, and their place in memory."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import CHUNK
+from . import CHUNK, Array, Backend
 from .config import Config
-
-if TYPE_CHECKING:
-    from kernels import Array, Backend
 
 Weights = dict[str, NDArray[Any]]  # on the host, by name
 

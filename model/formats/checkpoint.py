@@ -1,7 +1,5 @@
 """A checkpoint: one safetensors file in the run's folder, with all that the next step needs."""
 
-from __future__ import annotations
-
 import json
 import re
 import zlib
@@ -9,18 +7,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Mistake
+from .. import Array, Backend, Mistake
 from ..config import Config
 from ..parameters import shapes
 from .files import Description, StoredModel, TensorFile, safetensors_header, whole_files
-
-if TYPE_CHECKING:
-    from kernels import Array, Backend
 
 FORMAT = 2  # format 1 has no checksums and no learned scalars
 FACTS = ("step", "config", "tokenizer", "state")  # the metadata that has a checksum
