@@ -11,7 +11,7 @@ train: .venv/installed
 	$(PYTHON) train.py $(if $(filter --attention%,$(ARGS)),,-r 1) $(ARGS)
 
 test: .venv/installed-dev
-	$(PYTHON) -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(PYTHON) -m ruff check .

@@ -1,4 +1,5 @@
 import inspect
+import os
 import re
 
 import pytest
@@ -39,6 +40,8 @@ def pytest_runtest_makereport(item, call):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    if config.getoption("numprocesses", None):  # the workers fill the cores, so BLAS need not
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):

@@ -64,9 +64,9 @@ def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
     pytest.importorskip("build")
     pytest.importorskip("setuptools", "70.1")
     # A stray .py at the root, or a stale build/, is copied too: both would ship.
-    others = ".*", "runs", "shared", "venv", "*.bin", "*.egg-info"
-    caches = "sim", "pycache"  # in build/, where other tests are writing
-    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(*others, *caches))
+    # build/sim is not, as other tests are writing there.
+    others = ".*", "runs", "shared", "sim", "venv", "*.bin", "*.egg-info"
+    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(*others))
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", ".", "clone"], check=True
     )

@@ -80,11 +80,22 @@ def modules_of_the_library():
     return device.wanted
 
 
+COMPILED = {}
+
+
+def compiled(name, defines, arch):
+    """The cubin and the report. Several tests look at the same kernels."""
+    key = repr((name, defines, arch))
+    if key not in COMPILED:
+        COMPILED[key] = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
+    return COMPILED[key]
+
+
 def assert_clean(modules, arch):
     if arch not in compiler.known_archs():
         pytest.skip(f"NVRTC {compiler.nvrtc_version()} has no sm_{arch}")
-    for name, defines in {repr(module): module for module in modules}.values():
-        _, report = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
+    for name, defines in modules:
+        _, report = compiled(name, defines, arch)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, (name, defines, report)
         if not defines.get("HOPPER", True):  # sm_120 has 24 barriers for all its blocks
             assert set(re.findall(r"used (\d+) barriers", report)) == {"1"}, (name, report)
@@ -125,8 +136,8 @@ def test_the_library_compiles_without_spills(arch):
 def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
     modules += modules_of_the_recipe(BF16, fp8=True, hopper=True) + modules_of_the_library()
-    compiled = {name for name, _ in modules}
-    assert compiled == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
+    names = {name for name, _ in modules}
+    assert names == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.rglob("*.cu*"))
 
 
@@ -140,11 +151,12 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
     fused = [module for module in modules if "GROUPS" in module[1]]
     assert len(fused) == 24
     for name, defines in fused:
-        (tmp_path / "kernel").write_bytes(
-            compiler.run_nvrtc(*compiler.read_sources(name, defines), 90)[0]
-        )
+        (tmp_path / "kernel").write_bytes(compiled(name, defines, 90)[0])
         code = subprocess.run(
-            [nvdisasm, "-c", tmp_path / "kernel"], capture_output=True, text=True, check=True
+            [nvdisasm, "-c", "--no-dataflow", tmp_path / "kernel"],
+            capture_output=True,
+            text=True,
+            check=True,
         ).stdout
         loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
         operands = re.findall(
