@@ -4,7 +4,7 @@ model/ and kernels/ both stand on this folder, and it imports neither.
 """
 
 from .names import NAMED, Learned, default_temperature, formula_of, parse_learned
-from .parser import parse
+from .parser import parse, parse_activation
 from .slopes import slope
 from .tree import Formula, Node
 from .values import evaluate
@@ -18,6 +18,7 @@ __all__ = [
     "evaluate",
     "formula_of",
     "parse",
+    "parse_activation",
     "parse_learned",
     "slope",
 ]

@@ -10,7 +10,7 @@ def slope(node: Node, leaf: Node) -> Node:
     """The derivative of `node` with respect to `leaf`: the score, or a learned scalar."""
     if node == leaf:
         return ONE
-    if not node.uses(leaf) or node.op in COMPARISONS:
+    if not node.uses(leaf) or node.op in (*COMPARISONS, "//"):
         return ZERO
 
     # The node is a function of a, or of a and b, whose own slopes are da and db.
@@ -30,6 +30,8 @@ def slope(node: Node, leaf: Node) -> Node:
             return plus(times(da, b), times(a, db))
         case "/":
             return over(plus(da, negative(times(node, db))), b)
+        case "%":
+            return plus(da, negative(times(apply("//", a, b, exact=node.exact), db)))
         case "**":
             by_exponent = where(node, times(node, apply("log", a)), ZERO)
             return plus(power_slope(a, b, leaf, da), times(by_exponent, db))

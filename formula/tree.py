@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Literal
@@ -38,16 +39,21 @@ def apply(op: str, *args: Node, value: float = 0, name: str = "", exact: bool = 
 
 @dataclass(frozen=True)
 class Formula:
-    """The weight of key j for query i, with F the `body`.
+    """The weight of key j for query i, with F the `body` and G the `term`. Sums are over a row.
 
-    "bare" is F, "sum" is F / (offset + the row's sum of F), and "softmax" is softmax(F).
+    "bare" is F, "sum" is F / (offset + sum of G), and "softmax" is exp(F) / (exp(offset) + sum of
+    exp(F)).
     """
 
     form: Literal["bare", "sum", "softmax"]
     body: Node
-    offset: Node  # a number or a learned scalar; 0 outside the form "sum"
+    term: Node  # the body again, unless the formula has sum(G)
+    offset: Node  # the C before a sum, or a softmax's sink, which is -inf if it has none
     learned: tuple[str, ...]
     text: str = field(compare=False)
+
+    def uses(self, *leaves: Node) -> bool:
+        return any(part.uses(*leaves) for part in (self.body, self.term, self.offset))
 
 
 def number(value: float) -> Node:
@@ -65,7 +71,14 @@ def learned(index: int) -> Node:
 ZERO = number(0)
 ONE = number(1)
 SCORE = variable("s")
-COMPARISONS = ("<", "<=", ">", ">=")
+MINUS_INF = number(-math.inf)
+QUERY = variable("i")
+KEY = variable("j")
+SAME_DOC = variable("same_doc")
+# What changes along a row of scores, and what changes within a head.
+ALONG_A_ROW = (SCORE, KEY, SAME_DOC)
+WITHIN_A_HEAD = (*ALONG_A_ROW, QUERY, variable("n"))
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
 @cache

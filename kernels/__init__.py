@@ -5,12 +5,12 @@ import numpy as np
 from .attention import FUSED_HEAD_SIZES
 from .base import Mistake, compat
 from .cuda import CudaBackend
-from .interface import Array, Backend, Matmuls
+from .interface import Array, Backend, Matmuls, Site
 from .reference import NumpyBackend
 from .runtime.device import BF16, Device
 from .runtime.driver import driver_version, gpu_count
 
-__all__ = ["Array", "Backend", "Matmuls", "gpu_count", "open_backend"]
+__all__ = ["Array", "Backend", "Matmuls", "Site", "gpu_count", "open_backend"]
 compat.serve(__name__)
 
 CURE = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from . import relu, rotary
+from . import qk_norm, relu, rotary
 from .formula_code import defines as formula_defines
-from .interface import Array, Attention, Fp8
+from .interface import ALONE, Array, Attention, Fp8, Site
 from .jobs import job_list
 from .reference import by_head
 from .runtime.device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
@@ -31,6 +31,16 @@ def with_formula(device: Device, name: str, kind: Attention, fast: bool, **defin
     return device.module(name, FAST=fast, **code)
 
 
+def site_arguments(site: Site, kind: Attention) -> tuple[Array | None, int, int]:
+    if site.documents is None and formula_defines(formula_of(kind))["DOCUMENTS"]:
+        raise ValueError("the formula reads same_doc, and was given no documents")
+    return site.documents, site.layer, site.layers
+
+
+def of_sequence(site: Site, b: int) -> Site:
+    return site if site.documents is None else site._replace(documents=site.documents[b])
+
+
 def is_relu(kind: Attention) -> bool:
     """Whether it is the attention that relu.cu computes on its own."""
     return kind.attention == "relu"
@@ -39,16 +49,24 @@ def is_relu(kind: Attention) -> bool:
 # ---- Plain: batched products around one kernel, a sequence at a time ----
 
 
-def launch_plain(device: Device, name: str, kind: Attention, *arrays: Array | None) -> None:
+def launch_plain(
+    device: Device, name: str, kind: Attention, site: Site, *arrays: Array | None
+) -> None:
     assert arrays[0] is not None
     H, T, _ = arrays[0].shape
     module = with_formula(device, "attention_plain", kind, fast=False, WARPS=PLAIN_WARPS)
     blocks = ceil_div(H * T, PLAIN_WARPS)
-    module.launch(name, blocks, 32 * PLAIN_WARPS, *arrays, H, T, kind.score_scale)
+    arguments = *arrays, *site_arguments(site, kind), H, T, kind.score_scale
+    module.launch(name, blocks, 32 * PLAIN_WARPS, *arguments)
 
 
 def plain_weights(
-    device: Device, q: Array, k: Array, kind: Attention, learned: Array | None = None
+    device: Device,
+    q: Array,
+    k: Array,
+    kind: Attention,
+    learned: Array | None = None,
+    site: Site = ALONE,
 ) -> Array:
     """(H, T, T) for one sequence. Its q . k stay in the scratch memory named scores."""
     H, T, _ = q.shape
@@ -58,16 +76,22 @@ def plain_weights(
     if is_relu(kind):
         relu.forward(device, weights, scores, kind.score_scale, kind.alpha)
     else:
-        launch_plain(device, "weights_forward", kind, weights, scores, learned)
+        launch_plain(device, "weights_forward", kind, site, weights, scores, learned)
     return weights
 
 
 def plain_forward(
-    device: Device, out: Array, qkv: Array, kind: Attention, learned: Array | None = None
+    device: Device,
+    out: Array,
+    qkv: Array,
+    kind: Attention,
+    learned: Array | None = None,
+    site: Site = ALONE,
 ) -> None:
     B, T, _, H, D = qkv.shape
-    for q, k, v, y in zip(*by_head(qkv), *by_head(out.reshape(B, T, 1, H, D)), strict=True):
-        device.matmul(y, plain_weights(device, q, k, kind, learned), v)
+    outs = by_head(out.reshape(B, T, 1, H, D))
+    for b, (q, k, v, y) in enumerate(zip(*by_head(qkv), *outs, strict=True)):
+        device.matmul(y, plain_weights(device, q, k, kind, learned, of_sequence(site, b)), v)
 
 
 def plain_backward(
@@ -81,6 +105,7 @@ def plain_backward(
     add: bool,
     learned: Array | None = None,
     dlearned: Array | None = None,
+    site: Site = ALONE,
 ) -> None:
     B, T, _, H, D = qkv.shape
     scores = device.scratch("scores", (H, T, T), np.float32)
@@ -90,7 +115,8 @@ def plain_backward(
         zip(*by_head(qkv), *by_head(dqkv), *douts, strict=True)
     ):
         # The weights again, as keeping them would take B H T T numbers a layer.
-        weights = plain_weights(device, q, k, kind, learned)
+        own_site = of_sequence(site, b)
+        weights = plain_weights(device, q, k, kind, learned, own_site)
         device.matmul(dv, weights.swapaxes(1, 2), dy)
 
         # Their buffer takes their gradient, and then that of the scores.
@@ -100,9 +126,12 @@ def plain_backward(
             relu.backward(device, gradient, gradient, scores, kind.score_scale, kind.alpha)
         else:
             own_sums = None if sums is None else sums[b * T : (b + 1) * T]
-            launch_plain(device, "weights_backward", kind, gradient, own_sums, scores, learned)
+            arrays = gradient, own_sums, scores, learned
+            launch_plain(device, "weights_backward", kind, own_site, *arrays)
         device.matmul(dq, gradient, k)
         device.matmul(dk, gradient.swapaxes(1, 2), q)
+    if site.norms is not None:
+        qk_norm.launch(device, "backward", dqkv, qkv, site.norms)
     if table is not None:
         rotary.rotate_qkv(device, dqkv, table, -1)
     column_sums(device, [dbias], dqkv.reshape(B * T, -1), add)
@@ -133,6 +162,7 @@ def launch_fused(
     scalars: tuple[Any, ...],
     products: int,
     tensors: int,
+    site: Site = ALONE,
     **defines: bool,
 ) -> None:
     """`products` counts those of T x T x D and `tensors` those of B x T x C, for the profile."""
@@ -153,12 +183,13 @@ def launch_fused(
     kernel = f"attention_{name}"
     shape = {"HOPPER": device.hopper, "D": D, "RAGGED": T % TILE > 0, "GROUPS": groups}
     memory = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "NOTES": NOTES, "SHARED_BYTES": shared}
+    shape["QK_NORM"] = site.norms is not None and name != "forward"
     module = with_formula(
         device, kernel, kind, fast=True, PACKED=packed, **shape, **memory, **defines
     )
     jobs, blocks = job_list(device, B, H, ceil_div(T, TILE), groups, name)
     threads = 128 * (groups + device.hopper)
-    arguments = *arrays, jobs, len(jobs), B, T, H, *scalars
+    arguments = *arrays, *site_arguments(site, kind), jobs, len(jobs), B, T, H, *scalars
     flops = products * B * H * T * T * D
     traffic = tensors * qkv.nbytes // 3
     module.launch(kernel, blocks, threads, *arguments, shared=shared, flops=flops, traffic=traffic)
@@ -171,10 +202,12 @@ def fused_forward(
     qkv: Array,
     kind: Attention,
     learned: Array | None = None,
+    site: Site = ALONE,
 ) -> None:
     arrays = out, lse, qkv, learned
     scalars = (kind.score_scale,)
-    launch_fused(device, "forward", qkv, kind, arrays, scalars, products=2, tensors=4, FP8=False)
+    cost = 2, 4
+    launch_fused(device, "forward", qkv, kind, arrays, scalars, *cost, site, FP8=False)
 
 
 def fused_backward(
@@ -190,6 +223,7 @@ def fused_backward(
     add: bool,
     learned: Array | None = None,
     dlearned: Array | None = None,
+    site: Site = ALONE,
     *,
     fp8: Fp8 | None = None,
 ) -> None:
@@ -201,15 +235,16 @@ def fused_backward(
     sums = learned_sums(device, B * tiles * 4, dlearned)  # one share from each warp
     notes = device.scratch("notes", (B, H, tiles, NOTES, TILE), np.float32)
 
-    for_dq = dqkv, bias_sums, sums, notes, dout, out, lse, qkv, table, learned
-    launch_fused(device, "dq", qkv, kind, for_dq, scalars, products=3, tensors=6, FP8=bool(fp8))
+    for_dq = dqkv, bias_sums, sums, notes, dout, out, lse, qkv, table, learned, site.norms
+    cost = 3, 6
+    launch_fused(device, "dq", qkv, kind, for_dq, scalars, *cost, site, FP8=bool(fp8))
 
     # Wide heads take one launch for dk and one for dv.
-    for_dkv = dqkv, bias_sums, notes, dout, qkv, table, learned
+    for_dkv = dqkv, bias_sums, notes, dout, qkv, table, learned, site.norms
     for dk, dv in [(True, True)] if D <= TILE else [(True, False), (False, True)]:
         cost = 1 + 2 * dk + dv, 3 + 2 * dk + dv
         wanted = {"WANT_DK": dk, "WANT_DV": dv, "FP8": bool(fp8)}
-        launch_fused(device, "dkv", qkv, kind, for_dkv, scalars, *cost, **wanted)
+        launch_fused(device, "dkv", qkv, kind, for_dkv, scalars, *cost, site, **wanted)
     column_sums(device, [dbias], bias_sums, add)
     add_up_learned(device, dlearned, sums, add)
 
@@ -225,10 +260,12 @@ def cached(
     start: Array,
     kind: Attention,
     learned: Array | None = None,
+    site: Site = ALONE,
 ) -> None:
     _, T, _, H, D = qkv.shape
     warps = 32 if D <= 128 else 1  # each warp has a row of D floats in shared memory
     shape = {"floatX": qkv.dtype, "D": D, "WARPS": warps}
     module = with_formula(device, "attention_cached", kind, fast=False, **shape)
-    arguments = out, cache, qkv, learned, start, len(cache), T, H, kind.score_scale
+    sizes = len(cache), T, H, kind.score_scale
+    arguments = out, cache, qkv, learned, *site_arguments(site, kind), start, *sizes
     module.launch("attention_cached", (T, H), 32 * warps, *arguments)

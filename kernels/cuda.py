@@ -6,12 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import attention, embedding, interface, matmul, muon, residual, rotary
+from . import attention, embedding, interface, matmul, muon, qk_norm, residual, rotary
 from .dropout import threshold
 from .fp8.cuda import CudaFp8
 from .gelu import backward as gelu_backward
 from .gelu import forward as gelu_forward
-from .interface import CHUNK, LAYERNORM_EPSILON, Array, Attention, Dropout, Fp8, Fp8Operations
+from .interface import (
+    ALONE,
+    CHUNK,
+    LAYERNORM_EPSILON,
+    Array,
+    Attention,
+    Dropout,
+    Fp8,
+    Fp8Operations,
+    Site,
+)
 from .runtime.device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
 from .sums import column_sums
 
@@ -210,13 +220,22 @@ class CudaBackend:
         if table is not None:
             rotary.rotate_qkv(self.device, qkv, table, 1)
 
+    def qk_norm_forward(self, qkv: Array, norms: Array) -> None:
+        qk_norm.launch(self.device, "forward", qkv, norms)
+
     def attention_forward(
-        self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
+        self,
+        out: Array,
+        lse: Array,
+        qkv: Array,
+        kind: Attention,
+        learned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
         if self.fused:
-            attention.fused_forward(self.device, out, lse, qkv, kind, learned)
+            attention.fused_forward(self.device, out, lse, qkv, kind, learned, site)
         else:
-            attention.plain_forward(self.device, out, qkv, kind, learned)
+            attention.plain_forward(self.device, out, qkv, kind, learned, site)
 
     def attention_backward(
         self,
@@ -231,8 +250,9 @@ class CudaBackend:
         add: bool,
         learned: Array | None = None,
         dlearned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
-        rest = (qkv, table, kind, add, learned, dlearned)
+        rest = (qkv, table, kind, add, learned, dlearned, site)
         if self.fused:
             attention.fused_backward(self.device, dqkv, dbias, dout, out, lse, *rest)
         else:
@@ -246,8 +266,9 @@ class CudaBackend:
         start: Array,
         kind: Attention,
         learned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
-        attention.cached(self.device, out, cache, qkv, start, kind, learned)
+        attention.cached(self.device, out, cache, qkv, start, kind, learned, site)
 
     def cross_entropy(
         self,

@@ -9,12 +9,8 @@ Node = tree.Node
 PRODUCT = tree.variable("x")  # q . k, before any scale
 SCALE = tree.variable("scale")
 SCALED = tree.apply("*", PRODUCT, SCALE)  # which is the score
-QUERY_AND_KEY = (tree.variable("i"), tree.variable("j"))
 RENAMED = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "**": "power"}
-
-# What changes along a row of scores, and what changes within a head.
-ALONG_A_ROW = (tree.SCORE, tree.variable("j"))
-WITHIN_A_HEAD = (*ALONG_A_ROW, tree.variable("i"), tree.variable("n"))
+RENAMED |= {"//": "floor_divide", "%": "modulo"}
 
 # As the scale is positive, these need not scale each score: (factor, rest).
 UNSCALED = {
@@ -33,7 +29,7 @@ def square(node: Node) -> Node:
 
 
 @cache
-def split(node: Node, changing: tuple[Node, ...] = ALONG_A_ROW) -> tuple[Node, Node]:
+def split(node: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[Node, Node]:
     """node = factor * rest, with as much as can be in a factor that uses nothing `changing`."""
     if not node.uses(*changing):
         return node, tree.ONE
@@ -59,6 +55,21 @@ def is_tame(node: Node) -> bool:
     return node.op == "number" or (node.op == "where" and all(map(is_tame, node.args[1:])))
 
 
+def without_mask(formula: language.Formula) -> tuple[Node, Node]:
+    """Which keys a softmax sees, by their positions alone, and its F for those."""
+    visible = tree.ONE
+    body = formula.body
+    while formula.form == "softmax" and body.op == "where" and tree.MINUS_INF in body.args[1:]:
+        condition, a, b = body.args
+        if condition.uses(tree.SCORE):
+            break
+        if a == tree.MINUS_INF:
+            condition = tree.apply("==", condition, tree.ZERO)
+        visible = tree.where(condition, visible, tree.ZERO)
+        body = b if a == tree.MINUS_INF else a
+    return visible, body
+
+
 class Body:
     """The statements of one function. A branch that is used twice is computed once.
 
@@ -74,19 +85,19 @@ class Body:
     def value(self, node: Node) -> str:
         node = SCALED if node == tree.SCORE else node
         if node.op == "number":
-            return f"float({node.value!r})"
+            return f"float({node.value!r})".replace("inf", "INF")
         if node.op == "learned":
             return f"at.learned[{int(node.value)}]"
         if node.op == "variable":
             return {"x": "x", "n": "(at.i + 1)"}.get(node.name, f"at.{node.name}")
-        if node.op == "-" and node.args == QUERY_AND_KEY:
+        if node.op == "-" and node.args == (tree.QUERY, tree.KEY):
             return "at.distance"
-        if self.constants is not None and not node.uses(*WITHIN_A_HEAD, PRODUCT):
+        if self.constants is not None and not node.uses(*tree.WITHIN_A_HEAD, PRODUCT):
             if node not in self.constants:
                 self.constants.append(node)
             return f"at.constants[{self.constants.index(node)}]"
         if node.op in ("*", "/") and not (node.exact or node.uses(tree.SCORE, PRODUCT)):
-            factor, rest = split(node, WITHIN_A_HEAD)  # so (i - j) * m / 4 takes one product
+            factor, rest = split(node, tree.WITHIN_A_HEAD)  # so (i - j) * m / 4 takes one product
             if factor.args and rest != tree.ONE:
                 node = tree.apply("*", factor, rest)
         if node not in self.names:
@@ -117,7 +128,7 @@ class Body:
         return None
 
 
-def returning(node: Node, constants: list[Node]) -> str:
+def returning(node: Node, constants: list[Node] | None = None) -> str:
     body = Body(constants)
     result = body.value(node)
     return "; ".join([*body.statements, f"return {result}"])
@@ -132,33 +143,57 @@ def filling_out(nodes: list[Node], constants: list[Node] | None) -> str:
 @cache
 def defines(formula: language.Formula) -> dict[str, str | int]:
     softmax = formula.form == "softmax"
-    factor, rest = split(formula.body)
-    if softmax and formula.body != tree.SCORE:  # a negative factor would spoil the running maximum
+    own_term = formula.term != formula.body
+    visible, body = without_mask(formula)
+    factor, rest = split(body)
+    if softmax and body != tree.SCORE:  # a negative factor would spoil the running maximum
         factor = tree.ONE
-        rest = formula.body
-    slope = language.slope(formula.body, tree.SCORE)
-    slope_factor, slope_rest = split(slope, WITHIN_A_HEAD if softmax else ALONG_A_ROW)
-    ends_in_relu = rest.op == slope_rest.op == "relu" and not softmax
+        rest = body
+
+    # The slopes of F and of G are added up, so beside a sum(G) they get no factors.
+    def slope_of(leaf: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[Node, Node]:
+        slope = language.slope(body, leaf)
+        return (tree.ONE, slope) if own_term else split(slope, changing)
+
+    slope_factor, slope = slope_of(tree.SCORE, tree.WITHIN_A_HEAD if softmax else tree.ALONG_A_ROW)
+    ends_in_relu = rest.op == slope.op == "relu" and not softmax and not own_term
     if ends_in_relu:
         rest = tree.apply("last_relu", *rest.args)
-        slope_rest = tree.apply("last_relu", *slope_rest.args)
+        slope = tree.apply("last_relu", *slope.args)
     scalars = [tree.learned(k) for k in range(len(formula.learned))]
-    learned = [split(language.slope(formula.body, scalar)) for scalar in scalars]
+    learned = [slope_of(scalar) for scalar in scalars]
+    term = formula.term if own_term else tree.ZERO
+
+    values = {
+        "VISIBLE": visible,
+        "NUMERATOR": rest,
+        "NUMERATOR_FACTOR": factor,
+        "SLOPE": slope,
+        "SLOPE_FACTOR": tree.times(SCALE, slope_factor),
+        "TERM": term,
+        "TERM_SLOPE": language.slope(term, tree.SCORE),
+        "OFFSET": formula.offset,
+    }
+    lists = {
+        "LEARNED_SLOPES": [rest for _, rest in learned],
+        "LEARNED_FACTORS": [factor for factor, _ in learned],
+        "LEARNED_TERM_SLOPES": [language.slope(term, scalar) for scalar in scalars],
+        "LEARNED_OFFSET_SLOPES": [language.slope(formula.offset, scalar) for scalar in scalars],
+    }
     constants: list[Node] = []
+    bodies = {name: returning(node, constants) for name, node in values.items()}
+    bodies |= {name: filling_out(nodes, constants) for name, nodes in lists.items()}
     return {
         "FORM": formula.form.upper(),
         "LEARNED": len(scalars),
+        "BODY_LEARNS": body.uses(*scalars) or term.uses(*scalars),
         "PACKED": ends_in_relu,
-        "NUMERATOR": returning(rest, constants),
-        "NUMERATOR_FACTOR": returning(factor, constants),
+        "MASKED": visible != tree.ONE,
+        "DOCUMENTS": formula.uses(tree.SAME_DOC),
+        "OWN_TERM": own_term,
         "NUMERATOR_IS_X": rest == PRODUCT,
-        "SLOPE_IS_TAME": is_tame(slope_rest),
-        "SLOPE": returning(slope_rest, constants),
-        "SLOPE_FACTOR": returning(tree.times(SCALE, slope_factor), constants),
-        "LEARNED_SLOPES": filling_out([rest for _, rest in learned], constants),
-        "LEARNED_FACTORS": filling_out([factor for factor, _ in learned], constants),
-        "OFFSET": returning(formula.offset, constants),
-        "LEARNED_OFFSET": scalars.index(formula.offset) if formula.offset in scalars else -1,
+        "SLOPE_IS_TAME": is_tame(slope),
         "CONSTANTS": len(constants),
         "CONSTANT_VALUES": filling_out(constants, None),
+        **bodies,
     }

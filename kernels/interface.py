@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 CHUNK = 128  # AdamW decays this many neighbouring weights, or none of them
 MLP_RATIO = 4  # the MLP's width, over the model's
 LAYERNORM_EPSILON = 1e-5
+QK_NORM_EPSILON = 1e-6
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a, b and c of Muon's iteration
 
 # Numbers in a back end's memory. CuPy's arrays have the same shapes and views, and go by this type.
@@ -33,6 +34,18 @@ class Attention(Protocol):
     def alpha(self) -> float: ...
     @property
     def learn(self) -> tuple[tuple[str, float], ...]: ...
+
+
+class Site(NamedTuple):
+    """Where in a model an attention stands, and what its options need there."""
+
+    layer: int = 0
+    layers: int = 1
+    documents: Array | None = None  # (B, T) int32: equal for the tokens of one document
+    norms: Array | None = None  # what qk_norm_forward left, if q and k came through it
+
+
+ALONE = Site()
 
 
 @dataclass
@@ -176,8 +189,9 @@ class Matmuls(Protocol):
         add: bool,
         learned: Array | None = None,
         dlearned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
-        """Back through attention, the rotation and qkv's bias."""
+        """Back through attention, QK-norm, the rotation and qkv's bias."""
 
 
 class Backend(Matmuls, Protocol):
@@ -245,8 +259,20 @@ class Backend(Matmuls, Protocol):
         dropout: then that one goes to dropout.dx.
         """
 
+    def qk_norm_forward(self, qkv: Array, norms: Array) -> None:
+        """Divide each head of q and k by the root of its mean square, in place.
+
+        `norms` (B, T, 2, H), in `wide`, gets 1 over that root.
+        """
+
     def attention_forward(
-        self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
+        self,
+        out: Array,
+        lse: Array,
+        qkv: Array,
+        kind: Attention,
+        learned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
         """out = causal attention, with the weights that the formula of `kind` gives.
 
@@ -262,8 +288,12 @@ class Backend(Matmuls, Protocol):
         start: Array,
         kind: Attention,
         learned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
-        """Put one sequence's k and v in cache (positions, 2, H, D) from start[0], and attend."""
+        """Put one sequence's k and v in cache (positions, 2, H, D) from start[0], and attend.
+
+        site.documents has an entry for each of the cache's positions.
+        """
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         """out[0] = sum(values)"""

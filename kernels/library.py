@@ -19,13 +19,14 @@ import numpy as np
 
 from . import embedding, hadamard, plain, relu, rotary
 from .attention import FUSED_HEAD_SIZES
-from .base import Mistake
+from .base import Mistake, tree
 from .base import formula as language
 from .cuda import CudaBackend
-from .interface import Array
+from .interface import Array, Site
 from .residual import backward as residual_backward
 from .residual import forward as residual_forward
 from .runtime.device import BF16, Device
+from .weights import formula_of
 
 __all__ = [
     "causal_attention",
@@ -51,22 +52,33 @@ MAX_COUNT = 2**29
 
 
 def causal_attention(
-    qkv: Array, formula: str = "softmax", *, temperature: float | None = None, **learned: Array
+    qkv: Array,
+    formula: str = "softmax",
+    *,
+    temperature: float | None = None,
+    _layer: int | None = None,
+    _layers: int | None = None,
+    _documents: Array | None = None,
+    **learned: Array,
 ) -> tuple[Array, Array]:
     """Attention by a name or a formula, for qkv (B, T, 3, H, D). Each learned scalar is (H).
+
+    No scalar's name starts with an underscore, so those keywords can have the formula's `layer`,
+    `layers` and, for `same_doc`, each token's document (B, T) in int32.
 
     Returns the output (B, T, H, D), and the rows' divisors for the backward.
     """
     call, kind, scalars = attention_call(qkv, formula, temperature, learned)
+    site = attention_site(call, kind, _layer, _layers, _documents)
     B, T, _, H, D = qkv.shape
     out = call.new((B, T, H, D))
     divisors = call.new((B, H, T), call.wide)
     divisors.fill(0)  # only the fused kernels use them
     if call.device and qkv.size:
         ops = CudaBackend(call.device, call.dtype)
-        ops.attention_forward(out, divisors, call.aligned(qkv), kind, scalars)
+        ops.attention_forward(out, divisors, call.aligned(qkv), kind, scalars, site)
     elif qkv.size:
-        plain.attention_forward(out, qkv, kind, scalars)
+        plain.attention_forward(out, qkv, kind, scalars, site)
     return out, divisors
 
 
@@ -78,10 +90,14 @@ def causal_attention_backward(
     formula: str = "softmax",
     *,
     temperature: float | None = None,
+    _layer: int | None = None,
+    _layers: int | None = None,
+    _documents: Array | None = None,
     **learned: Array,
 ) -> tuple[Array, dict[str, Array]]:
     """The gradient of qkv, and by name those of the learned scalars."""
     call, kind, scalars = attention_call(qkv, formula, temperature, learned)
+    site = attention_site(call, kind, _layer, _layers, _documents)
     B, T, _, H, D = qkv.shape
     call.check((B, T, H, D), dout=dout, out=out)
     call.check((B, H, T), [call.wide], divisors=divisors)
@@ -93,9 +109,9 @@ def causal_attention_backward(
         dbias = call.new((3 * H * D,), F32)  # which only the trainer wants
         given = (call.aligned(dout), call.aligned(out), divisors, call.aligned(qkv))
         dlearned = dscalars if learned else None
-        ops.attention_backward(dqkv, dbias, *given, None, kind, False, scalars, dlearned)
+        ops.attention_backward(dqkv, dbias, *given, None, kind, False, scalars, dlearned, site)
     elif qkv.size:
-        plain.attention_backward(dqkv, dscalars, dout, qkv, kind, scalars)
+        plain.attention_backward(dqkv, dscalars, dout, qkv, kind, scalars, site)
     return dqkv, dict(zip(dict(kind.learn), dscalars, strict=True))
 
 
@@ -403,6 +419,25 @@ def attention_call(
     scale = 1 / (math.sqrt(D) * float(temperature))
     kind = AttentionKind(formula, scale, tuple((name, 0.0) for name in names))
     return call, kind, scalars if names else None
+
+
+def attention_site(
+    call: Call, kind: AttentionKind, layer: int | None, layers: int | None, documents: Array | None
+) -> Site:
+    """What the formula reads must be given."""
+    given = {"layer": layer, "layers": layers, "same_doc": documents}
+    for name, value in given.items():
+        if value is None and formula_of(kind).uses(tree.variable(name)):
+            raise Mistake(
+                f"the formula reads {name}: pass _{name.replace('same_doc', 'documents')}"
+            )
+    number = layer or 0
+    count = 2**24 if layers is None else layers
+    if not (all(isinstance(n, int | np.integer) for n in (number, count)) and 0 <= number < count):
+        raise Mistake(f"_layer must be a whole number from 0 to below _layers, not {layer!r}")
+    if documents is not None:
+        call.check(call.shape[:2], [np.dtype(np.int32)], _documents=documents)
+    return Site(number, count, documents)
 
 
 def relu_call(temperature: float, alpha: float, **arrays: Array) -> Call:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .interface import Array, Attention
+from .interface import ALONE, Array, Attention, Site
 from .reference import NumpyBackend, by_head
 from .residual import shares
 from .weights import AttentionWeights
@@ -20,17 +20,25 @@ def wide(array: Array) -> Array:
     return array.astype(np.float64)
 
 
-def attention_forward(out: Array, qkv: Array, kind: Attention, learned: Array | None) -> None:
+def attention_forward(
+    out: Array, qkv: Array, kind: Attention, learned: Array | None, site: Site = ALONE
+) -> None:
     q, k, v = by_head(wide(qkv))
-    out[...] = (AttentionWeights(q, k, kind, learned).w @ v).swapaxes(1, 2)
+    out[...] = (AttentionWeights(q, k, kind, learned, site).w @ v).swapaxes(1, 2)
 
 
 def attention_backward(
-    dqkv: Array, dlearned: Array, dout: Array, qkv: Array, kind: Attention, learned: Array | None
+    dqkv: Array,
+    dlearned: Array,
+    dout: Array,
+    qkv: Array,
+    kind: Attention,
+    learned: Array | None,
+    site: Site = ALONE,
 ) -> None:
     exact = np.empty(qkv.shape)
     unused = np.empty(qkv[0, 0].size)  # for the bias's gradient, and what only a GPU reads
-    given = (wide(dout), unused, unused, wide(qkv), None, kind, False, learned, dlearned)
+    given = (wide(dout), unused, unused, wide(qkv), None, kind, False, learned, dlearned, site)
     NumpyBackend(np.float64).attention_backward(exact, unused, *given)
     dqkv[...] = exact
 

@@ -10,7 +10,17 @@ from numpy.typing import DTypeLike
 from .base import Mistake
 from .dropout import factors as dropout_factors
 from .fp8.reference import NumpyFp8
-from .interface import CHUNK, LAYERNORM_EPSILON, MLP_RATIO, NEWTON_SCHULZ, Dropout, Fp8Operations
+from .interface import (
+    ALONE,
+    CHUNK,
+    LAYERNORM_EPSILON,
+    MLP_RATIO,
+    NEWTON_SCHULZ,
+    QK_NORM_EPSILON,
+    Dropout,
+    Fp8Operations,
+    Site,
+)
 from .interface import Array as Array
 from .interface import Attention as Attention
 from .runtime.host import host_memory
@@ -197,11 +207,22 @@ class NumpyBackend:
         if table is not None:
             rotate(qkv, table, 1)
 
+    def qk_norm_forward(self, qkv: Array, norms: Array) -> None:
+        qk = qkv[:, :, :2]
+        norms[...] = 1 / np.sqrt((qk * qk).mean(-1) + QK_NORM_EPSILON)
+        qk *= norms[..., None]
+
     def attention_forward(
-        self, out: Array, lse: Array, qkv: Array, kind: Attention, learned: Array | None = None
+        self,
+        out: Array,
+        lse: Array,
+        qkv: Array,
+        kind: Attention,
+        learned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
         q, k, v = by_head(qkv)
-        y = AttentionWeights(q, k, kind, learned).w @ v
+        y = AttentionWeights(q, k, kind, learned, site).w @ v
         out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
     def attention_backward(
@@ -217,17 +238,22 @@ class NumpyBackend:
         add: bool,
         learned: Array | None = None,
         dlearned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
         q, k, v = by_head(qkv)
         dq, dk, dv = by_head(dqkv)
         dy = dout.reshape(qkv[:, :, 0].shape).swapaxes(1, 2)
-        weights = AttentionWeights(q, k, kind, learned)  # again, rather than keep them
+        weights = AttentionWeights(q, k, kind, learned, site)  # again, rather than keep them
         dscores, dscalars = weights.backward(dy @ v.mT)
         dq[...] = dscores @ k * kind.score_scale
         dk[...] = dscores.mT @ q * kind.score_scale
         dv[...] = weights.w.mT @ dy
         if dlearned is not None:
             store(dlearned, dscalars, add)
+        if site.norms is not None:  # what lies along a head itself changes only its length
+            qk, dqk = qkv[:, :, :2], dqkv[:, :, :2]
+            dqk -= qk * (dqk * qk).mean(-1, keepdims=True)
+            dqk *= site.norms[..., None]
         if table is not None:
             rotate(dqkv, table, -1)
         store(dbias, dqkv.sum((0, 1)).reshape(-1), add)
@@ -240,12 +266,13 @@ class NumpyBackend:
         start: Array,
         kind: Attention,
         learned: Array | None = None,
+        site: Site = ALONE,
     ) -> None:
         end = start[0] + qkv.shape[1]
         cache[start[0] : end] = qkv[0, :, 1:]
         q = by_head(qkv)[0]
         k, v = by_head(cache[None, :end])
-        y = AttentionWeights(q, k, kind, learned).w @ v
+        y = AttentionWeights(q, k, kind, learned, site).w @ v
         out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
     def cross_entropy(

@@ -9,7 +9,7 @@ import numpy as np
 from .base import formula as language
 from .base import tree
 from .formula_code import SCALE, split
-from .interface import Array, Attention
+from .interface import ALONE, Array, Attention, Site
 
 
 def formula_of(kind: Attention) -> language.Formula:
@@ -20,7 +20,9 @@ def formula_of(kind: Attention) -> language.Formula:
 class AttentionWeights:
     """`w` is (..., H, queries, keys)."""
 
-    def __init__(self, q: Array, k: Array, kind: Attention, learned: Array | None = None) -> None:
+    def __init__(
+        self, q: Array, k: Array, kind: Attention, learned: Array | None = None, site: Site = ALONE
+    ) -> None:
         self.formula = formula_of(kind)
 
         # The formula's variables, shaped to broadcast over (H, queries, keys).
@@ -30,18 +32,29 @@ class AttentionWeights:
         h = np.arange(heads)[:, None, None]
         s = q @ k.mT * kind.score_scale
         self.variables = {"s": s, "i": i, "j": j, "n": i + 1, "h": h, "H": heads}
+        self.variables |= {"layer": site.layer, "layers": site.layers}
+        if site.documents is not None:
+            documents = site.documents[..., None, :]  # the same for every head
+            self.variables["same_doc"] = documents[..., i] == documents[..., j[None]]
         self.learned = [] if learned is None else list(learned[:, :, None, None])
         self.past = j <= i
 
-        # w = f / Z. Softmax takes off each row's peak, so that exp cannot overflow.
+        # w = f / Z. Softmax takes off each row's peak, so that exp cannot overflow. Its sink is one
+        # more key. Where there is none, the lowest number stands in: so a row with no key gives 0.
+        offset = self.value(self.formula.offset)
         if self.formula.form == "softmax":
             exponents = self.of_the_past(self.value(self.formula.body), -np.inf)
-            self.peak = exponents.max(-1, keepdims=True, initial=np.finfo(s.dtype).min)
-            f = np.exp(exponents - self.peak)
-            self.divisor = np.maximum(f.sum(-1, keepdims=True), 1)  # a row with no key gives 0
+            sink = offset.clip(np.finfo(s.dtype).min, np.finfo(s.dtype).max)
+            self.peak = np.maximum(exponents.max(-1, keepdims=True), sink)
+            with np.errstate(over="ignore"):
+                f = g = np.exp(exponents - self.peak)
+                offset = self.offset_share = np.exp(sink - self.peak)
         else:
-            f = self.of_the_past(self.value(self.formula.body))
-            self.divisor = self.value(self.formula.offset) + f.sum(-1, keepdims=True)
+            f = g = self.of_the_past(self.value(self.formula.body))
+            if self.formula.term != self.formula.body:
+                g = self.of_the_past(self.value(self.formula.term))
+            self.offset_share = 1  # what the offset adds to the divisor when it grows by 1
+        self.divisor = offset + g.sum(-1, keepdims=True)
         self.w = f if self.formula.form == "bare" else f / self.divisor
 
     def value(self, node: tree.Node) -> Array:
@@ -55,32 +68,43 @@ class AttentionWeights:
         """From the weights' gradient (B, H, T, T) to the scores' and the learned scalars'."""
         formula = self.formula
 
-        # Through the divisor, which a whole row shares, to the formula's F.
-        dbody = dw
+        # Through the divisor, which a whole row shares, to the formula's F and G.
+        gradients = {formula.body: dw}
+        doffset = np.zeros_like(self.divisor)
         if formula.form != "bare":
             expected = (dw * self.w).sum(-1, keepdims=True)  # the row's weighted mean of dw
-            centred = dw - expected
-            dbody = self.w * centred if formula.form == "softmax" else centred / self.divisor
+            doffset = -expected * self.offset_share / self.divisor
+            if formula.form == "softmax":
+                gradients = {formula.body: self.w * (dw - expected)}
+            elif formula.term == formula.body:
+                gradients = {formula.body: (dw - expected) / self.divisor}
+            else:
+                gradients = {formula.body: dw / self.divisor, formula.term: doffset}
 
         def along(leaf: tree.Node) -> Array:
-            slope = self.value(language.slope(formula.body, leaf))
-            if formula.form == "softmax" and not np.isfinite(slope).all():
-                slope = np.where(self.w == 0, 0, slope)  # a hidden key has no gradient
-            return self.of_the_past(dbody * slope)
+            total = np.zeros_like(dw)
+            for part, gradient in gradients.items():
+                slope = self.value(language.slope(part, leaf))
+                if formula.form == "softmax" and not np.isfinite(slope).all():
+                    slope = np.where(self.w == 0, 0, slope)  # a hidden key has no gradient
+                total += gradient * slope
+            return self.of_the_past(total)
 
         dlearned = np.zeros((len(formula.learned), dw.shape[1]), dw.dtype)
         for index, gradient in enumerate(dlearned):
-            gradient += along(tree.learned(index)).sum((0, 2, 3))
-            if formula.offset == tree.learned(index):
-                gradient -= (expected / self.divisor).sum((0, 2, 3))
+            scalar = tree.learned(index)
+            gradient += along(scalar).sum((0, 2, 3))
+            gradient += (doffset * self.value(language.slope(formula.offset, scalar))).sum(
+                (0, 2, 3)
+            )
         return along(tree.SCORE), dlearned
 
 
 def attention_weights(
-    q: Array, k: Array, kind: Attention, learned: Array | None = None
+    q: Array, k: Array, kind: Attention, learned: Array | None = None, site: Site = ALONE
 ) -> tuple[Array, Array]:
     """The weights, and for each query softmax's log Z, a sum's Z, or else the row's factor."""
-    weights = AttentionWeights(q, k, kind, learned)
+    weights = AttentionWeights(q, k, kind, learned, site)
     if weights.formula.form == "softmax":
         return weights.w, weights.peak + np.log(weights.divisor)
     if weights.formula.form == "sum":

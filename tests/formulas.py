@@ -6,8 +6,24 @@ import re
 from model.config import Config
 
 FORMS = ["bare", "sum", "softmax"]
+SOFTPICK = "relu(exp(s) - 1) / (1e-6 + sum(abs(exp(s) - 1)))"
 ALIBI = "softmax(s - (i - j) * 2**(-8 * (h + 1) / H))"
+# The published formulas that have no name here, with windows that suit a test's lengths.
+GALLERY = [
+    "softmax(50 * tanh(s / 50))",
+    "softmax(a * log(n) * s)",
+    "softmax(where(i - j < 100, s, -inf))",
+    "softmax(where(j < 4 or i - j < 100, s, -inf))",
+    "softmax(where(layer % 2 == 0 or i - j < 128, s, -inf))",
+    "softmax(where(i // 256 == j // 256, s, -inf))",
+    "softmax(where((i - j) % 2 == 0 and i - j < 200, s, -inf))",
+    "softmax(where(same_doc, s, -inf))",
+    "softmax(s, sink=b)",
+    "softmax(s, sink=0)",
+    SOFTPICK,
+]
 LEAVES = ["s", "s", "s", "a", "b", "0.7", "j / n", "(i - j) / 50", "h / H", "1 / sqrt(n)"]
+LEAVES += ["(layer + 1) / layers", "same_doc"]
 # Between them, every function and operator of the language. X and Y stand for further pieces.
 PIECES = [
     "X + Y",
@@ -26,12 +42,19 @@ PIECES = [
     "(1 + abs(X))**sigmoid(Y)",
     "where(i - j < 9, X, Y)",
     "X * (j >= 2) + Y * (h <= 0) * (i > 3)",
+    "X if (i - j) % 3 == 0 or i // 7 != j // 7 else Y",
+    "X + (not same_doc and j > 1) * Y",
 ]
+# These may overflow, or have poles and NaNs.
+WILD = ["X + Y", "X - Y", "X * Y", "X / Y", "X**Y", "X**2", "X**-3", "X // Y", "X % Y", "-X"]
+WILD += ["exp(9 * X)", "log(X)", "sqrt(X)", "abs(X)", "relu(X)", "X < Y", "X == Y", "X - inf"]
+WILD += ["where(X, Y, X)", "(i - j) % 50", "max(X, Y)", "X >= Y"]
 
 # A window, a gap, a first row with no key, a hidden head, masked first tokens, a growing window.
 MASKS = ["i - j < 20", "i - j >= 8", "j < i", "h >= 1", "j >= 5", "i - j < sqrt(n)"]
+MASKS += ["same_doc", "layer % 2 == 0 or j < 2 or i - j < 9", "i // 16 == j // 16"]
 MASKED = {
-    "softmax": ["where(M, X, -1e30)", "where(M, X, -3e38)", "X + log(M)"],
+    "softmax": ["where(M, X, -1e30)", "where(M, X, -3e38)", "X + log(M)", "where(M, X, -inf)"],
     "other": ["where(M, X, 0)", "(X) * (M)"],
 }
 
@@ -41,28 +64,42 @@ def masked(rng, form, body):
     return way.replace("M", rng.choice(MASKS)).replace("X", body)
 
 
-def piece(rng, depth):
+def piece(rng, depth, pieces=PIECES):
     if not depth:
         return rng.choice(LEAVES)
-    return re.sub("[XY]", lambda _: f"({piece(rng, depth - 1)})", rng.choice(PIECES))
+    return re.sub("[XY]", lambda _: f"({piece(rng, depth - 1, pieces)})", rng.choice(pieces))
 
 
 def random_formula(form, seed):
-    """Its text, and its learned scalars with their first values. An odd seed brings a mask."""
+    """Its text, and its learned scalars with their first values.
+
+    An odd seed brings a mask, and every third a sink or a divisor's own term.
+    """
     rng = random.Random(f"{form} {seed}")
     body = f"{piece(rng, 2)} + a * s"
     if form == "sum":
         body = f"softplus({body})"
     if int(seed) % 2:
         body = masked(rng, form, body)
+    extra = int(seed) % 3 == 1
     if form == "bare":
         text = f"({body}) * {rng.choice(['1 / n', 'b / sqrt(n)', '0.1'])}"
     elif form == "sum":
-        text = f"{body} / ({rng.choice(['c', 'c', '0.5'])} + sum)"
+        total = f"sum(softplus({piece(rng, 1)} - b * s))" if extra else "sum"
+        text = f"{body} / ({rng.choice(['c', 'c', '0.5'])} + {total})"
     else:
-        text = f"softmax({body})"
-    starts = {"a": 0.8, "b": -0.6, "c": 1.3}
-    return text, tuple(item for item in starts.items() if re.search(rf"\b{item[0]}\b", text))
+        text = f"softmax({body}, sink=c * (h + layer) / H)" if extra else f"softmax({body})"
+    return text, scalars_in(text)
+
+
+def scalars_in(text):
+    starts = {"a": 0.8, "b": -0.6, "c": 1.3, "g": 2.0}
+    return tuple(item for item in starts.items() if re.search(rf"\b{item[0]}\b", text))
+
+
+def random_documents(rng, B, T, length=20):
+    """Each token's document. Their lengths are random, with this mean."""
+    return (rng.random((B, T)) < 1 / length).cumsum(1)
 
 
 def attention_of(name):
@@ -71,7 +108,7 @@ def attention_of(name):
     if form in FORMS and seed.isdecimal():
         text, learn = random_formula(form, seed)
         return {"attention": text, "learn": learn}
-    return {"attention": name}
+    return {"attention": name, "learn": scalars_in(name)}
 
 
 def randoms(seeds):

@@ -32,7 +32,9 @@ def places(seed):
     for _ in range(5):
         i = int(rng.integers(30))
         j = int(rng.integers(i + 1))
-        yield {"s": rng.normal(), "i": i, "j": j, "n": i + 1, "h": int(rng.integers(3)), "H": 3}
+        h, layer, same_doc = rng.integers([3, 4, 2]).tolist()
+        place = {"s": rng.normal(), "i": i, "j": j, "n": i + 1, "h": h, "H": 3}
+        yield place | {"layer": layer, "layers": 4, "same_doc": same_doc}
 
 
 def value(node, place, learned=()):
@@ -47,10 +49,16 @@ def test_a_tree_means_what_python_means(form):
         assert parsed.form == form
         starts = list(dict(learn).values())
         for place in places(seed):
-            names = PYTHON | place | dict(learn) | {"softmax": lambda x: x, "sum": 2.5}
-            ours = value(parsed.body, place, starts)
+            names = PYTHON | place | dict(learn) | {"inf": math.inf, "sum": lambda x: 2.5 + x}
+            names["softmax"] = lambda x, sink=-math.inf: x + math.exp(sink)
+            body, term, offset = (
+                value(part, place, starts) for part in (parsed.body, parsed.term, parsed.offset)
+            )
+            ours = body + math.exp(offset) if form == "softmax" else body
             if form == "sum":
-                ours /= value(parsed.offset, place, starts) + 2.5
+                ours /= offset + 2.5 + term
+            if form == "sum" and parsed.term == parsed.body:
+                names["sum"] = 2.5 + body
             assert ours == pytest.approx(eval(text, names), rel=1e-12, abs=1e-14), text
 
 
@@ -98,6 +106,14 @@ def test_the_random_formulas_use_the_whole_language():
         ("0 < s <= 1", 2, 0, 0),
         ("0 < s <= 1", 1, 1, 0),
         ("softplus(s)", 1000, 1000, 1),
+        ("s % 3", -1, 2, 1),
+        ("7 % s", 3, 1, -2),
+        ("s // -2", 3, -2, 0),
+        ("s and 3", 2, 1, 0),
+        ("0 or s", -5, 1, 0),
+        ("not s", 0, 1, 0),
+        ("1 != s == 2", 2, 1, 0),
+        ("2 * s if s > 0 else -inf", 1, 2, 2),
     ],
 )
 def test_edges(text, s, expected, slope):
@@ -143,9 +159,26 @@ def test_positions_are_compared_in_fp32():
     assert 0.1 * 3 > 0.3 and value(body, {"s": 0, "j": 3}) == 1
 
 
+@pytest.mark.parametrize("name", ["layer", "layers", "same_doc", "inf", "sink", "alibi"])
+def test_a_learned_name_hides_a_newer_word(name):
+    for text in name, f"softmax({name} * s)":
+        assert (
+            formula.formula_of(text, (name,)).body
+            == formula.parse(text.replace(name, "a"), ("a",)).body
+        )
+
+
+def test_the_mlps_activation_has_only_x():
+    assert value(formula.parse_activation("relu(x)**2"), {"s": 3}) == 9
+    with pytest.raises(Mistake, match="s cannot stand here, at character 5"):
+        formula.parse_activation("x * s")
+
+
 def test_spelling_does_not_matter():
     assert formula.parse(" relu( s )**2.0/(sum\t+ 1)\n") == formula.formula_of("relu2")
     assert formula.parse("relu(s) / n**0.5") == formula.formula_of("relu")
+    assert formula.parse("s / sum(s)") == formula.parse("s / (sum + 0)")
+    assert formula.parse("s if j else 0") == formula.parse("where(j, s, 0)")
     assert formula.formula_of("relu", alpha=0.25) != formula.formula_of("relu")
 
 
@@ -160,8 +193,16 @@ def test_spelling_does_not_matter():
         ("s / (n + sum)", "C must be a number", 6),
         ("max(s)", "takes 2", 1),
         ("relu(x=s)", "takes 1", 1),
-        ("s == 1", "not part of the language", 1),
-        ("s // 2", "not part of the language", 1),
+        ("s is 1", "not part of the language", 1),
+        ("s << 2", "not part of the language", 1),
+        ("softmax(s, 0)", "softmax takes F and", 1),
+        ("softmax(s, base=2)", "softmax takes F and", 1),
+        ("softmax(s, sink=j)", "the sink must be", 17),
+        ("softmax(s, sink=same_doc)", "the sink must be", 17),
+        ("s / sum(s, s)", "sum cannot stand here", 5),
+        ("s / (1 + sum(sum))", "sum cannot stand here", 14),
+        ("s if j", "expected 'else'", 1),
+        (" or ".join(["s"] * 70), "nests more than", 1),
         ("s + True", "not part of the language", 5),
         ("s + 1j", "not part of the language", 5),
         ("s.real", "not part of the language", 1),
@@ -218,7 +259,7 @@ def test_fuzzed_text_is_refused_or_becomes_plain_arithmetic():
         *(p.replace("X", "s").replace("Y", "j") for p in PIECES),
     ]
     scraps = [
-        *"()*/+-<>=,. sjn019e_\0\n\\\"';#{é\x1b",
+        *"()*/+-<>=!%,. sjn019e_\0\n\\\"';#{é\x1b",
         "**",
         "sum",
         "lambda",
@@ -244,7 +285,8 @@ def test_fuzzed_text_is_refused_or_becomes_plain_arithmetic():
         words = set(re.findall(r"\b[A-Za-z_]\w*", code))
         words -= {*formula.parser.RESERVED, "const", "float", "return", "language", "at", "x"}
         words -= {"scale", "divide", "power", "last_relu", "distance", "exact"}
-        words -= {"add", "subtract", "multiply", "fmaf", "constants", "out"}
+        words -= {"add", "subtract", "multiply", "fmaf", "constants", "out", "INF"}
+        words -= {"floor_divide", "modulo", *formula.parser.MAY_BE_HIDDEN}
         words -= {"BARE", "SUM", "SOFTMAX", "True", "False"}
         assert all(word[0] == "t" and word[1:].isdecimal() for word in words), text
     assert accepted > 300

@@ -7,12 +7,13 @@ import pytest
 
 import formula
 from kernels import attention as launchers
+from kernels.interface import Site
 from kernels.reference import by_head, rotate
 from kernels.runtime.device import BF16
 from kernels.weights import AttentionWeights
 from model.activations import rotary_table
 
-from ..formulas import ALIBI, kind_of, randoms
+from ..formulas import GALLERY, SOFTPICK, kind_of, random_documents, randoms
 from ..helpers.twins import FP32, Twins, dtypes
 
 attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
@@ -34,7 +35,15 @@ def learned_of(t, kind):
     return t.given(starts * t.rng.uniform(0.8, 1.2, (len(starts), kind.heads)), FP32)
 
 
-def forward_and_backward(t, attention, B, T, H, D, rope):
+def site_of(t, B, T, norms=None):
+    documents = t.given(random_documents(np.random.default_rng(1), B, T), np.int32)
+    return SimpleNamespace(
+        device=Site(1, 3, documents.device, norms and norms.device),
+        exact=Site(1, 3, documents.exact, norms and norms.exact),
+    )
+
+
+def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
     """With `rope`, the gradients of the bias and the scalars are also added to what was there."""
     C = H * D
     case = SimpleNamespace(
@@ -48,10 +57,17 @@ def forward_and_backward(t, attention, B, T, H, D, rope):
         dbias=t.gradient(3 * C, add=rope),
         dlearned=t.gradient(len(kind.learn), H, add=rope) if kind.learn else None,
     )
+    norms = None
+    if qk_norm:
+        norms = t.poisoned(B, T, 2, H, dtype=FP32)
+        t.run("qk_norm_forward", case.qkv, norms)
+        t.check(qkv=case.qkv, norms=norms)
+    case.site = site_of(t, B, T, norms)
     lse = t.poisoned(B, H, T, dtype=FP32)
-    t.run("attention_forward", case.out, lse, case.qkv, kind, case.learned)
+    t.run("attention_forward", case.out, lse, case.qkv, kind, case.learned, case.site)
     given = case.dout, case.out, lse, case.qkv, case.table, kind, rope
-    t.run("attention_backward", case.dqkv, case.dbias, *given, case.learned, case.dlearned)
+    scalars = case.learned, case.dlearned
+    t.run("attention_backward", case.dqkv, case.dbias, *given, *scalars, case.site)
     return case
 
 
@@ -67,41 +83,51 @@ def in_plain_bf16(case):
     kind = case.kind
     q, k, v = by_head(case.qkv.exact)
     dy = case.dout.exact.reshape(case.qkv.exact[:, :, 0].shape).swapaxes(1, 2)
-    exact = AttentionWeights(q, k, kind, case.learned and case.learned.exact)
+    exact = AttentionWeights(q, k, kind, case.learned and case.learned.exact, case.site.exact)
     weights = rounded(exact.w)
     y = rounded(weights @ v)
-    dbody = rounded(dy @ v.mT)
+    dw = dbody = rounded(dy @ v.mT)
     expected = (dy * y).sum(-1, keepdims=True)
-    if exact.formula.form == "softmax":
-        dbody = (dbody - expected) * weights
-    if exact.formula.form == "sum":
-        dbody = (dbody - expected) / exact.divisor
+    parsed = exact.formula
+    if parsed.form == "softmax":
+        dbody = (dw - expected) * weights
 
-    def slope(leaf):
-        values = exact.of_the_past(exact.value(formula.slope(exact.formula.body, leaf)))
-        return np.where(exact.w == 0, 0, values) if exact.formula.form == "softmax" else values
+    def slope(leaf, part=parsed.body):
+        values = exact.of_the_past(exact.value(formula.slope(part, leaf)))
+        return np.where(exact.w == 0, 0, values) if parsed.form == "softmax" else values
 
-    ds = rounded(dbody * slope(formula.tree.SCORE)) * kind.score_scale
+    def along(leaf):
+        if parsed.form == "sum":
+            return (dw * slope(leaf) - expected * slope(leaf, parsed.term)) / exact.divisor
+        return dbody * slope(leaf)
+
+    ds = rounded(along(formula.tree.SCORE)) * kind.score_scale
     dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
+    if case.site.exact.norms is not None:
+        qk, dqk = case.qkv.exact[:, :, :2], dqkv[:, :, :2]
+        dqk[...] = (dqk - qk * (dqk * qk).mean(-1, keepdims=True)) * case.site.exact.norms[
+            ..., None
+        ]
     if case.table:
         rotate(dqkv, case.table.exact, -1)
 
     # The kernels take E from the rounded y, so each row's terms share an error of that size.
     sizes = []
     for leaf in map(formula.tree.learned, range(len(kind.learn))):
-        squares = ((dbody * slope(leaf)) ** 2).sum(-1, keepdims=True)
-        if exact.formula.form != "bare":
-            chain = exact.w if exact.formula.form == "softmax" else 1 / exact.divisor
-            by_expected = (chain * slope(leaf)).sum(-1, keepdims=True)
-            by_expected += (leaf == exact.formula.offset) / exact.divisor
+        squares = (along(leaf) ** 2).sum(-1, keepdims=True)
+        if parsed.form != "bare":
+            chain = exact.w if parsed.form == "softmax" else 1 / exact.divisor
+            by_expected = (chain * slope(leaf, parsed.term)).sum(-1, keepdims=True)
+            of_offset = exact.value(formula.slope(parsed.offset, leaf))
+            by_expected += of_offset * exact.offset_share / exact.divisor
             squares += by_expected**2 * ((dy * y) ** 2).sum(-1, keepdims=True)
         sizes.append(np.sqrt(squares.sum((0, 2, 3))))
     return y.swapaxes(1, 2).reshape(case.dout.exact.shape), rounded(dqkv), np.array(sizes)
 
 
-def check_fused(device, attention, B, T, H, D, rope):
+def check_fused(device, attention, B, T, H, D, rope, qk_norm=False):
     t = Twins(device, BF16)
-    case = forward_and_backward(t, attention, B, T, H, D, rope)
+    case = forward_and_backward(t, attention, B, T, H, D, rope, qk_norm)
     plain_out, plain_dqkv, sizes = in_plain_bf16(case)
     dqkv = t.arena.get(case.dqkv.device)
     tensors = {"out": (t.arena.get(case.out.device), plain_out, case.out.exact)}
@@ -149,6 +175,7 @@ EMPTY_ROWS = [
     "softmax(where(i - j >= 8, s, -1e30))",
     "softmax(where((h < 1) * (j >= 70), s, -3e38))",
     "softmax((2 + tanh(s)) * (s + log(j < i)))",
+    "softmax(-inf if i - j < 3 else where(same_doc, s, -inf))",
 ]
 
 
@@ -163,6 +190,37 @@ def test_plain_and_cached_with_whole_rows_masked(device, attention):
     check_cached(device, attention, FP32, 2, 40)
 
 
+@pytest.mark.parametrize(("attention", "D"), [(SOFTPICK, 64), ("softmax(s, sink=b)", 80)])
+def test_fused_with_qk_norm(tensor_cores, attention, D):
+    check_fused(tensor_cores, attention, 2, 70, 2, D, True, qk_norm=True)
+
+
+@pytest.mark.parametrize("D", [6, 40, 150])
+def test_plain_with_qk_norm(device, D):
+    check_plain(device, "softmax", 2, 9, 3, D, True, True)
+
+
+@pytest.mark.parametrize("attention", ["softmax(s, sink=b)", "softmax(1.001 * s, sink=1000 + b)"])
+def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
+    for dtype in BF16, FP32:
+        t = Twins(tensor_cores, dtype)
+        kind = kind_of(attention, 2, 80)
+        values = t.rng.normal(size=(1, 70, 3, 2, 80))
+        values[:, :, 0, :, 0] = 80
+        values[:, :, 1, :, 0] = [78, -78]  # one head's scores are near 1000, and the other's -1000
+        qkv, learned = t.given(values), learned_of(t, kind)
+        out, lse = t.poisoned(70, 160), t.poisoned(1, 2, 70, dtype=FP32)
+        t.run("attention_forward", out, lse, qkv, kind, learned)
+        dqkv, dlearned = t.poisoned(*values.shape), t.gradient(1, 2, add=False)
+        given = t.random(70, 160), out, lse, qkv, None, kind, False, learned, dlearned
+        t.run("attention_backward", dqkv, t.gradient(480, add=False), *given)
+        assert not out.exact[:, 80:].any() and out.exact[:, :80].any()
+        for twin in out, dqkv:
+            error = np.linalg.norm(t.arena.get(twin.device) - twin.exact)
+            assert error < 2**-5 * np.linalg.norm(twin.exact)
+        assert np.isfinite(t.arena.get(dlearned.device)).all()
+
+
 def test_a_row_with_no_key_gives_0_and_one_that_is_masked_gives_the_mean():
     q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 3, 4))
     hidden = AttentionWeights(q, k, kind_of("softmax(s + log(j < i - 1))", 1, 4))
@@ -175,6 +233,7 @@ def test_a_row_with_no_key_gives_0_and_one_that_is_masked_gives_the_mean():
 def test_every_back_end_picks_the_same_keys(tensor_cores):
     """Each comparison has ties, which a fast function or a fused multiply-add would break."""
     ties = ["i - j < sqrt(n)", "j / n <= 1 / 3", "0.1 * j - 0.3 * h > 0.1 * i - 2", "j >= 3**h"]
+    ties += ["(i - 2 * j) % 7 == 3", "(i * 65521 + j) // 3 % 2", "j % 0.3 < 0.15"]
     text = " + ".join(f"{2**k} * ({tie})" for k, tie in enumerate(ties))
     for dtype in BF16, FP32:
         t = Twins(tensor_cores, dtype)
@@ -230,7 +289,7 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
 @pytest.mark.parametrize(
     ("attention", "shape"),
     [
-        *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, ALIBI]),
+        *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, *GALLERY]),
         *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu", "relu2"]),
         *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu", "relu2"]),
         *(("softmax", (4, 448, 12, D, True)) for D in (32, 96)),
@@ -251,11 +310,12 @@ def test_fused_with_the_card_full(card, attention, shape):
     out = t.poisoned(B * T, H * D).device
     lse = card.empty((B, H, T), FP32)
     dbias = card.empty(3 * H * D, FP32)
+    site = site_of(t, B, T).device
     for _ in range(20):  # a race shows as other bits
         dqkv = card.zeros(qkv.shape, BF16)
-        t.ops.attention_forward(out, lse, qkv, kind, learned)
+        t.ops.attention_forward(out, lse, qkv, kind, learned, site)
         given = dout, out, lse, qkv, table, kind, False
-        t.ops.attention_backward(dqkv, dbias, *given, learned, dlearned)
+        t.ops.attention_backward(dqkv, dbias, *given, learned, dlearned, site)
         assert np.array_equal(t.arena.get(dqkv), first)
 
 
@@ -296,10 +356,11 @@ def check_cached(device, attention, dtype, H, D):
     kind = kind_of(attention, H, D)
     cache = t.random(140, 2, H, D)
     learned = learned_of(t, kind)
+    site = site_of(t, 1, 140)
     for start, T in [(0, 3), (3, 1), (135, 2)]:
         out = t.poisoned(T, H * D)
         qkv = t.random(1, T, 3, H, D)
-        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), kind, learned)
+        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), kind, learned, site)
         t.check(out=out, cache=cache)
 
 

@@ -49,6 +49,24 @@ def test_the_kernels_match_numpy(arena, dtype, tolerance):
         assert np.linalg.norm(arena.get(actual) - exact) < tolerance * np.linalg.norm(exact)
 
 
+def test_the_layer_and_the_documents_stand_beside_scalars_of_those_names(arena):
+    (qkv,) = normal((2, 9, 3, 2, 16), dtype=np.float32)
+    documents = np.array([[5] * 4 + [2] * 5, [0] * 9], np.int32)
+    text = "softmax(where(same_doc, s * (layer + 1) / layers, -inf))"
+    given = {"_layer": 1, "_layers": 4, "_documents": documents}
+    out, _ = causal_attention(qkv, text, **given)
+    alone, _ = causal_attention(qkv[:1, 4:].copy(), temperature=2)
+    np.testing.assert_allclose(out[:1, 4:], alone, atol=1e-6)
+
+    given["_documents"] = arena.put(documents)
+    ours, _ = on_device(arena, causal_attention, arena.put(qkv), text, **given)
+    np.testing.assert_allclose(arena.get(ours), out, atol=1e-5)
+
+    scalars = dict.fromkeys(["layer", "inf"], np.full(2, 0.5, np.float32))
+    out, _ = causal_attention(qkv[:1, 4:].copy(), "softmax(s * layer + inf)", _layer=3, **scalars)
+    np.testing.assert_allclose(out, alone, atol=1e-6)
+
+
 def test_a_name_brings_its_temperature():
     (qkv,) = normal((1, 5, 3, 2, 4))
     written, _ = causal_attention(qkv, "relu(s) / sqrt(n)", temperature=4)
@@ -63,6 +81,10 @@ def test_a_name_brings_its_temperature():
         ((1, 5, 3, 2, 4), {"temperature": 0}, "temperature"),
         ((1, 5, 3, 2, 4), {"formula": "consmax"}, "learns b and g"),
         ((1, 5, 3, 2, 4), {"formula": "a * s"}, "a is unknown"),
+        ((1, 5, 3, 2, 4), {"formula": "s * layer"}, "pass _layer"),
+        ((1, 5, 3, 2, 4), {"formula": "s * same_doc"}, "pass _documents"),
+        ((1, 5, 3, 2, 4), {"_layer": 2, "_layers": 2}, "below _layers"),
+        ((1, 5, 3, 2, 4), {"_documents": np.zeros(5, np.int32)}, "_documents must have the shape"),
         ((1, 5, 3, 2, 4), {"formula": "a * s", "a": np.ones(3)}, "a must have the shape"),
     ],
 )

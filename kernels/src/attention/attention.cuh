@@ -1,6 +1,7 @@
 // What the three fused attention kernels do with a square of 64 x 64 scores: the two kinds of
 // product, each element's place, the causal mask, and the way out to global memory.
-// More defines: RAGGED, whether the sequence ends inside a tile; FP8, to write gradients in e5m2.
+// More defines: RAGGED, whether the sequence ends inside a tile; FP8, to write gradients in e5m2;
+// QK_NORM, whether q and k came through qk_norm.cu.
 #pragma once
 #include "attention_stream.cuh"
 #include "formula.cuh"
@@ -31,7 +32,7 @@ constexpr int across(int i) { return i / 4 * 8 + i % 2 - 8 * side_of(i); }
 
 // The place of a Block's element i. Its offset is added as a float, which spares a conversion.
 template <bool ROWS_ARE_KEYS>
-INLINE Place place_of(Place at, int i, int query_tile, int key_tile) {
+INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T) {
     const int row_tile = ROWS_ARE_KEYS ? key_tile : query_tile;
     const int column_tile = ROWS_ARE_KEYS ? query_tile : key_tile;
     const float row = 64 * row_tile + row_of(i);
@@ -40,6 +41,11 @@ INLINE Place place_of(Place at, int i, int query_tile, int key_tile) {
     at.j = ROWS_ARE_KEYS ? row : column;
     const float below = 64 * (row_tile - column_tile) + row_of(0) - column_of(0);
     at.distance = (ROWS_ARE_KEYS ? -1 : 1) * (below - float(across(i)));
+    if constexpr (DOCUMENTS) {
+        auto document = [&](int t) { return at.documents[RAGGED ? min(t, T - 1) : t]; };
+        at.same_doc =
+            document(64 * row_tile + row_of(i)) == document(64 * column_tile + column_of(i));
+    }
     return at;
 }
 
@@ -48,10 +54,10 @@ INLINE Place place_of_query(Place at, int position) {
     return at;
 }
 
-// Replaces the elements for which visible(i) is false, whatever they hold: NaN too.
-template <class Visible>
-INLINE void mask(Block& x, Visible visible, float nothing = 0) {
-    UNROLL for (int i = 0; i < 32; i++) x[i] = visible(i) ? x[i] : nothing;
+// Replaces the elements for which keep(i) is false, whatever they hold: NaN too.
+template <class Keep>
+INLINE void mask(Block& x, Keep keep, float nothing = 0) {
+    UNROLL for (int i = 0; i < 32; i++) x[i] = keep(i) ? x[i] : nothing;
 }
 
 // For the square on the diagonal, the only one that holds both past and future.
@@ -71,6 +77,8 @@ constexpr float TO_LOG2 = KEEPS_PEAK ? LOG2E : 1;
 INLINE float level(float value, const Place& at) {
     return KEEPS_PEAK ? value : value * (numerator_factor(at) * LOG2E);
 }
+
+INLINE float sink_level(const Place& at) { return clamped(offset(at) * (KEEPS_PEAK ? 1 : LOG2E)); }
 
 // A softmax's weight times a slope, which may be infinite where a key is hidden. `divided` says
 // that the weight is final: then a key that has all of it has no gradient either, as in
@@ -97,6 +105,24 @@ INLINE int note_at(int query) {
 // By one factor for each of this thread's two rows.
 INLINE void scale_rows(HeadBlock& x, const float (&factor)[2]) {
     UNROLL for (int i = 0; i < D / 2; i++) x[i / 32][i % 32] *= factor[side_of(i)];
+}
+
+// Back through QK-norm, for the normalised rows x of q or k, as in qk_norm.cu.
+INLINE void back_through_norm(HeadBlock& dx, const HeadOperand& x, const float* norms,
+                              const Job& job, int tile, Part part, int T, int H) {
+    auto element = [&](int i) {
+        const u32 pair = x[i / 32][i % 32 / 2];
+        return i % 2 ? high_of(pair) : low_of(pair);
+    };
+    float along[2] = {}, inverse[2];
+    UNROLL for (int i = 0; i < D / 2; i++) along[side_of(i)] += dx[i / 32][i % 32] * element(i);
+    UNROLL for (int side = 0; side < 2; side++) {
+        along[side] = warp_reduce<4>(along[side]) * (1.f / D);
+        const i64 token = i64(job.batch) * T + min(64 * tile + row_of(2 * side), T - 1);
+        inverse[side] = norms[(token * 2 + part) * H + job.head];
+    }
+    UNROLL for (int i = 0; i < D / 2; i++) dx[i / 32][i % 32] -= along[side_of(i)] * element(i);
+    scale_rows(dx, inverse);
 }
 
 // Copies the first `columns` of a staged tile to its place in a tensor (batch, T, width). Eight

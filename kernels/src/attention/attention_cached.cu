@@ -15,6 +15,7 @@ INLINE float column(const floatX* head, int i) {
 KERNEL(32 * WARPS)
 attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D */,
                  const floatX* qkv /* T, 3, H, D */, const float* learned /* LEARNED, H */,
+                 const int* documents /* capacity */, int layer, int layers,
                  const int* start /* 1 */, int capacity, int T, int H, float scale) {
     __shared__ float peaks[WARPS], totals[WARPS], sums[WARPS][D];
     const int lane = threadIdx.x % 32;
@@ -24,7 +25,7 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
     const i64 C = H * D;
     cache += blockIdx.y * D;
     qkv += blockIdx.y * D;
-    Place at = place_of_head(blockIdx.y, H, scale, learned);
+    Place at = place_of_head(blockIdx.y, H, layer, layers, scale, learned, documents);
     at.i = position;
     const float factor = numerator_factor(at);
 
@@ -45,9 +46,9 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
         }
         // y += f v. Softmax's f is exp(F - peak), so the sums shrink when the peak grows.
         UNROLL for (int n = 0; n < KEYS && first + n <= position; n++) {
-            at.j = first + n;
-            at.distance = at.i - at.j;
-            float f = __fmul_rn(numerator(warp_reduce(x[n]), at), factor);
+            at = place_of_pair(at, position, first + n);
+            const float product = warp_reduce(x[n]);
+            float f = __fmul_rn(numerator(product, at), factor);
             float shrink = 1;
             if constexpr (FORM == SOFTMAX) {
                 const float new_peak = fmaxf(peak, f);
@@ -56,7 +57,7 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
                 peak = new_peak;
             }
             for (int i = 0; i < EACH; i++) y[i] = y[i] * shrink + f * v[n][i];
-            total = total * shrink + f;
+            total = total * shrink + (OWN_TERM ? term(product, at) : f);
         }
     }
 
@@ -66,10 +67,11 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
         totals[warp] = total;
     }
     __syncthreads();
-    const float highest = warp_reduce(peaks[lane % WARPS], Max());
+    const float sink = FORM == SOFTMAX ? clamped(offset(at)) : LOWEST;
+    const float highest = fmaxf(warp_reduce(peaks[lane % WARPS], Max()), sink);
     const float sum = warp_reduce(lane < WARPS ? totals[lane] * expf(peaks[lane] - highest) : 0);
-    float share = FORM == BARE ? 1 : expf(peak - highest) / (offset(at) + sum);
-    if (FORM == SOFTMAX && sum == 0) share = 0;  // a row with no key gives 0
+    const float divisor = (FORM == SOFTMAX ? expf(sink - highest) : offset(at)) + sum;
+    const float share = FORM == BARE ? 1 : expf(peak - highest) / divisor;
     for (int i = 0; i < EACH && lane + 32 * i < D; i++) sums[warp][lane + 32 * i] = y[i] * share;
     __syncthreads();
 

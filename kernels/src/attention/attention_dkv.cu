@@ -19,9 +19,11 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
               const float* notes /* B, H, tiles, NOTES, 64 */, TILES dout /* B, T, H*D */,
               TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
               const float* __restrict__ learned /* LEARNED, H */,
-              const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-              int tiles, float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
-              const float* fp8_scale /* 4 */, float* amax /* 1 */) {
+              const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
+              int layer, int layers, const int* __restrict__ jobs /* count, 4 */, int count, int B,
+              int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
+              u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */,
+              float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int step) {
         if (step < 0) return stage.fetch_own(qkv, job, step == -1 ? K : V, H);
@@ -32,7 +34,8 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
     };
     constexpr int OWN_STEPS = 1 + WANT_DK;
     for_each_job<OWN_STEPS, true>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, scale, learned);
+        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
+                                         documents + i64(job.batch) * T);
         HeadOperand v, k;
         if constexpr (WANT_DK) stream.take_own(v);
         stream.take_own(k);
@@ -50,11 +53,17 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
             if (query_tile > tile) stream.give_back();
 
             // f, and the slopes. Softmax's f = exp(F) comes out over Z, and enters its slope.
+            if constexpr (OWN_TERM && WANT_DK) await<0>(dw);
+            auto place = [&](int i) { return place_of<true>(head, i, query_tile, tile, T); };
             Block f, dx;
             UNROLL for (int i = 0; i < 32; i++) {
-                const Place at = place_of<true>(head, i, query_tile, tile);
+                const Place at = place(i);
                 f[i] = numerator(x[i], at);
                 dx[i] = slope(x[i], at);
+                if constexpr (OWN_TERM && WANT_DK) {
+                    dx[i] *= dw[i] * note(stage, i / 2, FACTOR)[i % 2];
+                    dx[i] -= term_slope(x[i], at) * note(stage, i / 2, EXPECTED)[i % 2];
+                }
                 if constexpr (FORM == SOFTMAX) {
                     float power = (level(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]) * TO_LOG2;
                     if (KEEPS_PEAK) power -= note(stage, i / 2, FACTOR)[i % 2];
@@ -62,11 +71,12 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 }
             }
 
-            // Neither counts for a query before its key, or beyond the sequence's end.
-            auto hide = [&](auto visible) {
-                mask(f, visible);
-                if (FORM != SOFTMAX) mask(dx, visible);
+            // Neither counts for a masked key, a query before its key, or one past the sequence.
+            auto hide = [&](auto keep) {
+                mask(f, keep);
+                if (FORM != SOFTMAX) mask(dx, keep);
             };
+            if (MASKED) hide([&](int i) { return visible(place(i)); });
             if (query_tile == tile) hide(is_past<true>);
             if (RAGGED && query_tile == tiles - 1) {
                 hide([&](int i) { return 64 * query_tile + column_of(i) < T; });
@@ -93,7 +103,7 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                     Pair df = pair_at(dw, p);
                     if (FORM != SOFTMAX) df = df * note(stage, p, FACTOR);
                     if (FORM != BARE) df = df - note(stage, p, EXPECTED);
-                    rounded_dx[p] = rounded(formula_pair(dx, p) * df);
+                    rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
                 }
                 start_sum(dk, rounded_dx, q);
                 if (D > 64) await<0>(dk);  // the next scores need these registers
@@ -112,6 +122,7 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
         stream.give_back();
         if constexpr (WANT_DK) {
             if (FORM == SOFTMAX) scale_rows(dk, {slope_factor(head), slope_factor(head)});
+            if constexpr (QK_NORM) back_through_norm(dk, k, norms, job, tile, K, T, H);
             if (rotary) rotation.turn(dk[0], -1);
             write_gradient(dqkv, fp8, bias_sums, dk, job, tile, K, T, H);
         }

@@ -5,6 +5,8 @@
 //     dq[i]   = sum over j of df[i,j] df/dx k[j]
 //     dtheta  = sum over i and j of df[i,j] df/dtheta, for each learned scalar
 //
+// Where the divisor sums a G of its own, df dF/dx becomes (dw dF/dx - E dG/dx) / Z.
+//
 // Each half computes the scores anew, which costs two more products than one kernel would. But
 // nothing is summed across blocks, so every run gives the same bits.
 #include "attention.cuh"
@@ -43,10 +45,15 @@ INLINE void find_expected(Query (&queries)[2], const HeadOperand& dy, const Head
     UNROLL for (Query& query : queries) query.expected = warp_reduce<4>(query.expected);
 }
 
+// What the offset adds to the divisor when it grows by 1, before `inverse`.
+INLINE float offset_share(const Query& query) {
+    return FORM == SOFTMAX ? fast_exp2((sink_level(query.at) - query.kept) * TO_LOG2) : 1;
+}
+
 // A row with one key has no gradient, nor has one with none. Rounding would leave a little of
 // dw - E there, which a steep slope could make large.
 INLINE void finish_total(Query& query) {
-    query.total = warp_reduce<4>(query.total);
+    query.total = warp_reduce<4>(query.total) + offset_share(query);
     query.inverse = query.total <= 1 ? 0 : fast_reciprocal(query.total);
 }
 
@@ -67,12 +74,15 @@ INLINE void write_notes(Single* notes, const Query& query) {
 INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
     float sums[LEARNED + 1] = {};
     UNROLL for (const Query& query : queries) {
-        float factors[LEARNED + 1];
+        float factors[LEARNED + 1], of_offset[LEARNED + 1];
         learned_factors(factors, query.at);
+        learned_offset_slopes(of_offset, query.at);
         UNROLL for (int n = 0; n < LEARNED; n++) {
             sums[n] += over_divisor(query.dlearned[n] * factors[n], query);
-            // dC = -E / Z, once for each row.
-            if (n == LEARNED_OFFSET && lane() % 4 == 0) sums[n] -= query.expected * query.inverse;
+            // The offset's gradient is -E / Z times its share, once for each row.
+            if (of_offset[n] != 0 && lane() % 4 == 0 && query.exists) {
+                sums[n] -= query.expected * offset_share(query) * of_offset[n] * query.inverse;
+            }
         }
     }
     UNROLL for (int n = 0; n < LEARNED; n++) {
@@ -88,9 +98,10 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
              TILES out /* B, T, H*D */, const float* divisors /* B, H, T */,
              TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
              const float* __restrict__ learned /* LEARNED, H */,
-             const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
-             float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
-             const float* fp8_scale /* 4 */, float* amax /* 1 */) {
+             const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
+             int layer, int layers, const int* __restrict__ jobs /* count, 4 */, int count, int B,
+             int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
+             u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */, float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int step) {
         if (step == -3) return stage.fetch_own(out, job);
@@ -101,7 +112,8 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
     };
     constexpr int OWN_STEPS = FORM == BARE ? 2 : 3;
     for_each_job<OWN_STEPS, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, scale, learned);
+        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
+                                         documents + i64(job.batch) * T);
         const i64 head_index = i64(job.batch) * H + job.head;
         Query queries[2];
         UNROLL for (int side = 0; side < 2; side++) {
@@ -135,25 +147,26 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
             if (key_tile > 0) stream.give_back();
 
             // The slopes, which need not wait for dw. Softmax's f = exp(F) brings in its weight.
-            if constexpr (LEARNED > 0) await<0>(dw);
+            if constexpr (BODY_LEARNS || OWN_TERM) await<0>(dw);
+            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
             Block w, dx;
             UNROLL for (int i = 0; i < 32; i++) {
                 Query& query = queries[side_of(i)];
-                const Place at = place_of<false>(head, i, tile, key_tile);
+                const Place at = place(i);
                 w[i] = 1;
                 if constexpr (FORM == SOFTMAX) {
                     w[i] = fast_exp2((level(numerator(x[i], at), at) - query.kept) * TO_LOG2);
                 }
                 dx[i] = slope(x[i], at);
+                if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_slope(x[i], at) * query.expected;
 
-                float slopes[LEARNED + 1];
-                learned_slopes(slopes, x[i], at);
-                const bool counts = w[i] != 0 && (key_tile < tile || is_past<false>(i));
-                UNROLL for (int n = 0; n < LEARNED; n++) {
-                    if (counts) query.dlearned[n] += w[i] * (dw[i] - query.expected) * slopes[n];
-                }
+                const bool counts =
+                    w[i] != 0 && visible(at) && (key_tile < tile || is_past<false>(i));
+                if (BODY_LEARNS && counts)
+                    add_dlearned(query.dlearned, x[i], at, w[i], dw[i], query.expected);
             }
             Block& masked = FORM == SOFTMAX ? w : dx;
+            if (MASKED) mask(w, [&](int i) { return visible(place(i)); });
             if (key_tile == tile) mask(masked, is_past<false>);
             if (RAGGED) mask(masked, [&](int i) { return queries[side_of(i)].exists; });
             UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
@@ -167,7 +180,7 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
             UNROLL for (int p = 0; p < 16; p++) {
                 const float expected = queries[side_of(2 * p)].expected;
                 const Pair df = pair_at(dw, p) - pair_of(expected, expected);
-                rounded_dx[p] = rounded(formula_pair(dx, p) * df);
+                rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
             }
             start_sum(dq, rounded_dx, k);
             if (D > 64 || GROUPS == 3) await<0>(dq);  // the next scores need these registers
@@ -190,6 +203,7 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
         await<0>(dq);
         stream.give_back();
         scale_rows(dq, factor);
+        if constexpr (QK_NORM) back_through_norm(dq, q, norms, job, tile, Q, T, H);
         if (rotary) rotation.turn(dq[0], -1);
         write_gradient(dqkv, fp8, bias_sums, dq, job, tile, Q, T, H);
     });

@@ -33,12 +33,13 @@ INLINE float packed_sum(const Operand& x, int side) {
 
 // A softmax of a formula takes the nearest keys first. Its peak is then high from the start, and a
 // far key that is masked or has faded gets a weight of exactly 0.
-constexpr bool NEAREST_FIRST = KEEPS_PEAK;
+constexpr bool NEAREST_FIRST = KEEPS_PEAK || MASKED;
 
 // `divisors` is for the backward: what a softmax keeps, or 1 / Z under a sum.
 KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                   TILES qkv /* B, T, 3*H*D */, const float* __restrict__ learned /* LEARNED, H */,
+                  const int* __restrict__ documents /* B, T */, int layer, int layers,
                   const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
                   float scale) {
     auto fetch = [&](Stage& stage, const Job& job, int step) {
@@ -48,12 +49,15 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
         stage.fetch(1, qkv, job, key_tile, V, H);
     };
     for_each_job<1, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, scale, learned);
+        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
+                                         documents + i64(job.batch) * T);
         HeadOperand q;
         stream.take_own(q);
         HeadBlock y = {};
-        float peak[2] = {LOWEST, LOWEST};
-        float total[2] = {};  // this thread's share of each row's sum of f
+        // This thread's share of each row's sum. A softmax's starts with a quarter of the sink.
+        float peak[2] = {sink_level(head), sink_level(head)};
+        constexpr float FIRST = FORM == SOFTMAX ? 0.25f : 0;
+        float total[2] = {FIRST, FIRST};
 
         if (NEAREST_FIRST) stream.skip_to(job.end - 1 - tile);
         for (int step = 0; step <= tile; step++) {
@@ -66,15 +70,22 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
             start_scores(f, q, k);
             await<0>(f, y);
             if (step > 0) stream.give_back();
+            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
+            Block g;
             UNROLL for (int i = 0; i < 32; i++) {
-                f[i] = numerator(f[i], place_of<false>(head, i, tile, key_tile));
+                g[i] = term(f[i], place(i));
+                f[i] = numerator(f[i], place(i));
             }
 
-            // The future has no weight, and no share of the divisor.
-            if (key_tile == tile) mask(f, is_past<false>, FORM == SOFTMAX ? -INF : 0);
+            // Masked keys and the future have no weight, and no share of the divisor.
+            if (MASKED) mask(f, [&](int i) { return visible(place(i)); }, -INF);
+            if (key_tile == tile) {
+                mask(f, is_past<false>, FORM == SOFTMAX ? -INF : 0);
+                mask(g, is_past<false>);
+            }
             if constexpr (FORM == SOFTMAX) exponentiate(f, y, peak, total, head);
             if constexpr (!PACKED) {
-                UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += f[i];
+                UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += OWN_TERM ? g[i] : f[i];
             }
 
             // y += f v
@@ -97,9 +108,9 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                 float divisor;
                 if constexpr (FORM == SOFTMAX) {
                     divisor = peak[side] + (KEEPS_PEAK ? 0 : fast_log2(sum));
-                    factor[side] = sum == 0 ? 0 : __fdividef(1, sum);  // a row with no key gives 0
+                    factor[side] = __fdividef(1, sum);
                 } else {
-                    divisor = fast_reciprocal(offset(head) + factor[side] * sum);
+                    divisor = fast_reciprocal(offset(head) + (OWN_TERM ? 1 : factor[side]) * sum);
                     factor[side] *= divisor;
                 }
                 const i64 row = (i64(job.batch) * H + job.head) * T + t;

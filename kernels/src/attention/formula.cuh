@@ -4,106 +4,55 @@
 // They take x = q . k, before any scale. The numerator and each of its slopes come in two parts:
 // one for each score, and a factor that a whole row shares, which a kernel applies only once.
 //
-// Defines: FORM; LEARNED, the number of learned scalars; CONSTANTS; FAST, for approximations that
-// are good enough for bf16; PACKED, for pair.cuh; and the bodies.
+// Defines: FORM; the numbers of LEARNED scalars and of CONSTANTS; whether the formula reads
+// DOCUMENTS, is MASKED or has an OWN_TERM, and whether its BODY_LEARNS; the functions' bodies; and
+// those of language.cuh.
 #pragma once
-#include "common.cuh"
+#include "language.cuh"
 
-enum Form { BARE, SUM, SOFTMAX };   // the weight is F, F / (C + sum) or softmax(F)
-constexpr float LOWEST = -3.4e38f;  // a first maximum, finite so that F may be -inf for some keys
+enum Form { BARE, SUM, SOFTMAX };  // the weight is F, F / (C + sum) or softmax(F)
+constexpr float LOWEST = -3.4e38f;
 
-// What a formula may read besides the score.
+// What a formula may read besides the score. An array has one spare, as it cannot be empty.
 struct Place {
+    float h, H, layer, layers;
+    float scale;  // s = x * scale
+    float learned[LEARNED + 1];
+    float constants[CONSTANTS + 1];  // the formula's branches that a whole head shares
+    const int* documents;            // of this sequence's tokens
+
     float i, j;      // the query's position and the key's
     float distance;  // i - j, which many of a thread's scores have in common
-    float h, H;
-    float scale;                     // s = x * scale
-    float learned[LEARNED + 1];      // one spare, as an array cannot be empty
-    float constants[CONSTANTS + 1];  // the formula's branches that a whole head shares
+    float same_doc;
 };
 
-// The functions of the language. As in NumPy, none of them hides a NaN.
-namespace language {
-
-// The compiler may not join these into a multiply-add, as it would in one kernel and not the next.
-INLINE float add(float a, float b) { return __fadd_rn(a, b); }
-INLINE float subtract(float a, float b) { return __fadd_rn(a, -b); }
-INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
-
-#if FAST
-INLINE float exp(float x) { return fast_exp2(x * LOG2E); }
-INLINE float log(float x) { return multiply(fast_log2(x), 1 / LOG2E); }
-INLINE float tanh(float x) { return fast_tanh(x); }
-INLINE float divide(float a, float b) { return multiply(a, fast_reciprocal(b)); }
-INLINE float max(float a, float b) { return max_or_nan(a, b); }
-INLINE float sqrt(float x) { return fast_exp2(0.5f * fast_log2(x)); }
-// For a tiny x the logarithm is off by up to 3e-7, and x itself is the better value.
-INLINE float log1p(float x) { return fminf(x, log(1 + x) + 3e-7f); }
-INLINE float power(float a, float b) {
-    // A negative base needs a whole exponent: for any other, its logarithm gives the NaN.
-    const bool whole = b == floorf(b);
-    const bool odd = whole & 0.5f * b != floorf(0.5f * b);
-    float result = fast_exp2(b * fast_log2(whole ? fabsf(a) : a));
-    if (odd & a < 0) result = -result;
-    // Without an early return, the compiler sees when many elements need the same power.
-    if (b == 0) result = 1;
-    if (b == 2) result = multiply(a, a);
-    return result;
-}
-#else
-INLINE float exp(float x) { return expf(x); }
-INLINE float log(float x) { return logf(x); }
-INLINE float tanh(float x) { return tanhf(x); }
-INLINE float divide(float a, float b) { return a / b; }
-INLINE float max(float a, float b) { return a > b || a != a ? a : b; }
-INLINE float sqrt(float x) { return sqrtf(x); }
-INLINE float log1p(float x) { return log1pf(x); }
-INLINE float power(float a, float b) { return powf(a, b); }
-#endif
-
-INLINE float abs(float x) { return fabsf(x); }
-INLINE float min(float a, float b) { return -max(-a, -b); }
-INLINE float relu(float x) { return max(x, 0); }
-// A ReLU that ends a body. If PACKED, pair.cuh applies it as it rounds.
-INLINE float last_relu(float x) { return PACKED ? x : relu(x); }
-// These two start alike, as one is the other's slope. Past 30 they are 1 and x, to fp32's last bit.
-INLINE float sigmoid(float x) {
-    const float e = exp(min(x, 30));
-    return divide(e, 1 + e);
-}
-INLINE float softplus(float x) { return max(x, log1p(exp(min(x, 30)))); }
-INLINE float where(float condition, float a, float b) { return condition != 0 ? a : b; }
-
-}  // namespace language
-
-// The same where positions decide: each result is the nearest float, so that all back ends pick the
-// same keys. The long ones are calls, which the compiler lifts out of a loop where it can.
-namespace exact {
-
-using language::abs, language::max, language::min, language::relu, language::where;
-using language::add, language::multiply, language::subtract;
-INLINE float divide(float a, float b) { return a / b; }
-INLINE float sqrt(float x) { return sqrtf(x); }
-PURE_CALL float exp(double x) { return ::exp(x); }
-PURE_CALL float log(double x) { return ::log(x); }
-PURE_CALL float tanh(double x) { return ::tanh(x); }
-PURE_CALL float power(double a, double b) { return ::pow(a, b); }
-PURE_CALL float sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
-PURE_CALL float softplus(double x) { return x > 40 ? x : ::log1p(::exp(x)); }
-
-}  // namespace exact
-
 // `learned` is (LEARNED, H).
-INLINE Place place_of_head(int head, int H, float scale, const float* learned) {
-    Place at = {0, 0, 0, float(head), float(H), scale};
+INLINE Place place_of_head(int head, int H, int layer, int layers, float scale,
+                           const float* learned, const int* documents) {
+    Place at = {float(head), float(H), float(layer), float(layers), scale};
     UNROLL for (int k = 0; k < LEARNED; k++) at.learned[k] = learned[k * H + head];
     [[maybe_unused]] float* out = at.constants;
     CONSTANT_VALUES;
+    at.documents = documents;
     return at;
 }
 
+INLINE Place place_of_pair(Place at, int query, int key) {
+    at.i = query;
+    at.j = key;
+    at.distance = query - key;
+    if (DOCUMENTS) at.same_doc = at.documents[query] == at.documents[key];
+    return at;
+}
+
+// In softmax(where(C, F, -inf)), this is C. The fused kernels apply it as they do the causal mask.
+INLINE bool visible(const Place& at) { VISIBLE; }
+
 // F = numerator * numerator_factor. Under a softmax the factor is positive.
-INLINE float numerator(float x, const Place& at) { NUMERATOR; }
+INLINE float numerator(float x, const Place& at) {
+    if (MASKED && !FAST && !visible(at)) return -INF;
+    NUMERATOR;
+}
 INLINE float numerator_factor(const Place& at) { NUMERATOR_FACTOR; }
 
 // dF/dx = slope * slope_factor. Under a softmax a whole head shares the factor.
@@ -114,5 +63,29 @@ INLINE float slope_factor(const Place& at) { SLOPE_FACTOR; }
 INLINE void learned_slopes(float* out, float x, const Place& at) { LEARNED_SLOPES; }
 INLINE void learned_factors(float* out, const Place& at) { LEARNED_FACTORS; }
 
-// The C of F / (C + sum). Where it is learned, it is scalar number LEARNED_OFFSET; else that is -1.
+// The G of F / (C + sum(G)), and its slopes, whose factors are those of F's. All 0 if there is
+// none.
+INLINE float term(float x, const Place& at) { TERM; }
+INLINE float term_slope(float x, const Place& at) { TERM_SLOPE; }
+INLINE void learned_term_slopes(float* out, float x, const Place& at) { LEARNED_TERM_SLOPES; }
+
+// The C of a sum, or a softmax's sink.
 INLINE float offset(const Place& at) { OFFSET; }
+INLINE void learned_offset_slopes(float* out, const Place& at) { LEARNED_OFFSET_SLOPES; }
+
+// A sink counts as one more key, whose value is 0. A softmax that has none gets one at LOWEST,
+// where it matters only to a row with no other key: that row then gives 0, and not 0 / 0.
+INLINE float clamped(float sink) { return language::min(language::max(sink, LOWEST), -LOWEST); }
+
+// Adds one pair's share to the learned scalars' gradients, before the row's factors. `chain` is
+// the weight under a softmax.
+INLINE void add_dlearned(float* sums, float x, const Place& at, float chain, float dw,
+                         float expected) {
+    float of_f[LEARNED + 1], of_g[LEARNED + 1];
+    learned_slopes(of_f, x, at);
+    learned_term_slopes(of_g, x, at);
+    UNROLL for (int n = 0; n < LEARNED; n++) {
+        if constexpr (OWN_TERM) sums[n] += chain * (dw * of_f[n] - expected * of_g[n]);
+        if constexpr (!OWN_TERM) sums[n] += chain * (dw - expected) * of_f[n];
+    }
+}
