@@ -19,13 +19,13 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING or not __package__:  # in a clone
     from data import tokenizer
-    from kernels import Backend, open_backend, reference
+    from kernels import Backend, Site, open_backend, reference
     from model import Mistake, activations, decoder, gpt2, sampling
     from model.formats import files
     from model.formats.load import load_model
 else:  # installed, as llmcupy
     from .data import tokenizer
-    from .kernels import Backend, open_backend, reference
+    from .kernels import Backend, Site, open_backend, reference
     from .model import Mistake, activations, decoder, gpt2, sampling
     from .model.formats import files
     from .model.formats.load import load_model
@@ -77,11 +77,13 @@ class Model:
         """(layers, heads, T, T): the weight that the query of each row gives each key."""
         acts = self._forward(ids, keep_layers=True)
         maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
+        documents = None if acts.documents is None else self._ops.read(acts.documents)
         # The fused kernels never hold the weights, so they are worked out here, from q and k.
         for layer, block in enumerate(acts.layers):
             q, k, _ = reference.by_head(self._ops.read(block.attention.qkv).astype(np.float32))
             learned = self._learned.get(f"h.{layer}.learned")
-            maps[layer] = reference.attention_weights(q, k, self.config, learned)[0][0]
+            site = Site(layer, self.config.layers, documents)
+            maps[layer] = reference.AttentionWeights(q, k, self.config, learned, site).w[0]
         return maps
 
     def losses(self, ids: Ids) -> Floats:
@@ -142,7 +144,7 @@ class Model:
         """As in training, each layer can keep its buffers. Otherwise they share one set."""
         tokens = self._batch(ids)
         acts = activations.Activations(self.config, self._ops, 1, len(ids), training=keep_layers)
-        self._ops.write(acts.inputs, tokens)
+        acts.write_tokens(tokens, targets=tokens)  # which no head will read
         self._network.forward(acts)
         return acts
 

@@ -14,6 +14,7 @@ FLAGS = settings.FLAGS
 MARK = "\0"  # before each value, or argparse would drop one that reads "--"
 
 LOADING = "attention learn relu temperature relu_alpha rope device dtype kernels"
+LOADING += " positions rope_fraction rope_base qk_norm mlp"
 SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position"
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(settings.TRAINING)),
@@ -30,6 +31,10 @@ OTHER_HELP = {
     "relu": "attention: 0 softmax, 1 ReLU (default: the model's)",
     "relu_alpha": "-r 1 divides by (i + 1)^X (default: the model's)",
     "rope": "1 rotary positions, 0 GPT-2's learned table (default: the model's)",
+    "positions": "rotary, learned or none (default: the model's)",
+    "rope_fraction": "the share of a head that turns (default: the model's)",
+    "rope_base": "the base of the rotary speeds (default: the model's)",
+    "mlp": "gelu, relu, relu2 or a formula of x (default: the model's)",
     "tokenizer": "gpt2, bytes or a tokenizer.json (default: a model's own; for prepare, gpt2)",
     "seq": "tokens per sequence (default: the model's context)",
     "val_data": "the data to score (default: the run's own validation data)",

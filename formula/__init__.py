@@ -3,6 +3,7 @@
 model/ and kernels/ both stand on this folder, and it imports neither.
 """
 
+from .mlp import activation_of, usual_spelling
 from .names import NAMED, Learned, default_temperature, formula_of, parse_learned
 from .parser import parse, parse_activation
 from .slopes import slope
@@ -14,6 +15,7 @@ __all__ = [
     "Formula",
     "Learned",
     "Node",
+    "activation_of",
     "default_temperature",
     "evaluate",
     "formula_of",
@@ -21,4 +23,5 @@ __all__ = [
     "parse_activation",
     "parse_learned",
     "slope",
+    "usual_spelling",
 ]

@@ -10,19 +10,23 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import Array, Backend, Matmuls, Mistake
 from .block import AddNorm, Block, Stream
-from .config import Config
+from .config import ROPE_BASE, Config
 
 # The head takes this many rows at a time, which is enough for full speed: at C = 768 it makes one
 # 128 x 256 tile for each of an H100's 132 multiprocessors.
 HEAD_ROWS = 5632
 
 
-def rotary_table(start: int, count: int, head_size: int) -> NDArray[np.float64]:
+def rotary_table(
+    start: int, count: int, head_size: int, fraction: float = 1.0, base: float = ROPE_BASE
+) -> NDArray[np.float64]:
     """(count, D/2, 2): the cosine and sine of each position's angles.
 
     Turning q and k by them makes a score depend on the distance between the two positions.
     """
-    frequencies = 10000.0 ** (-np.arange(0, head_size, 2) / head_size)
+    turning = round(fraction * head_size)  # channels; the others stand still
+    frequencies = np.zeros(head_size // 2)
+    frequencies[: turning // 2] = base ** (-np.arange(0, turning, 2) / turning)
     angles = np.outer(np.arange(start, start + count), frequencies)
     return np.stack([np.cos(angles), np.sin(angles)], -1)
 
@@ -40,19 +44,24 @@ class Activations(Stream):
     ) -> None:
         if not config.rope and seq > config.context:
             raise Mistake(f"-t {seq} is beyond the model's {config.context} learned positions")
+        if config.reads_documents and config.end_of_text is None:
+            raise Mistake("same_doc needs the model's end_of_text, a token that begins a document")
         super().__init__(config, ops, batch, seq, share_inputs=fp8)
         N = self.rows
         C = config.width
         new = self.new
 
-        # What goes in. Inputs and targets are neighbours, so that one copy brings both.
-        self.tokens = new(2, batch, seq, dtype=np.int32)
+        # What goes in. Inputs, targets and documents are neighbours, so one copy brings all.
+        self.tokens = new(3 if config.reads_documents else 2, batch, seq, dtype=np.int32)
         self.inputs = self.tokens[0]
         self.targets = self.tokens[1]
+        self.documents = self.tokens[2] if config.reads_documents else None
         self.start = new(1, dtype=np.int32)
-        self.rotary = new(seq, config.head_size // 2, 2, dtype=ops.wide) if config.rope else None
-        if self.rotary is not None and not isinstance(ops, Counter):  # which only counts bytes
-            ops.write(self.rotary, rotary_table(0, seq, config.head_size))
+        self.rotary = None
+        if config.positions == "rotary":
+            self.rotary = new(seq, config.head_size // 2, 2, dtype=ops.wide)
+        if not isinstance(ops, Counter):  # which only counts bytes
+            self.write_rotary(start=0)
 
         if training:
             self.layers = [Block(self) for _ in range(config.layers)]
@@ -72,6 +81,18 @@ class Activations(Stream):
         self.head: dict[int, Matmuls] = {piece: ops, N % piece or piece: ops}  # by their rows
         self.logits = new(piece, config.padded_vocab)
         self.losses = new(N, dtype=ops.wide)
+
+    def write_rotary(self, start: int) -> None:
+        if self.rotary is not None:
+            c = self.config
+            table = rotary_table(start, self.seq, c.head_size, c.rope_fraction, c.rope_base)
+            self.ops.write(self.rotary, table)
+
+    def write_tokens(self, inputs: Array, targets: Array) -> None:
+        tokens = [inputs, targets]
+        if self.documents is not None:  # each end-of-text begins the next one
+            tokens.append(np.cumsum(inputs == self.config.end_of_text, axis=1))
+        self.ops.write(self.tokens, np.stack(tokens))
 
     def after(self, layer: int) -> Array:
         """Where a layer's output goes: to the next AddNorm."""

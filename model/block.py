@@ -10,7 +10,7 @@ writes its operand. Each such name is just `ops`, unless fp8.py has put an FP8 m
 
 from numpy.typing import DTypeLike
 
-from . import Array, Backend, Dropout, Matmuls
+from . import Array, Backend, Dropout, Matmuls, Site
 from .config import Config
 from .parameters import Layer, Norm
 
@@ -20,6 +20,7 @@ class Stream:
 
     rotary: Array | None  # the positions' cosines and sines
     start: Array  # the first token's position
+    documents: Array | None  # each token's document, if the formula asks
     cache: Array | None = None  # in sampling, each layer's keys and values so far
 
     skip: Array | None = None  # (N, C): the stream, as the last AddNorm left it
@@ -102,16 +103,23 @@ class Attention:
         self.qkv = stream.new(B, T, 3, H, D)  # queries, keys and values
         self.att = stream.new(B * T, H * D)  # the heads' outputs, side by side
         self.lse = stream.new(B, H, T, dtype=stream.ops.wide)  # each row's log-sum-exp, or divisor
+        self.norms = None  # what QK-norm multiplied each head of q and k by
+        if stream.config.qk_norm:
+            self.norms = stream.new(B, T, 2, H, dtype=stream.ops.wide)
         self.to_qkv: Matmuls = stream.ops
 
     def forward(self, stream: Stream, out: Array, x: Array, p: Layer) -> None:
         ops = stream.ops
+        kind = stream.config
+        site = Site(p.number, kind.layers, stream.documents)
         self.to_qkv.qkv_forward(self.qkv, x, p.qkvw, p.qkvb, stream.rotary)
+        if self.norms is not None:  # turning keeps a head's length, so this may come after it
+            ops.qk_norm_forward(self.qkv, self.norms)
         if stream.cache is None:
-            ops.attention_forward(self.att, self.lse, self.qkv, stream.config, p.learned)
+            ops.attention_forward(self.att, self.lse, self.qkv, kind, p.learned, site)
         else:
             past = stream.cache[p.number]
-            ops.attention_cached(self.att, past, self.qkv, stream.start, stream.config, p.learned)
+            ops.attention_cached(self.att, past, self.qkv, stream.start, kind, p.learned, site)
         ops.matmul_forward(out, self.att, p.attprojw)
 
     def backward(self, stream: Stream, x: Array, p: Layer, g: Layer, add: bool) -> None:
@@ -130,6 +138,7 @@ class Attention:
             add=add,
             learned=p.learned,
             dlearned=g.learned,
+            site=Site(p.number, stream.config.layers, stream.documents, self.norms),
         )
         dqkv = stream.dqkv.reshape(stream.rows, -1)
         self.to_qkv.matmul_backward(stream.dln, g.qkvw, dqkv, x, p.qkvw, add)

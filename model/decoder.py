@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import Mistake
-from .activations import Activations, rotary_table
+from .activations import Activations
 from .gpt2 import GPT2
 
 PROMPT_ROWS = 256  # a long prompt goes through in pieces, which bounds their buffers
@@ -26,6 +26,8 @@ class Decoder:
         self.length = 0  # how many tokens the cache holds
         shape = (config.layers, capacity, 2, config.heads, config.head_size)
         self.cache = ops.zeros(shape, ops.dtype)
+        self.documents = ops.zeros((1, capacity), np.int32) if config.reads_documents else None
+        self.document = 0  # the last token's
         # Sampling feeds one token at a time, so that case has lasting buffers and a graph.
         self.single = Activations(config, ops, 1, 1, training=False)
         self.replay_single = ops.graph(partial(self.advance, self.single))
@@ -34,6 +36,7 @@ class Decoder:
         self.length = 0
 
     def advance(self, acts: Activations) -> None:
+        acts.documents = self.documents  # of the whole cache
         self.model.forward(acts, self.cache)
         self.model.ops.matmul_forward(self.single.logits, acts.lnf[-1:], self.model.params.wte)
 
@@ -54,8 +57,11 @@ class Decoder:
                 acts = Activations(config, ops, 1, piece.size, training=False)
             ops.write(acts.inputs, piece)
             ops.write(acts.start, np.array([self.length]))
-            if acts.rotary is not None:
-                ops.write(acts.rotary, rotary_table(self.length, piece.size, config.head_size))
+            acts.write_rotary(self.length)
+            if self.documents is not None:
+                documents = self.document + np.cumsum(piece == config.end_of_text)
+                ops.write(self.documents[0, self.length : self.length + piece.size], documents)
+                self.document = documents[-1]
             if acts is self.single:
                 self.replay_single()
             else:

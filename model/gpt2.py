@@ -6,7 +6,6 @@ block.py has the blocks, and explains the names.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from . import Array, Backend
@@ -93,6 +92,6 @@ class Scorer:
 
     def losses(self, inputs: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
         """(B, T); a target of -1 scores 0."""
-        self.ops.write(self.acts.tokens, np.stack([inputs, targets]))
+        self.acts.write_tokens(inputs, targets)
         self.replay_score()
         return self.ops.read(self.acts.losses).reshape(inputs.shape)

@@ -115,7 +115,7 @@ class Trainer(Scorer):
         for index in range(count):
             rows = slice(index * self.batch, (index + 1) * self.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
-            self.ops.write(self.acts.tokens, np.stack([inputs[rows], targets[rows]]))
+            self.acts.write_tokens(inputs[rows], targets[rows])
             if self.dropouts:
                 self.dropouts.prepare(step, sequence=rank * len(inputs) + rows.start)
             self.replay[index == 0, index == count - 1]()

@@ -20,7 +20,7 @@ if TYPE_CHECKING or __package__ == "run":  # in a clone
     from kernels import Backend, gpu_count, open_backend
     from kernels.runtime import collective
     from model import decoder, gpt2, optimizer, parameters, sampling
-    from model.config import Config
+    from model.config import USUAL, Config
     from model.formats import checkpoint, files, load
     from model.step import Trainer, training_bytes
 else:  # installed, as llmcupy.run
@@ -30,6 +30,6 @@ else:  # installed, as llmcupy.run
     from ..kernels import Backend, gpu_count, open_backend
     from ..kernels.runtime import collective
     from ..model import decoder, gpt2, optimizer, parameters, sampling
-    from ..model.config import Config
+    from ..model.config import USUAL, Config
     from ..model.formats import checkpoint, files, load
     from ..model.step import Trainer, training_bytes

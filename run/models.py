@@ -1,4 +1,5 @@
 """From the settings to a model, new or loaded, and the back end that runs it."""
+# ruff: noqa: I001
 
 import re
 from collections.abc import Iterator
@@ -6,12 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import Backend, Config, Mistake, files, formula, load, open_backend, parameters, tokenizer
+from . import USUAL, Backend, Config, Mistake, files, formula, load, open_backend, parameters
+from . import tokenizer
 from .session import BACKENDS, note
-from .settings import Settings
+from .settings import Flags, Settings
 
 Description = tokenizer.Description
 ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
+POSITIONS = ["learned", "rotary"]  # of --rope 0 and --rope 1
 ANY_SIZE = Config(1, 1, 2)  # for a look at the attention alone
 
 # The new models that -e can name are llm.c's: their layers, heads and width.
@@ -46,6 +49,37 @@ def with_attention(config: Config, s: Settings) -> Config:
     return replace(new, temperature=s.temperature or new.temperature)
 
 
+def with_options(config: Config, s: Settings) -> Config:
+    """The positions, QK-norm and the MLP. What the flags leave open stays."""
+    by_rope = None if s.rope is None else POSITIONS[s.rope]
+    positions = s.positions or by_rope or config.positions
+    if by_rope and by_rope != positions:
+        raise Mistake(f"--rope {s.rope} and --positions {positions} disagree: drop one")
+    given = {name: getattr(s, name) for name in USUAL if getattr(s, name) is not None}
+    options: Flags = USUAL | config.options | given
+    if positions != "rotary":
+        if s.rope_fraction or s.rope_base:
+            flag = "--rope-fraction" if s.rope_fraction else "--rope-base"
+            raise Mistake(f"{flag} is for rotary positions, and the model's are {positions}")
+        options |= {"rope_fraction": float(positions == "learned"), "rope_base": USUAL["rope_base"]}
+    del options["positions"]
+    options["qk_norm"] = bool(options["qk_norm"])
+    return replace(config, rope=positions != "learned", **options)
+
+
+def with_documents(config: Config, description: Description | None) -> Config:
+    """A formula that reads same_doc gets the tokenizer's end-of-text."""
+    if config.end_of_text is not None or not config.reads_documents:
+        return config
+    known = description or {"name": None}
+    named = {"gpt2": tokenizer.GPT2Tokenizer.end_of_text, "bytes": tokenizer.Tokenizer.end_of_text}
+    token = known.get("end_of_text", named.get(known["name"]))
+    if token is None:
+        cause = "the tokenizer has none" if known["name"] else "none is known: give --tokenizer"
+        raise Mistake(f"same_doc needs an end-of-text token, and {cause}")
+    return replace(config, end_of_text=token)
+
+
 def with_formula(config: Config, attention: str, learn: str | None) -> Config:
     """The model keeps those of its learned scalars that the new formula names."""
     text = formula.NAMED[attention].text if attention in formula.NAMED else attention
@@ -62,12 +96,12 @@ def tree(config: Config) -> formula.Formula:
 
 def fixed_scalars(weighting: formula.Formula) -> Iterator[str]:
     """The learned scalars whose gradient is always 0."""
-    along_a_row = (formula.tree.SCORE, formula.tree.variable("j"))
     for index, name in enumerate(weighting.learned):
         leaf = formula.tree.learned(index)
-        slope = formula.slope(weighting.body, leaf)
-        cancels = weighting.form == "softmax" and not slope.uses(*along_a_row)
-        if cancels or (slope == formula.tree.ZERO and weighting.offset != leaf):
+        slopes = [formula.slope(part, leaf) for part in (weighting.body, weighting.term)]
+        sums_to_one = weighting.form == "softmax" and weighting.offset == formula.tree.MINUS_INF
+        cancels = sums_to_one and not slopes[0].uses(*formula.tree.ALONG_A_ROW)
+        if cancels or {*slopes, formula.slope(weighting.offset, leaf)} == {formula.tree.ZERO}:
             yield name
 
 
@@ -82,8 +116,10 @@ def new_config(s: Settings, vocab: int) -> Config:
     if s.width:
         width = s.width
         heads = max(width // 64, 1)
-    rope = not context if s.rope is None else bool(s.rope)
-    config = Config(s.layers or layers, s.heads or heads, width, vocab, context or s.seq, rope=rope)
+    if s.rope is None and not s.positions:
+        s = replace(s, rope=int(not context))
+    sizes = s.layers or layers, s.heads or heads, width, vocab, context or s.seq
+    config = with_options(Config(*sizes, rope=False), s)
     return with_context(with_attention(config, s), s.seq)
 
 
@@ -98,7 +134,10 @@ def spelled_out(s: Settings, config: Config, description: Description | None) ->
     """The settings with the model's own value for each flag that describes it."""
     s = replace(s, layers=config.layers, heads=config.heads, width=config.width)
     s = replace(s, tokenizer=description["name"] if description else None)
-    s = replace(s, temperature=config.temperature, relu_alpha=config.alpha, rope=int(config.rope))
+    s = replace(s, temperature=config.temperature, relu_alpha=config.alpha)
+    options: Flags = dict.fromkeys(USUAL) | config.options
+    s = replace(s, **options)
+    s.rope = None if s.positions else int(config.rope)
     if config.attention in ATTENTIONS:
         return replace(s, relu=ATTENTIONS.index(config.attention), attention=None)
     learn = ",".join(f"{name}={start}" for name, start in config.learn)
@@ -128,19 +167,26 @@ def open_model(s: Settings) -> files.StoredModel:
             cure = "drop it, or drop -e"
             raise Mistake(f"--{name} sizes a new model, and {s.model} has {size}: {cure}")
 
-    config = with_attention(own, s)
+    config = with_attention(with_options(own, s), s)
     warn_of_unused_alpha(s, config)
     weights = parameters.carry_learned(weights, own, config)
     if config.formula != own.formula:
         change = f"was trained with {own.formula}, and now runs with {config.formula}"
         note(f"warning: {s.model} {change}")
+    if config.options != own.options:
+        before, now = (model.option_flags or "the defaults" for model in (own, config))
+        note(f"warning: {s.model} was trained with {before}, and now runs with {now}")
     if config.rope != own.rope:
         change = "replaces its rotary positions with a table of zeros"
+        if own.positions == "none":
+            change = "gets a position table of zeros"
         if config.rope:
             change = "drops its position table"
-        note(f"warning: --rope {s.rope} changes {s.model}: it {change}")
+        flag = f"--positions {s.positions}" if s.positions else f"--rope {s.rope}"
+        note(f"warning: {flag} changes {s.model}: it {change}")
         weights["wpe"] = np.zeros((own.context, own.width), np.float32)
-    return files.StoredModel(config, weights, choose_tokenizer(s, description))
+    description = choose_tokenizer(s, description)
+    return files.StoredModel(with_documents(config, description), weights, description)
 
 
 def backend(s: Settings, config: Config, local_rank: int = 0) -> Backend:

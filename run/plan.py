@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from . import Backend, Config, Mistake, compat, dataset, records, tokenizer
-from .models import ANY_SIZE, fixed_scalars, with_attention
+from . import USUAL, Backend, Config, Mistake, compat, dataset, records, tokenizer
+from .models import ANY_SIZE, fixed_scalars, with_attention, with_options
 from .ranks import Ranks
 from .session import note
 from .settings import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, from_stored
@@ -51,6 +51,14 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
         shown = " ".join(f"{flag_name(name)} {value}" for name, value in spelling.items())
         raise Mistake(f"{shown} contradicts {run} ({old.attention_flags}): drop that")
     given = {name: value for name, value in given.items() if name not in spelling}
+
+    # So are the options, of which the run keeps only those that are not the usual ones.
+    old = with_options(Config(1, own.heads or 1, own.width or 2, rope=False), own)
+    for name in given.keys() & {"rope", *USUAL}:
+        value = given.pop(name)
+        if with_options(old, Settings(**{name: value})) != old:
+            was = f"{old.positions} positions {old.option_flags}".strip()
+            raise Mistake(f"{flag_name(name)} {value} contradicts {run} ({was}): drop the flag")
 
     for name, value in given.items():
         if name not in CHANGEABLE and value != stored[name]:
@@ -212,7 +220,7 @@ def show(
 ) -> None:
     """The banner."""
     sizes = f"{s.layers} layers, {s.heads} heads, width {s.width}, vocabulary {config.vocab:,}"
-    positions = "rotary" if s.rope else "learned"
+    positions = config.positions.replace("none", "no")
     validation = f"validating on {scored_tokens(s, data):,}"
     if not s.val_every:
         validation = "no validation"
@@ -232,7 +240,7 @@ def show(
 
     note(f"model      {sizes}: {size:,} parameters")
     note(f"attention  {config.formula}, {positions} positions")
-    note(f"           {config.attention_flags}")
+    note(f"           {config.attention_flags} {config.option_flags}".rstrip())
     note(f"data       {data.train.name}: {len(data.train):,} tokens; {validation}")
     note(f"steps      {s.steps:,} of {s.step_tokens:,} tokens ({shape}): {epochs:.2f} epochs")
     note(f"optimizer  {name}, {schedule} -c {s.weight_decay:g}{changes}")

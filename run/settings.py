@@ -26,6 +26,8 @@ COUNT_OR_ALL: Range = int, "-1 or a whole number from 1", lambda n: n == -1 or 1
 POSITIVE: Range = float, "a finite number above 0", lambda x: 0 < x < math.inf
 FROM_ZERO: Range = float, "a finite number from 0", lambda x: 0 <= x < math.inf
 FRACTION: Range = float, "a number from 0 to 1", lambda x: 0 <= x <= 1
+SHARE: Range = float, "a number above 0, up to 1", lambda x: 0 < x <= 1
+FROM_ONE: Range = float, "a finite number from 1", lambda x: 1 <= x < math.inf
 BELOW_ONE: Range = float, "a number from 0 to below 1", lambda x: 0 <= x < 1
 PATH: Range = str, "a name or path", bool
 DESTINATION: Range = str, "a path", bool
@@ -36,6 +38,7 @@ RELU: Range = int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", lambd
 SHUFFLE: Range = int, "0, 1 or 2", lambda n: n in (0, 1, 2)
 DTYPE = one_of("bf16", "fp32", "fp8")
 KERNELS = one_of("auto", "portable")
+POSITIONS = one_of("rotary", "learned", "none")
 SCHEDULE = one_of("cosine", "linear", "constant", "wsd", "trapezoid")
 ACCEPTED: dict[type, Any] = {int: Integral, float: Real, str: str | os.PathLike}
 
@@ -55,7 +58,9 @@ class Settings:
     relu: int | None = flag("-r", RELU, None, "attention: 0 softmax (default), 1 ReLU")
     temperature: float = flag("", POSITIVE, None, "divides attention's scores (ReLU's is 4)")
     relu_alpha: float = flag("", FROM_ZERO, None, "-r 1 divides by (i + 1)^X (default: 0.5)")
-    rope: int = flag("", SWITCH, None, "1 rotary positions (default), 0 GPT-2's learned table")
+    rope: int | None = flag(
+        "", SWITCH, None, "1 rotary positions (default), 0 GPT-2's learned table"
+    )
 
     train_data: str | None = flag("-i", PATH, None, "training data (default: Tiny Shakespeare)")
     val_data: str | None = flag("-j", PATH, None, "validation data (default: a part of -i)")
@@ -116,6 +121,11 @@ class Settings:
     clip: float = flag("", FROM_ZERO, 1.0, "the gradient's largest norm; 0 is no limit")
     attention: str | None = flag("", NAME, None, "a name, as relu2, or a formula: sigmoid(s - 6)")
     learn: str | None = flag("", NAME, None, "the formula's trained scalars, as a=1,b=-6")
+    positions: str | None = flag("", POSITIONS, None, "rotary (default), learned or none")
+    rope_fraction: float | None = flag("", SHARE, None, "the share of a head that turns (all)")
+    rope_base: float | None = flag("", FROM_ONE, None, "the base of the rotary speeds (10000)")
+    qk_norm: int | None = flag("", SWITCH, None, "1 gives each q and k a mean square of 1")
+    mlp: str | None = flag("", NAME, None, "gelu (default), relu, relu2 or a formula of x")
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, checked(name, value))

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from . import Backend, Config, Mistake, Trainer, checkpoint, collective, compat, dataset, files
-from . import gpt2, gpu_count, models, open_backend, optimizer, parameters, plan, training_bytes
+from . import formula, gpt2, gpu_count, models, open_backend, optimizer, parameters, plan
+from . import training_bytes
 from .folder import RunFolder
 from .ranks import Ranks
 from .session import note
@@ -41,6 +42,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     asked = Settings(**chosen)
     if asked.attention:  # a wrong formula shows before any data is read
         models.with_attention(models.ANY_SIZE, asked)
+    formula.activation_of(asked.mlp or "gelu")
     if asked.muon_lr and asked.optimizer != "muon":
         raise Mistake("--muon-lr needs --optimizer muon")
     is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
@@ -77,7 +79,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     if loaded:
         config = models.with_context(loaded.config, settings.seq)
     else:
-        config = models.new_config(settings, data.vocab)
+        config = models.with_documents(models.new_config(settings, data.vocab), data.tokenizer)
         models.warn_of_unused_alpha(Settings(**given), config)
     settings = models.spelled_out(settings, config, data.tokenizer)
     if settings.steps < first_step:

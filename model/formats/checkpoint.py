@@ -15,9 +15,18 @@ from numpy.typing import NDArray
 from .. import Array, Backend, Mistake
 from ..config import Config
 from ..parameters import shapes
-from .files import Description, StoredModel, TensorFile, safetensors_header, whole_files
+from .files import (
+    OPTION_FIELDS,
+    Description,
+    StoredModel,
+    TensorFile,
+    safetensors_header,
+    whole_files,
+)
 
-FORMAT = 2  # format 1 has no checksums and no learned scalars
+FORMAT = 3  # format 2 has no options and a smaller language; 1 no checksums or learned scalars
+NEWER_WORDS = {"layer", "layers", "same_doc", "inf", "sink", "sum(", "sum (", "alibi"}
+NEWER_WORDS |= {"%", "//", "==", "!=", "and", "or", "not", "if"}
 FACTS = ("step", "config", "tokenizer", "state")  # the metadata that has a checksum
 
 
@@ -52,6 +61,14 @@ def facts_checksum(metadata: dict[str, str]) -> str:
     return checksum("\n".join(metadata.get(key, "") for key in FACTS).encode())
 
 
+def oldest_format(config: Config) -> int:
+    """2 if that can hold the model, so that an older release still opens it."""
+    words = set(re.findall(r"sum ?\(|[=!]=|//|%|\w+", config.attention)) - dict(config.learn).keys()
+    offset = config.weighting.offset
+    is_new = config.options or words & NEWER_WORDS or offset.op not in ("number", "learned")
+    return 3 if is_new else 2
+
+
 def save_checkpoint(
     folder: Path,
     step: int,
@@ -64,9 +81,12 @@ def save_checkpoint(
     for leftover in folder.glob(".step_*.partial"):  # of a killed run
         leftover.unlink()
 
-    facts = {"step": step, "config": asdict(config), "tokenizer": tokenizer, "state": state}
+    version = oldest_format(config)
+    left_out = OPTION_FIELDS if version == 2 else ()
+    fields = {name: value for name, value in asdict(config).items() if name not in left_out}
+    facts = {"step": step, "config": fields, "tokenizer": tokenizer, "state": state}
     metadata = {key: json.dumps(fact) for key, fact in facts.items()}
-    metadata["llmcupy_format"] = str(FORMAT)
+    metadata["llmcupy_format"] = str(version)
     table = {}
     for prefix, group in groups.items():
         for name, array in group.unpadded.items():
@@ -154,7 +174,7 @@ class Checkpoint:
         if version is None:
             cure = "for a Hugging Face model, give -e its folder"
             raise Mistake(f"{path} is not an llmcupy checkpoint; {cure}")
-        if version not in ("1", "2"):
+        if version not in ("1", "2", "3"):
             problem = f"has checkpoint format {version}, and this llmcupy reads up to {FORMAT}"
             raise Mistake(f"{path} {problem}; upgrade llmcupy")
         try:

@@ -26,6 +26,7 @@ GPT2_VOCABS = (50257, 50304)  # nanoGPT counts the padding
 # The fields of Config, each of which an export writes or checks. A test keeps the lists whole.
 SIZES = ("layers", "heads", "width", "vocab", "context")
 ATTENTION_FIELDS = ("attention", "temperature", "alpha", "rope", "learn")
+OPTION_FIELDS = ("rope_fraction", "rope_base", "qk_norm", "mlp", "end_of_text")
 SOFTMAX = formula.parse("softmax(s)")
 
 
@@ -174,6 +175,8 @@ def classic_weights(model: StoredModel, target: str) -> Weights:
     wrong without a word."""
     if model.config.weighting != SOFTMAX:
         raise Mistake(f"{target} knows only softmax, not ReLU or other attention; train with -r 0")
+    if model.config.options:
+        raise Mistake(f"{target} cannot hold {model.config.option_flags}; train without that")
     if model.config.rope:
         raise Mistake(f"{target} has no rotary positions; train with --rope 0")
     return fold_temperature(model, target)

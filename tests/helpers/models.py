@@ -19,7 +19,7 @@ from ..formulas import attention_of
 
 
 def tiny(name, rope):
-    sizes = {"vocab": 37, "context": 9, "temperature": 1.7, "alpha": 0.6}
+    sizes = {"vocab": 37, "context": 9, "temperature": 1.7, "alpha": 0.6, "end_of_text": 3}
     return Config(2, 2, 12, rope=rope, **sizes, **attention_of(name))
 
 

@@ -29,7 +29,7 @@ from model.formats.checkpoint import (
     prune_checkpoints,
     save_checkpoint,
 )
-from model.formats.files import ATTENTION_FIELDS, SIZES, StoredModel
+from model.formats.files import ATTENTION_FIELDS, OPTION_FIELDS, SIZES, StoredModel
 from model.formats.huggingface import export_huggingface
 from model.formats.llmc import export_llmc
 from model.formats.load import load_model
@@ -283,7 +283,7 @@ def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, 
 
 def test_the_exports_know_every_setting_of_a_model():
     """They would drop a new one without a word: teach them to write or refuse it."""
-    assert {field.name for field in fields(Config)} == {*SIZES, *ATTENTION_FIELDS}
+    assert {field.name for field in fields(Config)} == {*SIZES, *ATTENTION_FIELDS, *OPTION_FIELDS}
 
 
 def test_a_bad_model_file_is_refused_by_name(tmp_path):
