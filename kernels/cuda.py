@@ -170,20 +170,18 @@ class CudaBackend:
         self.device.matmul(dweight, dout.T, x, add=add)
         self.device.matmul(dx, dout, weight)
 
-    def own_matmul(
-        self, name: str, x: Array, weight: Array, *arguments: Any, traffic: int | None = None
-    ) -> None:
+    def own_matmul(self, name: str, x: Array, weight: Array, *arguments: Any, **more: Any) -> None:
         """One of matmul.cu's kernels."""
-        matmul.launch(self.device, name, x, weight, *arguments, traffic=traffic)
+        matmul.launch(self.device, name, x, weight, *arguments, **more)
 
     def matmul_gelu_forward(
-        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array, mlp: str = "gelu"
     ) -> None:
         if self.fuses_matmuls(x.shape[1]) and len(x) >= 64:
-            self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x))
+            self.own_matmul("matmul_gelu", x, weight, out, slope, x, weight, bias, len(x), mlp=mlp)
         else:
             self.device.matmul(out, x, weight.T, bias)
-            gelu_forward(self.device, out, slope)
+            gelu_forward(self.device, out, slope, mlp)
 
     def matmul_gelu_backward(
         self,

@@ -4,6 +4,7 @@ reference.py does it in NumPy, and cuda.py on a GPU. B sequences of T tokens mak
 in H heads of size D. `dx` is the loss's gradient with respect to x. Every buffer is the caller's,
 and outputs come first, unless an input is changed in place. A weight's gradient is overwritten, or
 added to where `add` is true. `table` has the cosines and sines of rotary positions, or is None.
+`mlp` is the name or formula of an activation, which stands wherever an operation says GELU.
 """
 
 from collections.abc import Callable
@@ -86,12 +87,20 @@ class Fp8Operations(Protocol):
         """The same for the back end's attention_backward."""
 
     def matmul_gelu_forward(
-        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array
+        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array, mlp: str = "gelu"
     ) -> None:
         """hidden = x @ weight.T + bias, and out = GELU(hidden)."""
 
     def matmul_gelu_backward(
-        self, out: Fp8, spare: Array, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+        self,
+        out: Fp8,
+        spare: Array,
+        dbias: Array,
+        hidden: Array,
+        dout: Fp8,
+        weight: Fp8,
+        add: bool,
+        mlp: str = "gelu",
     ) -> None:
         """out = dout @ weight.T times GELU's slope at `hidden`; dbias = its column sums.
 
@@ -144,7 +153,7 @@ class Matmuls(Protocol):
         """dx = dout @ weight, and dweight = dout.T @ x"""
 
     def matmul_gelu_forward(
-        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array, mlp: str = "gelu"
     ) -> None:
         """out = GELU(x @ weight.T + bias), and slope = GELU's derivative there."""
 

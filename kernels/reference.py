@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .base import Mistake
+from .base import Mistake, formula, tree
 from .dropout import factors as dropout_factors
 from .fp8.reference import NumpyFp8
 from .interface import (
@@ -24,7 +24,7 @@ from .interface import (
 from .interface import Array as Array
 from .interface import Attention as Attention
 from .runtime.host import host_memory
-from .weights import AttentionWeights
+from .weights import AttentionWeights as AttentionWeights
 from .weights import attention_weights as attention_weights
 
 GELU_SCALE = math.sqrt(2 / math.pi)
@@ -45,7 +45,10 @@ def rotate(qkv: Array, table: Array, sign: int) -> None:
     x1[...] = turned
 
 
-def gelu_and_slope(u: Array) -> tuple[Array, Array]:
+def gelu_and_slope(u: Array, mlp: str = "gelu") -> tuple[Array, Array]:
+    if activation := formula.activation_of(mlp):
+        slope = formula.slope(activation, tree.SCORE)
+        return formula.evaluate(activation, {"s": u}), formula.evaluate(slope, {"s": u})
     gate = 0.5 + 0.5 * np.tanh(GELU_SCALE * u * (1 + GELU_CUBIC * u * u))
     value = u * gate
     # By the product rule. The gate is a sigmoid of twice tanh's argument, whose slope is:
@@ -182,9 +185,9 @@ class NumpyBackend:
         store(dweight, dout.T @ x, add)
 
     def matmul_gelu_forward(
-        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array, mlp: str = "gelu"
     ) -> None:
-        out[...], slope[...] = gelu_and_slope(x @ weight.T + bias)
+        out[...], slope[...] = gelu_and_slope(x @ weight.T + bias, mlp)
 
     def matmul_gelu_backward(
         self,

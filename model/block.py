@@ -145,7 +145,7 @@ class Attention:
 
 
 class MLP:
-    """Up to a wider row, GELU, and down again. The next AddNorm adds the output's bias."""
+    """Up to a wider row, GELU or --mlp, and down again. The next AddNorm adds the last bias."""
 
     def __init__(self, stream: Stream) -> None:
         self.gelu = stream.matmul_input(stream.config.mlp_width)
@@ -155,7 +155,7 @@ class MLP:
         self.down: Matmuls = stream.ops
 
     def forward(self, stream: Stream, out: Array, x: Array, p: Layer) -> None:
-        self.up.matmul_gelu_forward(self.gelu, self.slope, x, p.fcw, p.fcb)
+        self.up.matmul_gelu_forward(self.gelu, self.slope, x, p.fcw, p.fcb, stream.config.mlp)
         self.down.matmul_forward(out, self.gelu, p.fcprojw)
 
     def backward(self, stream: Stream, x: Array, p: Layer, g: Layer, add: bool) -> None:

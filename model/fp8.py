@@ -37,6 +37,7 @@ class Fp8Matmul:
     """
 
     partner: Fp8Matmul  # in the MLP, the matmul on the other side of GELU
+    mlp = "gelu"  # or what the forward had in its place
 
     def __init__(self, acts: Activations, x: Fp8, weight: Fp8, dout: Fp8) -> None:
         self.fp8 = acts.ops.fp8
@@ -76,11 +77,12 @@ class Fp8Matmul:
             self.fp8.rotate(qkv, table)
 
     def matmul_gelu_forward(
-        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array
+        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array, mlp: str = "gelu"
     ) -> None:
         """`slope` keeps GELU's input instead."""
         self.take_x(x)
-        self.fp8.matmul_gelu_forward(self.partner.x, slope, self.x, self.weight, bias)
+        self.fp8.matmul_gelu_forward(self.partner.x, slope, self.x, self.weight, bias, mlp)
+        self.partner.mlp = mlp
         self.partner.x_is_written = True
 
     def matmul_gelu_backward(
@@ -102,6 +104,7 @@ class Fp8Matmul:
             dout=self.dout,
             weight=self.weight.T,
             add=add,
+            mlp=self.mlp,
         )
         self.partner.dout_is_written = True
 

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .. import attention, matmul, rotary
+from .. import attention, gelu, matmul, rotary
 from ..interface import Array, Fp8
 from ..runtime.cublas import FAST_DEPTH
 from ..runtime.device import BF16, TILE, Device, ceil_div, fp8_arguments
@@ -29,10 +29,10 @@ class CudaFp8:
         self.ops = ops
         self.device = ops.device
 
-    def over_tiles(self, name: str, mode: str, out: Fp8, *arguments: Any) -> None:
+    def over_tiles(self, name: str, mode: str, out: Fp8, *arguments: Any, **more: Any) -> None:
         """Runs a kernel of fp8.cu, with a warp for each of out's tiles."""
         rows, columns = out.codes.shape
-        shape = {"WARPS_DOWN": WARPS_DOWN, "WARPS_ACROSS": WARPS_ACROSS}
+        shape = {"WARPS_DOWN": WARPS_DOWN, "WARPS_ACROSS": WARPS_ACROSS} | more
         module = self.device.module("fp8", MODE=mode, IS_E5M2=out.format == "e5m2", **shape)
         grid = ceil_div(columns, TILE * WARPS_ACROSS), ceil_div(rows, TILE * WARPS_DOWN)
         module.launch(name, grid, 32 * WARPS_DOWN * WARPS_ACROSS, *arguments, rows, columns)
@@ -45,9 +45,11 @@ class CudaFp8:
         dgelu: Array | None = None,
         sums: Array | None = None,
         summed: int = 0,
+        mlp: str = "gelu",
     ) -> None:
         """A cast as a pass of its own."""
-        self.over_tiles("to_fp8", mode, out, *fp8_arguments(out), sums, x, dgelu, summed)
+        arguments = *fp8_arguments(out), sums, x, dgelu, summed
+        self.over_tiles("to_fp8", mode, out, *arguments, **gelu.defines(mlp))
 
     def transpose(self, out: Fp8) -> None:
         self.over_tiles("transpose_fp8", "CAST", out, out.transposed, out.codes)
@@ -76,31 +78,41 @@ class CudaFp8:
         depth = x.codes.shape[1]
         return self.ops.fuses_matmuls(depth) and depth <= FAST_DEPTH
 
-    def own_matmul(self, name: str, out: Fp8, a: Fp8, b: Fp8, hidden: Array, other: Array) -> None:
+    def own_matmul(
+        self, name: str, out: Fp8, a: Fp8, b: Fp8, hidden: Array, other: Array, mlp: str
+    ) -> None:
         """One of its kernels. `other` is the bias, or the sums for its gradient."""
         operands = a.codes.view(BF16), b.codes.view(BF16), a.scale, b.scale
         arguments = *fp8_arguments(out), hidden, other, *operands, len(hidden)
-        matmul.launch(self.device, name, a.codes, b.codes, *arguments)
+        matmul.launch(self.device, name, a.codes, b.codes, *arguments, mlp=mlp)
 
     def matmul_gelu_forward(
-        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array
+        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array, mlp: str = "gelu"
     ) -> None:
         if self.fuses(x):
-            self.own_matmul("matmul_gelu_fp8", out, x, weight, hidden, bias)
+            self.own_matmul("matmul_gelu_fp8", out, x, weight, hidden, bias, mlp)
         else:
             self.matmul(hidden, x, weight, bias)
-            self.launch("GELU", out, hidden)
+            self.launch("GELU", out, hidden, mlp=mlp)
 
     def matmul_gelu_backward(
-        self, out: Fp8, spare: Array, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+        self,
+        out: Fp8,
+        spare: Array,
+        dbias: Array,
+        hidden: Array,
+        dout: Fp8,
+        weight: Fp8,
+        add: bool,
+        mlp: str = "gelu",
     ) -> None:
         rows, columns = hidden.shape
         sums = self.device.scratch("bias sums", (ceil_div(rows, TILE), columns), np.float32)
         if self.fuses(dout):
-            self.own_matmul("matmul_gelu_backward_fp8", out, dout, weight, hidden, sums)
+            self.own_matmul("matmul_gelu_backward_fp8", out, dout, weight, hidden, sums, mlp)
         else:
             self.matmul(spare, dout, weight)
-            self.launch("GELU_BACKWARD", out, hidden, spare, sums)
+            self.launch("GELU_BACKWARD", out, hidden, spare, sums, mlp=mlp)
         column_sums(self.device, [dbias], sums, add)
 
     def cross_entropy(

@@ -53,16 +53,24 @@ class NumpyFp8:
         self.cast(out, spare.reshape(out.codes.shape))
 
     def matmul_gelu_forward(
-        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array
+        self, out: Fp8, hidden: Array, x: Fp8, weight: Fp8, bias: Array, mlp: str = "gelu"
     ) -> None:
         self.matmul(hidden, x, weight, bias)
-        self.cast(out, self.gelu(hidden)[0])
+        self.cast(out, self.gelu(hidden, mlp)[0])
 
     def matmul_gelu_backward(
-        self, out: Fp8, spare: Array, dbias: Array, hidden: Array, dout: Fp8, weight: Fp8, add: bool
+        self,
+        out: Fp8,
+        spare: Array,
+        dbias: Array,
+        hidden: Array,
+        dout: Fp8,
+        weight: Fp8,
+        add: bool,
+        mlp: str = "gelu",
     ) -> None:
         self.matmul(spare, dout, weight)
-        dhidden = spare * self.gelu(hidden)[1]
+        dhidden = spare * self.gelu(hidden, mlp)[1]
         dbias[...] = dhidden.sum(0) + (dbias if add else 0)
         self.cast(out, dhidden)
 

@@ -46,6 +46,7 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */,
         cast.take(r, values);
     }
     cast.finish();
+    if (!cast.inside) cast.sums = {};  // a formula's slope at 0 may be infinite, and 0 times it NaN
     if (MODE == GELU_BACKWARD) cast.store_sums(sums);
 }
 
