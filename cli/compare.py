@@ -45,7 +45,7 @@ class Run:
         config = models.with_attention(models.ANY_SIZE, s)
         attention = (models.tree(config), sorted(config.learn))
         values |= dict.fromkeys(["relu", "relu_alpha", "attention", "learn"], attention)
-        if s.model in models.SIZES and s.rope:  # then its name says no more than its sizes
+        if s.model in models.SIZES and s.rope != 0:  # then its name says only its sizes
             values |= dict.fromkeys(["model", *SIZE], (s.layers, s.heads, s.width))
         values |= dict.fromkeys(["device", "dtype"], self.stored["hardware"])
         values["weights"] = self.stored.get("weights")

@@ -1,6 +1,8 @@
-"""--attention and --learn: what they train, show, store and refuse."""
+"""--attention, --learn and the options around them: what they train, show, store and refuse."""
 
 import json
+import pickle
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -22,6 +24,8 @@ from ..helpers.running import (
 )
 
 LEARNING = "--attention sigmoid(a*s+b) --learn a=1,b=-2"
+OPTIONS = "--attention softmax(s+log(same_doc)) --qk-norm 1 --rope-fraction 0.5 --rope-base 50"
+OPTIONS += " --mlp x*sigmoid(x)"
 
 
 def typed_flags(banner):
@@ -58,6 +62,8 @@ def test_the_attention_of_r_1_by_other_names(flags):
         ("--attention sigmoid(a*s)", "--learn"),
         ("--attention __import__('os')", "softplus"),
         ("--attention sigmoid(a*s) --learn a", "NAME=START"),
+        ("--mlp swish", "relu2 or a formula of x"),
+        ("--mlp x*s", "s cannot stand here, at character 3"),
     ],
 )
 def test_a_mistake_shows_before_the_data_is_read(flags, words):
@@ -126,6 +132,10 @@ def test_no_learning_rate_is_blamed_before_the_first_update(flags, cause):
         ("softmax(s+w*i)", True),
         ("softmax(s+w*j)", False),
         ("relu(s)*(j>w)/(w+sum)", False),
+        ("softmax(s,sink=2*w)", False),
+        ("softmax(s+w,sink=0)", False),
+        ("softmax(s+w*same_doc)", False),
+        ("relu(s)/(1+sum(exp(w*s)))", False),
     ],
 )
 def test_a_scalar_that_can_never_move_gets_a_warning(attention, is_fixed):
@@ -145,3 +155,66 @@ def test_a_model_keeps_its_scalars_under_another_spelling():
         shown = call(line, *flags)
         assert (shown.stdout, shown.stderr) == (plain.stdout, plain.stderr)
     assert "now runs with" in call(f"{line} --attention sigmoid(a*s)").stderr
+
+
+def test_the_options_are_shown_stored_and_resumed():
+    typed = typed_flags(call(f"{TINY} -x 4 {OPTIONS} -o unbroken").stderr)
+    call(f"{TINY} -x 2 -o run", *typed)
+    for other in ("--qk-norm 0", "--mlp gelu", "--positions none", "--rope 0", "--rope-base 9.5"):
+        assert f"{other} contradicts" in refusal(f"{TINY} -y 1 -o run {other}")
+    call(f"{TINY} -x 3 -y 1 -o run {OPTIONS} --positions rotary")
+    call("-x 4 -y 1 -o run --device cpu")
+    np.testing.assert_equal(tensors("run"), tensors("unbroken"))
+    assert "warning" not in call("sample -e run -g 20 --device cpu").stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--rope 1 --positions none", "disagree"),
+        ("--rope 0 --positions rotary", "disagree"),
+        ("--rope 0 --rope-base 500", "--rope-base is for rotary positions"),
+        ("--positions none --rope-fraction 0.5", "--rope-fraction is for rotary positions"),
+        ("--rope-fraction 0.375", "turns 3 of a head's 8 channels"),
+    ],
+)
+def test_positions_that_cannot_be_are_refused(flags, words):
+    assert words in refusal(f"{TINY} {flags}")
+
+
+def test_same_doc_is_refused_without_an_end_of_text():
+    Path("meta.pkl").write_bytes(pickle.dumps({"vocab_size": 2, "itos": {0: "a", 1: "b"}}))
+    Path("train.bin").write_bytes(np.arange(500, dtype="<u2") % 2)
+    line = "-i train.bin --layers 1 --width 16 -t 8 -x 1 --device cpu --attention s*same_doc"
+    assert "same_doc needs an end-of-text token" in refusal(line)
+
+
+def test_a_loaded_model_takes_other_options_with_a_warning():
+    call(f"{TINY} -x 30 --mlp relu2 -o run")
+    line = "eval -e run --device cpu"
+    plain = call(line)
+    same = call(f"{line} --mlp relu(x)**2 --qk-norm 0 --positions rotary")
+    assert (same.stdout, same.stderr) == (plain.stdout, plain.stderr)
+    for flags in ("--mlp gelu", "--qk-norm 1", "--positions none", "--positions learned"):
+        other = call(f"{line} {flags}")
+        assert "warning" in other.stderr and other.stdout != plain.stdout
+    call(f"{line} --attention s*same_doc")
+
+
+def test_alibi_with_no_positions_is_scored_far_beyond_its_length():
+    call(f"{TINY} -x 30 --width 18 --attention alibi --positions none -o run")  # heads of 9
+    short, long = (
+        float(call(f"eval -e run -j text.txt -b 1 -t {seq} --device cpu").stdout.split()[1][:-1])
+        for seq in (16, 256)
+    )
+    assert long < short + 0.05 < 3
+
+
+def test_compare_groups_and_labels_by_the_options():
+    runs = ["", "--positions rotary --qk-norm 0 --mlp gelu --seed 2", "--positions none"]
+    runs += ["--mlp relu2", "--mlp relu(x)**2 --seed 2"]
+    for number, flags in enumerate(runs):
+        call(f"{TINY} -x 2 {flags} -o {number}")
+    rows = [re.split(r"  +", row) for row in call("compare 0 1 2 3 4").stdout.splitlines()[1:]]
+    counts = {label: count for label, count, *_ in rows}
+    assert counts == {"--rope 1": "2", "--positions none": "1", "--mlp relu2": "2"}

@@ -14,6 +14,7 @@ from kernels.runtime.device import BF16
 from model.config import Config
 from model.gpt2 import GPT2
 from model.parameters import tensors
+from model.step import Trainer
 
 from ..formulas import attention_of
 
@@ -21,6 +22,14 @@ from ..formulas import attention_of
 def tiny(name, rope):
     sizes = {"vocab": 37, "context": 9, "temperature": 1.7, "alpha": 0.6, "end_of_text": 3}
     return Config(2, 2, 12, rope=rope, **sizes, **attention_of(name))
+
+
+def with_everything(**changes):
+    """Every option at once. A vocabulary this small makes many documents."""
+    attention = "softmax(where(same_doc and (layer % 2 == 1 or i - j < 5), a * s, -inf), sink=b)"
+    options = {"rope_fraction": 0.5, "rope_base": 50.0, "qk_norm": True, "mlp": "relu2"}
+    sizes = {"layers": 2, "heads": 2, "width": 16, "vocab": 11, "context": 9, "end_of_text": 3}
+    return Config(**sizes | options | attention_of(attention) | changes)
 
 
 VARIANTS = [tiny(name, rope) for name in ("softmax", "relu") for rope in (False, True)]
@@ -51,6 +60,24 @@ def exact_model(config, weights=None):
 def step(trainer, inputs, targets, number=0, lr=0.0):
     trainer.start_step(inputs, targets, number, lr)
     return trainer.finish_step()
+
+
+def check_finite_differences(config, batch, directions):
+    """Of the loss, along some random directions for each tensor of weights."""
+    model = exact_model(config)
+    trainer, rng, h = Trainer(model, *batch[0].shape, 0.0), np.random.default_rng(2), 1e-6
+    step(trainer, *batch)
+    for name, gradient in trainer.grads.read().items():
+        weight = model.master.unpadded[name]
+        for direction in rng.normal(size=(directions, *weight.shape)):
+            weight += h * direction
+            above = trainer.losses(*batch).mean()
+            weight -= 2 * h * direction
+            below = trainer.losses(*batch).mean()
+            weight += h * direction
+            assert np.vdot(gradient, direction) == pytest.approx(
+                (above - below) / (2 * h), rel=1e-6, abs=1e-8
+            ), name
 
 
 ONE_RANK = SimpleNamespace(

@@ -25,6 +25,7 @@ from ..helpers.models import (
     tiny,
     variants,
     wide,
+    with_everything,
 )
 
 
@@ -80,6 +81,18 @@ def test_steps_and_the_cache_with_a_learned_formula(device, name):
 
 def test_bf16_steps_with_a_learned_formula_and_a_width_of_no_whole_tile(tensor_cores):
     check_steps(tensor_cores, BF16, wide(tiny("consmax", True), width=96, heads=2), 67, 2**-5)
+
+
+def test_fp32_steps_and_the_cache_with_every_option(device):
+    config = with_everything(mlp="x * sigmoid(x)")
+    check_steps(device, np.float32, config, 7, 1e-5)
+    test_cached_logits_are_those_of_the_whole_sequence(device, config, np.float32, 1e-5)
+
+
+def test_bf16_steps_and_the_cache_with_every_option(tensor_cores):
+    config = wide(with_everything())
+    check_steps(tensor_cores, BF16, config, 67, 2**-5)
+    test_cached_logits_are_those_of_the_whole_sequence(tensor_cores, config, BF16, 2**-5)
 
 
 def test_the_plain_path_launches_each_source_kernel_on_its_own(device, monkeypatch):

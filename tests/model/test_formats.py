@@ -42,6 +42,7 @@ from ..helpers.stored import CLASSIC, assert_same, random_model
 # Never write these files again.
 FORMAT_1 = ROOT / "tests/fixtures/format1.safetensors"
 FORMAT_2 = ROOT / "tests/fixtures/format2.safetensors"
+FORMAT_3 = ROOT / "tests/fixtures/format3.safetensors"
 IDS = np.array([[0, 1, 2, 1, 1, 0, 2]], np.int32)
 BATCH = IDS[:, :-1], IDS[:, 1:]
 EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
@@ -104,6 +105,8 @@ def test_a_group_is_saved_and_restored_with_just_its_own_tensors(tmp_path):
 
 
 WITH_SCALARS = {"attention": "sigmoid(a * s) / (c + sum)", "learn": (("a", 1.0), ("c", 0.5))}
+WITH_OPTIONS = {"attention": "softmax(where(same_doc, s, -inf), sink=layer)", "end_of_text": 2}
+WITH_OPTIONS |= {"rope_fraction": 0.5, "rope_base": 100.0, "qk_norm": True, "mlp": "relu2"}
 
 
 @pytest.mark.parametrize(
@@ -111,16 +114,53 @@ WITH_SCALARS = {"attention": "sigmoid(a * s) / (c + sum)", "learn": (("a", 1.0),
     [
         (FORMAT_1, Config(1, 1, 4, 3, 6, "relu", 4.0, 0.5, True)),
         (FORMAT_2, Config(1, 2, 4, 3, 6, temperature=2.0, **WITH_SCALARS)),
+        (FORMAT_3, Config(1, 1, 8, 3, 6, **WITH_OPTIONS)),
     ],
 )
 def test_each_format_still_opens_and_means_the_same(path, config):
     checkpoint, trainer = resume(path)
     assert checkpoint.config == config
-    assert bool(checkpoint.file.checksums) == (path == FORMAT_2)
+    assert bool(checkpoint.file.checksums) == (path != FORMAT_1)
     assert (checkpoint.step, load_tokenizer(checkpoint.tokenizer).encode("cab")) == (2, [2, 0, 1])
     assert [train(trainer, step) for step in (2, 3)] == pytest.approx(
         checkpoint.state["next_losses"], abs=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "version"),
+    [
+        ({}, "2"),
+        (WITH_SCALARS, "2"),
+        ({"attention": "softmax(where(i - j <= 3, s, -1e30))", "end_of_text": 2}, "2"),
+        ({"attention": "sigmoid(layer * s - inf)", "learn": (("layer", 1), ("inf", 2))}, "2"),
+        ({"rope": True, "rope_fraction": 0.0}, "3"),
+        ({"rope": True, "rope_fraction": 0.5}, "3"),
+        ({"rope": True, "rope_base": 500.0}, "3"),
+        ({"qk_norm": True}, "3"),
+        ({"mlp": "x * sigmoid(x)"}, "3"),
+        *(({"attention": name}, "3") for name in ("alibi", "relu-alibi", "relu2-alibi")),
+        *(({"attention": text}, "3") for text in ("s * layer", "s * (j % 2)", "s if j else 0")),
+        *(({"attention": text}, "3") for text in ("s / (1 + sum (s))", "s / (h + sum)")),
+        ({"attention": "softmax(s, sink=0)"}, "3"),
+    ],
+)
+def test_format_3_is_only_for_what_format_2_cannot_hold(tmp_path, change, version):
+    stored = random_model(replace(CLASSIC, **change))
+    path = save_checkpoint(tmp_path, 1, stored.config, None, {}, weights=running(stored).master)
+    metadata = Checkpoint(path).file.metadata
+    assert metadata["llmcupy_format"] == version
+    if version == "2":  # whose readers refuse a key that they do not know
+        assert json.loads(metadata["config"]).keys() == {*SIZES, *ATTENTION_FIELDS}
+    assert_same(load_model(str(path)), stored)
+
+
+def test_a_learned_scalar_called_layer_or_inf_keeps_its_meaning():
+    named, plain = (
+        random_model(replace(CLASSIC, attention=f"sigmoid({a} * s - {b})", learn=((a, 1), (b, 2))))
+        for a, b in (("layer", "inf"), "ab")
+    )
+    np.testing.assert_array_equal(losses(named), losses(plain))
 
 
 def test_a_formula_in_a_checkpoint_is_parsed_and_never_run(tmp_path):
@@ -132,8 +172,8 @@ def test_a_formula_in_a_checkpoint_is_parsed_and_never_run(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "3"})
-    with pytest.raises(Mistake, match=r"format 3.* upgrade"):
+    save_file(load_file(FORMAT_1), tmp_path / "new.safetensors", {"llmcupy_format": "4"})
+    with pytest.raises(Mistake, match=r"format 4.* upgrade"):
         load_model(str(tmp_path / "new.safetensors"))
 
 
@@ -272,6 +312,9 @@ def test_an_export_folds_the_temperature_and_overwrites_nothing(tmp_path, export
         (export_llmc, {"attention": "relu"}, "ReLU"),
         (export_llmc, {"attention": "softmax(2 * s)"}, "only softmax"),
         (export_llmc, {"rope": True}, "rotary"),
+        (export_llmc, {"rope": True, "rope_fraction": 0.0}, "--positions none"),
+        (export_llmc, {"qk_norm": True}, "--qk-norm 1"),
+        (export_llmc, {"mlp": "relu2"}, "--mlp relu2"),
         *((export, {"temperature": 1e-40}, "temperature") for export in EXPORTS),
     ],
 )

@@ -34,6 +34,7 @@ from ..helpers.models import (
     step,
     tiny,
     wide,
+    with_everything,
 )
 
 FP8 = Recipe(fp8=True)
@@ -134,6 +135,13 @@ def test_gelu_both_ways(ops, arena, add):
         assert_rounded(ours, exact, slack=2**-11 * abs(exact).max())
         assert ours.amax[0] == pytest.approx(abs(exact).max(), rel=2**-9)
     assert_close(arena.get(sums), dx.sum(0) + add * dbias.astype(np.float64), 2**-9)
+
+
+def test_an_infinite_slope_at_0_does_not_reach_the_sums_from_rows_that_are_not_there(ops, arena):
+    x, dgelu = 1 + abs(normal(16, 16)), normal(16, 16, seed=1)
+    out, sums = empty_fp8(arena.put, "e5m2", 16, 16), arena.poisoned((1, 16), np.float32)
+    ops.fp8.launch("GELU_BACKWARD", out, arena.put(x, BF16), arena.put(dgelu), sums, mlp="log(x)")
+    assert_close(arena.get(sums)[0], (dgelu.astype(float) / x.astype(float)).sum(0), 2**-9)
 
 
 @pytest.fixture
@@ -311,9 +319,9 @@ def errors(trainer, other):
     return {name: relative_error(ours, theirs[name]) for name, ours in trainer.grads.read().items()}
 
 
-@pytest.mark.parametrize("rope", [False, True])
+@pytest.mark.parametrize("config", [replace(SMALL, rope=False), SMALL, with_everything()])
 @pytest.mark.parametrize("recipe", [FP8, Recipe(fp8=True, dropout=0.2)])
-def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, recipe):
+def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, config, recipe):
     """So every operand reaches its product, in the right layout and scale."""
     monkeypatch.setattr(activations, "HEAD_ROWS", 32)  # 48 rows: a whole piece and a short one
 
@@ -324,7 +332,6 @@ def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, rec
     monkeypatch.setattr(kernels.fp8.reference, "encode", encode)
     monkeypatch.setattr(kernels.fp8.reference, "dithered", lambda values, keys: values)
     monkeypatch.setattr(kernels.fp8.reference, "decode", lambda x: x.codes * x.scale[0])
-    config = replace(SMALL, rope=rope)
     model = exact_model(config)
     model.ops.zeros = lambda shape, dtype: np.zeros(shape, float if dtype == np.uint8 else dtype)
     ours = Trainer(model, 3, 16, 0.1, recipe=recipe)
@@ -335,10 +342,10 @@ def test_without_rounding_the_products_are_the_exact_ones(monkeypatch, rope, rec
         assert max(errors(ours, exact).values()) < 1e-7
 
 
-@pytest.mark.parametrize("name", ["softmax", "consmax"])
+@pytest.mark.parametrize("name", ["softmax", "consmax", "everything"])
 def test_steps_are_as_near_the_exact_ones_as_the_references(tensor_cores, monkeypatch, name):
     monkeypatch.setattr(activations, "HEAD_ROWS", 64)
-    config = wide(tiny(name, rope=name == "softmax"))
+    config = wide(with_everything() if name == "everything" else tiny(name, name == "softmax"))
     model, exact = model_on(with_fp8(tensor_cores), BF16, config)
     ours = Trainer(model, 2, 48, 0.1, recipe=FP8)
     rounding = Trainer(exact_model(config, exact.master.read()), 2, 48, 0.1, recipe=FP8)

@@ -18,39 +18,28 @@ from model.step import Trainer
 from ..formulas import randoms
 from ..helpers.models import (
     VARIANTS,
+    check_finite_differences,
     exact_model,
     random_batch,
     rough_weights,
     step,
     tiny,
     variants,
+    with_everything,
 )
 
 FORMULAS = [*list(DEFAULT_TEMPERATURE)[2:], *randoms(range(2))]
 with_formulas = pytest.mark.parametrize(
     "config",
-    VARIANTS + [tiny(name, True) for name in FORMULAS],
-    ids=[f"{c.attention}-rope{c.rope:d}" for c in VARIANTS] + FORMULAS,
+    VARIANTS + [tiny(name, True) for name in FORMULAS] + [with_everything()],
+    ids=[f"{c.attention}-rope{c.rope:d}" for c in VARIANTS] + [*FORMULAS, "everything"],
 )
 
 
 @with_formulas
 def test_finite_differences_for_every_parameter(config, monkeypatch):
     monkeypatch.setattr(activations, "HEAD_ROWS", 8)  # 21 rows: two whole chunks and a short one
-    model, batch = exact_model(config), random_batch(config, 3, 7)
-    trainer, rng, h = Trainer(model, 3, 7, 0.0), np.random.default_rng(2), 1e-6
-    step(trainer, *batch)
-    for name, gradient in trainer.grads.read().items():
-        weight = model.master.unpadded[name]
-        for direction in rng.normal(size=(3, *weight.shape)):
-            weight += h * direction
-            above = trainer.losses(*batch).mean()
-            weight -= 2 * h * direction
-            below = trainer.losses(*batch).mean()
-            weight += h * direction
-            assert np.vdot(gradient, direction) == pytest.approx(
-                (above - below) / (2 * h), rel=1e-6, abs=1e-8
-            ), name
+    check_finite_differences(config, random_batch(config, 3, 7), directions=3)
 
 
 @variants
