@@ -119,7 +119,7 @@ class Attention:
             ops.attention_forward(self.att, self.lse, self.qkv, kind, p.learned, site)
         else:
             past = stream.cache[p.number]
-            ops.attention_cached(self.att, past, self.qkv, stream.start, kind, p.learned, site)
+            ops.attention_cached(self.att, past, self.qkv, stream.start, kind, p.learned, site=site)
         ops.matmul_forward(out, self.att, p.attprojw)
 
     def backward(self, stream: Stream, x: Array, p: Layer, g: Layer, add: bool) -> None:
