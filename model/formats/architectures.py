@@ -2,19 +2,23 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..config import Config
 
-TANH_GELU = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
+# Their names for an activation, and our --mlp. Their "gelu" is not GPT-2's, which uses tanh.
+ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu")
+ACTIVATIONS |= {"relu": "relu", "relu2": "relu2", "silu": "x * sigmoid(x)", "linear": "x"}
 NAMES = [
-    # Ours, GPT-2's and GPT-NeoX's: first the sizes in config.json, then the parts of the model.
+    # Ours, GPT-2's and GPT-NeoX's: first the settings in config.json, then the parts of the model.
     ("layers", "n_layer", "num_hidden_layers"),
     ("heads", "n_head", "num_attention_heads"),
     ("width", "n_embd", "hidden_size"),
     ("vocab", "vocab_size", "vocab_size"),
     ("context", "n_positions", "max_position_embeddings"),
     ("mlp_width", "n_inner", "intermediate_size"),
+    ("mlp", "activation_function", "hidden_act"),
     ("h", "h", "layers"),
     ("wte", "wte.weight", "embed_in.weight"),
     ("wpe", "wpe.weight", ""),
@@ -44,7 +48,7 @@ GPT2 = Architecture(
     prefix="transformer.",
     names={ours: gpt2 for ours, gpt2, _ in NAMES},
     required={
-        "activation_function": TANH_GELU,
+        "activation_function": list(ACTIVATIONS),
         "layer_norm_epsilon": [1e-5],
         "scale_attn_weights": [True],
         "scale_attn_by_inverse_layer_idx": [False],
@@ -52,7 +56,7 @@ GPT2 = Architecture(
     defaults={"n_layer": 12, "n_head": 12, "n_embd": 768, "vocab_size": 50257, "n_positions": 1024},
 )
 
-# With these settings, GPT-NeoX is GPT-2 with rotary positions.
+# With these settings, GPT-NeoX is GPT-2 with rotary positions, or with none.
 NEOX = Architecture(
     model_type="gpt_neox",
     class_name="GPTNeoXForCausalLM",
@@ -60,18 +64,20 @@ NEOX = Architecture(
     names={ours: neox for ours, _, neox in NAMES},
     required={
         "use_parallel_residual": [False],
-        "hidden_act": TANH_GELU,
+        "hidden_act": list(ACTIVATIONS),
         "layer_norm_eps": [1e-5],
         "attention_bias": [True],
-        "rotary_pct": [1.0],
-        "rotary_emb_base": [10000],
         "rope_scaling": [None],
     },
     defaults={"use_parallel_residual": True, "hidden_act": "gelu", "rotary_pct": 0.25},
 )
 
-# GPT-2 with any attention and either kind of positions: see modeling_llmcupy.py.
+# GPT-2 with any attention, positions and activation: see modeling_llmcupy.py.
 OURS = GPT2._replace(model_type="llmcupy", class_name="LlmcupyForCausalLM")
+
+
+def their_activation(config: Config) -> str | None:
+    return next((theirs for theirs, ours in ACTIVATIONS.items() if ours == config.mlp), None)
 
 
 def their_name(name: str, architecture: Architecture = GPT2) -> str:
@@ -94,8 +100,18 @@ def rearrange(
     """A tensor from our layout to theirs, or back."""
     if is_transposed(name, architecture):
         return tensor.T
-    # Our rows of qkv go by (q or k or v, head), and GPT-NeoX's by (head, q or k or v).
     if architecture is NEOX and name.endswith(("qkvw", "qkvb")):
-        groups = (config.heads, 3) if to_ours else (3, config.heads)
-        return tensor.reshape(*groups, -1).swapaxes(0, 1).reshape(tensor.shape)
+        rows = neox_rows(config)
+        return tensor[rows.argsort() if to_ours else rows]
     return tensor
+
+
+def neox_rows(config: Config) -> NDArray[Any]:
+    """Our rows of qkv in GPT-NeoX's order."""
+    size = config.head_size
+    rows = np.arange(3 * config.width).reshape(3, config.heads, size)
+    # Our q and k turn at the start of each half of a head, and theirs at the start of the head.
+    pairs = np.arange(round(config.rope_fraction * size) // 2)
+    turning = np.concatenate([pairs, pairs + size // 2])
+    rows[:2] = rows[:2, :, np.concatenate([turning, np.setdiff1d(range(size), turning)])]
+    return rows.swapaxes(0, 1).ravel()  # they go by (head, q or k or v)

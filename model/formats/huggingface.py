@@ -9,7 +9,7 @@ import numpy as np
 from .. import Mistake
 from ..config import Config
 from ..parameters import shapes
-from . import files, hub
+from . import architectures, files, hub
 from .architectures import GPT2, NEOX, OURS, Architecture, is_transposed, rearrange, their_name
 from .files import Description, StoredModel
 from .hub import HUB_NAMES, download, folder_tokenizer, read_json
@@ -30,8 +30,8 @@ def read_config(folder: Path) -> tuple[Architecture, Config]:
 
     # transformers 5 gathers the rotary settings in one place.
     rotary = settings.get("rope_parameters") or {}
-    settings["rotary_pct"] = rotary.get("partial_rotary_factor", settings.get("rotary_pct"))
-    settings["rotary_emb_base"] = rotary.get("rope_theta", settings.get("rotary_emb_base", 10000))
+    fraction: Any = rotary.get("partial_rotary_factor", settings.get("rotary_pct"))
+    base = rotary.get("rope_theta", settings.get("rotary_emb_base", 10000))
     if rotary.get("rope_type", "default") != "default":
         settings["rope_scaling"] = rotary["rope_type"]
 
@@ -39,17 +39,22 @@ def read_config(folder: Path) -> tuple[Architecture, Config]:
     values: dict[str, Any] = {"rope": architecture is NEOX}
     for size in files.SIZES:
         values[size] = settings.get(NEOX.names[size], settings.get(architecture.names[size]))
+    activation = str(settings.get(architecture.names["mlp"]))  # an unknown one is refused below
+    values["mlp"] = architectures.ACTIVATIONS.get(activation, "gelu")
     try:
+        if architecture is NEOX:  # which rounds the number of turning channels down
+            head_size = values["width"] // values["heads"]
+            values |= {"rope_fraction": int(fraction * head_size) / head_size, "rope_base": base}
         if architecture is OURS:
             values |= settings["llmcupy"]
         config = Config(**values)
-    except (KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise Mistake(f"{folder} has settings that cannot run here: {error}") from None
 
     required = architecture.required | {architecture.names["mlp_width"]: [config.mlp_width, None]}
     for key, allowed in required.items():
         if settings.get(key, allowed[0]) not in allowed:
-            limit = f"only GPT-2's arithmetic, with {allowed[0]}, runs here"
+            limit = f"only GPT-2's arithmetic, with {' or '.join(map(str, allowed))}, runs here"
             raise Mistake(f"{folder} has {key} = {settings[key]}; {limit}")
     return architecture, config
 
@@ -104,10 +109,16 @@ def config_json(model: StoredModel, architecture: Architecture) -> bytes:
     settings[architecture.names["mlp_width"]] = config.mlp_width
     settings |= {architecture.names[size]: getattr(config, size) for size in files.SIZES}
     settings |= {key: allowed[0] for key, allowed in architecture.required.items()}
-    if architecture is not NEOX:  # whose dropout is 0 already
+    settings[architecture.names["mlp"]] = architectures.their_activation(config) or "linear"
+    if architecture is NEOX:  # whose dropout is 0 already
+        settings |= {"rotary_pct": config.rope_fraction, "rotary_emb_base": config.rope_base}
+        if int(config.rope_fraction * config.head_size) % 2:  # it would take 29.99... for 29
+            settings["rotary_pct"] += 0.5 / config.head_size
+    else:
         settings |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     if architecture is OURS:
-        settings["llmcupy"] = {name: getattr(config, name) for name in files.ATTENTION_FIELDS}
+        fields = files.ATTENTION_FIELDS + files.OPTION_FIELDS
+        settings["llmcupy"] = {name: getattr(config, name) for name in fields}
         classes = {"AutoConfig": "LlmcupyConfig", "AutoModelForCausalLM": OURS.class_name}
         settings["auto_map"] = {auto: f"modeling_llmcupy.{name}" for auto, name in classes.items()}
 
@@ -126,13 +137,14 @@ def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[s
     if "vocab.json" in small_files:  # else the architecture would choose the tokenizer's rules
         small_files.setdefault("tokenizer_config.json", b'{"tokenizer_class": "GPT2Tokenizer"}')
 
-    if config.weighting == files.SOFTMAX:
+    is_stock = config.weighting == files.SOFTMAX and not config.qk_norm
+    if is_stock and architectures.their_activation(config):
         architecture = NEOX if config.rope else GPT2
         weights = files.fold_temperature(model, "transformers")
     else:
         architecture = OURS
         weights = model.weights
-        small_files["modeling_llmcupy.py"] = model_file(config.weighting).encode()
+        small_files["modeling_llmcupy.py"] = model_file(config).encode()
     # config.json comes last: without it the folder is no model.
     small_files["config.json"] = config_json(model, architecture)
 

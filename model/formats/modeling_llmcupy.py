@@ -1,4 +1,4 @@
-"""transformers' GPT-2 with an attention of its own, which is the last three functions.
+"""transformers' GPT-2 with formulas of its own, which are the functions at the end.
 
 `llmcupy export` writes this file into a model's folder. llmcupy itself never imports it.
 
@@ -8,13 +8,13 @@
 from types import SimpleNamespace
 
 import torch
-from torch import nn
+from torch import inf, nn  # noqa: F401 (the formulas use inf)
 from transformers import GPT2Config, GPT2LMHeadModel, QuantizedCache
 from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
 
 
 class LlmcupyConfig(GPT2Config):
-    """GPT-2's settings, and `llmcupy`, which describes the attention and the positions."""
+    """GPT-2's settings, and `llmcupy`, which describes the attention, positions and MLP."""
 
     model_type = "llmcupy"
 
@@ -31,15 +31,24 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
             self.transformer.wpe = NoPositions()
         for layer, block in enumerate(self.transformer.h):
             block.attn = Attention(config, layer)
+            if config.llmcupy["mlp"] != "gelu":
+                block.mlp.act = Activation()
         self.transformer.register_forward_pre_hook(prepare_call, with_kwargs=True)
         self.post_init()
 
     def _get_static_cache_init_shape(self):
-        return None  # the cache then takes its shape from our keys, which have one more channel
+        return None  # the cache then takes its shape from our keys, which have two more channels
 
 
 def prepare_call(transformer, args, options):
-    """Refuses what a formula cannot follow, and gives padding no position."""
+    """Refuses what a formula cannot follow, gives padding no position, and finds the documents."""
+    ids = args[0] if args else options.get("input_ids")
+    end_of_text = transformer.config.llmcupy["end_of_text"]
+    if end_of_text is not None:
+        if ids is None:
+            raise ValueError("same_doc looks for end-of-text in input_ids: give no inputs_embeds")
+        options["begins_document"] = (ids == end_of_text)[:, None, :, None]
+
     mask = options.get("attention_mask")
     if options.get("is_causal") is False or isinstance(options.get("cache"), QuantizedCache):
         raise ValueError("an attention formula takes neither is_causal=False nor a QuantizedCache")
@@ -47,7 +56,7 @@ def prepare_call(transformer, args, options):
         if not ((mask == 0) | (mask < -1000)).all():
             raise ValueError("a 4-D attention_mask only hides keys: give booleans, or 0 and -inf")
     elif mask is not None and mask.ndim == 2 and options.get("position_ids") is None:
-        given = [*args, options.get("input_ids"), options.get("inputs_embeds")]
+        given = [ids, options.get("inputs_embeds")]
         count = next((tokens.shape[1] for tokens in given if tokens is not None), 0)
         options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
     return args, options
@@ -58,10 +67,17 @@ class NoPositions(nn.Module):
         return position_ids.new_zeros(())  # which GPT-2 adds to the tokens' embeddings
 
 
-def rotate(x, positions):
-    """Turn each pair (x[d], x[d + D/2]) of a head by its position's angle."""
-    size = x.shape[-1]
-    angles = positions * 10000.0 ** (-torch.arange(0, size, 2).to(x) / size)
+class Activation(nn.Module):
+    def forward(self, x):
+        y = WithSlopes.apply(activation, activation_slopes, None, x.float())  # noqa: F821
+        return y.to(x.dtype)
+
+
+def rotate(x, positions, fraction, base):
+    """Turn a fraction of a head's pairs (x[d], x[d + D/2]) by their position's angle."""
+    turning = round(fraction * x.shape[-1])
+    channels = torch.arange(0, x.shape[-1], 2).to(x)
+    angles = positions * torch.where(channels < turning, base ** (-channels / turning), 0.0)
     cos, sin = angles.cos(), angles.sin()
     first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
@@ -75,25 +91,33 @@ class Attention(GPT2Attention):
 
     def forward(self, x, attention_mask, position_ids, cache=None, **options):
         heads = self.num_heads
+        settings = SimpleNamespace(**self.config.llmcupy)
         q, k, v = self.c_attn(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         q, k = q.float(), k.float()  # the formula runs in fp32, whatever the model's type
         i = position_ids[..., None, :, None].to(q)
-        if self.config.llmcupy["rope"]:
-            q, k = rotate(q, i), rotate(k, i)
+        if settings.qk_norm:
+            q, k = (part * (part.square().mean(-1, True) + 1e-6).rsqrt() for part in (q, k))
+        if settings.rope and settings.rope_fraction:
+            q, k = (rotate(part, i, settings.rope_fraction, settings.rope_base) for part in (q, k))
 
-        # A key carries its position as one more channel, so that the cache remembers both.
-        k = torch.cat([k, i.expand_as(k[..., :1])], -1)
+        # So that the cache remembers them, a key carries two more channels: whether its token
+        # begins a document, and its position.
+        begins = options.get("begins_document", torch.zeros_like(i))
+        k = torch.cat([k, begins.expand_as(k[..., :1]), i.expand_as(k[..., :1])], -1)
         cache = options.get("past_key_values", cache)  # its name in older versions of transformers
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
         j = torch.minimum(k[:, :1, None, :, -1].detach(), i)
         with torch.autocast(x.device.type, enabled=False):
-            s = q @ k[..., :-1].mT * (self.scaling / self.config.llmcupy["temperature"])
+            s = q @ k[..., :-2].mT * (self.scaling / settings.temperature)
 
+        visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
+        document_start = (j * visible * k[:, :1, None, :, -2].detach()).amax(-1, True)
         h = torch.arange(heads).to(s).view(heads, 1, 1)
         at = SimpleNamespace(i=i, j=j, n=i + 1, h=h, H=s.new_tensor(heads))
+        at.layer, at.layers = s.new_tensor([self.layer_idx, self.config.n_layer])
+        at.same_doc = (j >= document_start).float()
         learned = [] if self.learned is None else self.learned.float()[:, :, None, None]
-        visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
         weights = self.attn_dropout(attention_weights(visible, at, s, *learned).to(v.dtype))
         y = (weights @ v).transpose(1, 2).flatten(2)
         return self.resid_dropout(self.c_proj(y)), weights
@@ -120,6 +144,6 @@ class WithSlopes(torch.autograd.Function):
 def attention_weights(visible, at, s, *learned):
     """The weight of each key for each query, as (batch, heads, queries, keys).
 
-    s is their score. `at` has the query's position i, the key's j, n = i + 1, and the head h of H.
+    s is their score. `at` has the formula's other variables, such as the positions i and j.
     `learned` has the trained scalars in the order of "learn" in config.json.
     """

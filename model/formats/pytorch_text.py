@@ -1,23 +1,26 @@
-"""An attention formula as PyTorch code, for an export. It is written from the formula's tree alone,
-so that no text of a user's or a checkpoint's reaches a file that will be run."""
+"""A model's formulas as PyTorch code, for an export. It is written from their trees alone, so
+that no text of a user's or a checkpoint's reaches a file that will be run."""
 
 from functools import cache
 from pathlib import Path
 
 from .. import formula
+from ..config import Config
 
-ARITHMETIC = ("+", "-", "*", "/", "**")
+ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
 # Every other function has our name in torch.
 RENAMED = {"softplus": "nn.functional.softplus", "min": "minimum", "max": "maximum"}
-# How attention_weights goes on from the formula's F, in each of the three forms.
+# PyTorch does not always round these correctly in fp32, so an exact one goes through fp64.
+APPROXIMATE = ("**", "sqrt", "exp", "log", "tanh", "sigmoid", "softplus")
+# How attention_weights goes on from the formula's parts, in each of the three forms.
 FORMS = {
     "bare": "    return torch.where(visible, f, 0.0)\n",
-    "sum": "    f = torch.where(visible, f, 0.0)\n"
+    "sum": "    divisor = c + torch.where(visible, {g}, 0.0).sum(-1, True)\n"
     "    padding = ~visible.any(-1, True)\n"
-    "    return f / ({offset} + f.sum(-1, True)).masked_fill(padding, 1.0)\n",
-    "softmax": "    f = torch.where(visible, f, -torch.inf)\n"
-    "    no_key = (f == -torch.inf).all(-1, True)\n"
-    "    return f.masked_fill(no_key, 0.0).softmax(-1).masked_fill(no_key, 0.0)\n",
+    "    return torch.where(visible, f, 0.0) / divisor.masked_fill(padding, 1.0)\n",
+    "softmax": "    # The sink is one more key. It is finite, so that a row with no key gives 0.\n"
+    "    sink = c.clamp(torch.finfo(c.dtype).min, torch.finfo(c.dtype).max)\n"
+    "    return torch.cat([torch.where(visible, f, -inf), sink], -1).softmax(-1)[..., :-1]\n",
 }
 
 
@@ -30,15 +33,13 @@ def leaf_text(node: formula.Node) -> str:
 
 
 def operation_text(node: formula.Node, args: list[str]) -> str:
-    if node.op == "**" and node.args[1].op == "number":  # a square is then one product
-        return f"{args[0]} ** {node.args[1].value!r}"
+    if node.op == "**" and node.args[1].op == "number" and not node.exact:
+        return f"{args[0]} ** {node.args[1].value!r}"  # a square is then one product
     if node.op in ARITHMETIC + formula.tree.COMPARISONS:
         text = f"{args[0]} {node.op} {args[1]}"
         return text if node.op in ARITHMETIC else f"({text}).float()"
     if node.op == "where":
         return f"torch.where({args[0]} != 0, {args[1]}, {args[2]})"
-    if node.op == "sqrt" and node.exact:  # PyTorch's fp32 root is not always correctly rounded
-        return f"{args[0]}.double().sqrt().float()"
     return f"torch.{RENAMED.get(node.op, node.op)}({', '.join(args)})"
 
 
@@ -50,7 +51,10 @@ def function_text(name: str, results: list[formula.Node], returned: str) -> str:
     def write(node: formula.Node) -> str:
         if not node.args:
             return leaf_text(node)
-        text = operation_text(node, [write(arg) for arg in node.args])
+        args = [write(arg) for arg in node.args]
+        text = operation_text(node, args)
+        if node.exact and node.op in APPROXIMATE:
+            text = f"({operation_text(node, [f'{arg}.double()' for arg in args])}).float()"
         return names.setdefault(text, f"t{len(names)}")
 
     last = returned.format(", ".join(map(write, results)))
@@ -58,12 +62,26 @@ def function_text(name: str, results: list[formula.Node], returned: str) -> str:
     return f"\n\ndef {name}(at, s, *learned):\n{lines}    return {last}\n"
 
 
-def model_file(weighting: formula.Formula) -> str:
-    """modeling_llmcupy.py, whose last function gets its body here, and two more to call."""
-    leaves = [formula.tree.SCORE, *map(formula.tree.learned, range(len(weighting.learned)))]
-    slopes = [formula.slope(weighting.body, leaf) for leaf in leaves]
+def model_file(config: Config) -> str:
+    """modeling_llmcupy.py, whose last function gets its body here, and more functions to call."""
+    weighting = config.weighting
     text = Path(__file__).with_name("modeling_llmcupy.py").read_text("utf-8")
+    parts = {"formula": weighting.body}
     text += "    f = WithSlopes.apply(formula, formula_slopes, at, s, *learned)\n"
-    text += FORMS[weighting.form].format(offset=leaf_text(weighting.offset))
-    text += function_text("formula", [weighting.body], "{}")
-    return text + function_text("formula_slopes", slopes, "[{}]  # in s and in each learned scalar")
+    if weighting.term != weighting.body:
+        parts["term"] = weighting.term
+        text += "    g = WithSlopes.apply(term, term_slopes, at, s, *learned)\n"
+    if weighting.form != "bare":
+        parts["offset"] = weighting.offset
+        text += "    c = WithSlopes.apply(offset, offset_slopes, at, s[..., :1], *learned)\n"
+    text += FORMS[weighting.form].format(g="g" if "term" in parts else "f")
+    if config.activation:
+        parts["activation"] = config.activation
+
+    for name, part in parts.items():
+        count = 0 if name == "activation" else len(weighting.learned)
+        leaves = [formula.tree.SCORE, *map(formula.tree.learned, range(count))]
+        slopes = [formula.slope(part, leaf) for leaf in leaves]
+        text += function_text(name, [part], "{}")
+        text += function_text(f"{name}_slopes", slopes, "[{}]  # in s and in each learned scalar")
+    return text

@@ -83,7 +83,7 @@ def calls(folder, ids):
 
 
 def positions(folder, ids):
-    """Pairs of logits that must agree under a formula of i and j; and what is refused."""
+    """Pairs of logits that must agree under a formula of i, j and same_doc; and what is refused."""
     network = load(folder)
     ids = torch.tensor(ids)
     places = torch.arange(ids.shape[1])[None]
@@ -98,6 +98,12 @@ def positions(folder, ids):
 
     padded = network(ids.roll(2, 1), attention_mask=(places >= 2).long()).logits
     answers["padded"] = [padded[:, 2:], whole[:, :-2]]
+    # An end of text that is padding begins no document.
+    gap = network(ids, attention_mask=(places != 2).long()).logits
+    answers["gap"] = [gap[:, 3:], network(ids[:, places[0] != 2]).logits[:, 2:]]
+    cache = transformers.StaticCache(network.config, 12)
+    pieces = [network(piece, past_key_values=cache).logits for piece in ids.split([4, 2, 2, 1], 1)]
+    answers["static"] = [torch.cat(pieces, 1), whole]
     causal = (places <= places.T)[None, None]
     answers["booleans"] = [network(ids, attention_mask=causal).logits, whole]
 
@@ -108,6 +114,7 @@ def positions(folder, ids):
         lambda: network(ids, encoder_hidden_states=torch.zeros(1, 2, 8)),
         lambda: network(ids, cache=object.__new__(transformers.QuantizedCache)),
         lambda: load(folder, attn_implementation="sdpa"),
+        lambda: network(inputs_embeds=torch.zeros(1, 2, 8)),
     ]:
         try:
             call()

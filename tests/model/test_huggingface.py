@@ -20,7 +20,6 @@ from safetensors.numpy import load_file, save_file
 
 from data.tokenizer import NAMED, load_tokenizer
 from errors import Mistake
-from model import formula
 from model.formats.huggingface import export_huggingface
 from model.formats.load import load_model
 from model.formats.pytorch_text import model_file
@@ -95,7 +94,7 @@ def test_the_pytorch_file_grows_in_step_with_the_formula(nest):
         text = "s"
         for _ in range(depth):
             text = nest.replace("X", text)
-        code = model_file(formula.parse(text))
+        code = model_file(replace(CLASSIC, attention=text))
         assert max(map(len, code.splitlines())) <= 100
         return code.count("\n")
 
@@ -182,8 +181,6 @@ def test_a_huggingface_model_with_other_arithmetic_is_refused(tmp_path, change):
     [
         {"use_parallel_residual": True},
         {"hidden_act": "gelu"},
-        {"rotary_pct": 0.25},
-        {"rope_parameters": {"rope_theta": 500000}},
         {"rope_parameters": {"rope_type": "linear", "factor": 2}},
     ],
 )
@@ -192,6 +189,34 @@ def test_a_gpt_neox_with_other_arithmetic_is_refused(change):
     edit_config("model", **change)
     with pytest.raises(Mistake, match="only GPT-2's arithmetic"):
         load_model("model")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope": True, "rope_fraction": 0.5, "rope_base": 500.0, "mlp": "relu2"},
+        {"rope": True, "rope_fraction": 0.0, "width": 6},
+        {"rope": True, "rope_fraction": 30 / 44, "width": 88},
+        {"mlp": "relu"},
+        {"mlp": "x * tanh(x)"},
+        {"qk_norm": True},
+        {"attention": "softmax(where(same_doc, s, -inf), sink=layer)", "end_of_text": 256},
+    ],
+)
+def test_an_export_loads_again_with_its_options(change):
+    model = random_model(replace(CLASSIC, **change))
+    export_huggingface(model, Path("out"), {})
+    assert_same(load_model("out"), model)
+
+
+def test_a_gpt_neox_turns_the_channels_that_it_does_in_transformers():
+    export_huggingface(random_model(replace(CLASSIC, rope=True)), Path("model"), {})
+    edit_config("model", rope_parameters={"partial_rotary_factor": 0.6, "rope_theta": 500000})
+    assert load_model("model").config.options == {"rope_fraction": 0.5, "rope_base": 500000}
+    for wrong in (0.25, 2, "all", None):  # the first is one channel
+        edit_config("model", rope_parameters={"partial_rotary_factor": wrong})
+        with pytest.raises(Mistake, match="model has settings that cannot run here"):
+            load_model("model")
 
 
 def test_sizes_may_have_transformers_other_names():

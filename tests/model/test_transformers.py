@@ -21,13 +21,14 @@ import api
 from data.tokenizer import NAMED, load_tokenizer
 from model import formula
 from model.config import Config
-from model.formats.architectures import GPT2, rearrange, their_name
+from model.formats.architectures import GPT2, NEOX, rearrange, their_name
+from model.formats.files import fold_temperature
 from model.formats.hub import download
 from model.formats.huggingface import export_huggingface
 from model.formats.load import load_model
 from model.step import Trainer
 
-from ..formulas import attention_of, randoms
+from ..formulas import GALLERY, attention_of, randoms
 from ..helpers.models import exact_model, step
 from ..helpers.running import ROOT, call, logged, write_shard
 from ..helpers.stored import assert_same, on_cpu, random_model
@@ -39,13 +40,17 @@ pytestmark = pytest.mark.skipif(
 IDS = [0, 1, 2, 1, 1, 0, 3, 2, 2]
 TEXT = "a é\n\n aa  é"
 BASE = Config(layers=2, heads=2, width=8, vocab=4, context=12, temperature=3.0, rope=False)
+END = 2  # of text, for same_doc
 EVERY_OP = (
     "where(i - j < 3, tanh(s) * -a, sqrt(abs(s) + 1) / n) + min(s, 1) * max(-2, s) / H"
     " + sigmoid(s) ** h - ((s > 0) - (j >= 2)) * (s <= 1) + softplus(2) * log(i - j + exp(a))"
     " + (-2) ** 2 * relu(s) / 2 ** -1 ** 2"
+    " + (i // 2 == j % (1 + a)) * min(s, inf) - (layer != layers - 1) * same_doc * (j < 2**h)"
 )
 OURS = "LlmcupyForCausalLM"
 CHARACTERS = {"name": "characters", "vocab": 4, "characters": "a é\n"}
+NO_POSITIONS = {"rope": True, "rope_fraction": 0.0}
+PARTIAL = {"rope": True, "width": 16, "rope_fraction": 0.5, "rope_base": 30.0}
 # Random models: the class that should run each, its tokenizer, and how it differs from BASE.
 RANDOM = {
     "gpt2": ("GPT2LMHeadModel", NAMED["bytes"], {}),
@@ -55,7 +60,13 @@ RANDOM = {
     "relu": (OURS, NAMED["gpt2"], {"rope": True, "attention": "relu", "alpha": 0.25}),
     "consmax": (OURS, NAMED["bytes"], {"attention": "consmax"}),
     "sum": (OURS, CHARACTERS, {"attention": "exp(s) / (c + sum)", "learn": (("c", 1.0),)}),
-    "alibi": (OURS, None, {"attention": "softmax(s - (i - j) * 2**(-8 * (h + 1) / H))"}),
+    "alibi": (OURS, None, {"attention": "alibi", "width": 6} | NO_POSITIONS),
+    "no_positions": ("GPTNeoXForCausalLM", None, {"width": 6, "mlp": "relu"} | NO_POSITIONS),
+    "partial": ("GPTNeoXForCausalLM", None, {"mlp": "relu2"} | PARTIAL),
+    "rounded_down": ("GPTNeoXForCausalLM", None, PARTIAL | {"width": 88, "rope_fraction": 30 / 44}),
+    "silu": ("GPT2LMHeadModel", None, {"mlp": "x * sigmoid(x)"}),
+    "qk_norm": (OURS, None, {"qk_norm": True, "mlp": "relu2"} | PARTIAL),
+    "activation": (OURS, None, {"mlp": "where(x > 0, sqrt(x + 1) - 1, tanh(x) / 4)"}),
     "no_score": (OURS, None, {"attention": "1 / n"}),
     "every_op": (OURS, None, {"attention": EVERY_OP, "learn": (("a", 1.0),)}),
 }
@@ -69,11 +80,18 @@ AWKWARD = {
     | LEARN_A,
     "no_key": {"attention": "softmax(a * s + log(j < i))"} | LEARN_A,
     "masked_rows": {"attention": "softmax(where(i - j >= 3, s, -1e30))"},
+    "large_sink": {"attention": "softmax(1000 + s, sink=1000 + a * h - layer)"} | LEARN_A,
+}
+# The published formulas, with windows of 3.
+AWKWARD |= {
+    f"gallery_{number}": attention_of(re.sub(r"\b[12]\d\d\b", "3", text))
+    for number, text in enumerate(GALLERY)
 }
 AWKWARD |= {name: attention_of(name) for name in randoms(range(8))}
 RANDOM |= {name: (OURS, None, AWKWARD[name] | {"rope": name < "n"}) for name in AWKWARD}
 # Each head's comparison is a tie for many keys, so that one wrong bit picks others.
 TIES = "where(h < 1, i / 7 * 7 <= i - j / n * n + j, sqrt(i + j) * sqrt(i + j) < i + j) * (j < a)"
+TIES += " * ((i / 10 // 0.1 + j) % 2 == 0 or j / 10 % 0.1 < 0.05)"
 PICKY = replace(BASE, attention=TIES, context=300, **LEARN_A)
 TRAINED = {
     "trained_rotary": "-r 0",
@@ -87,7 +105,7 @@ SENTENCE = "The ferry left at dawn, and the keeper wrote the tide in her book."
 def stored_model(name):
     _, description, change = RANDOM[name]
     vocab = description["vocab"] if description else BASE.vocab
-    model = random_model(replace(BASE, vocab=vocab, **change), description)
+    model = random_model(replace(BASE, vocab=vocab, end_of_text=END, **change), description)
     if name == "ties":
         model.weights["h.0.learned"][:] = 1
     return model
@@ -110,7 +128,8 @@ def export_random_models(folder):
 
 def export_for_questions(folder):
     for rope in (False, True):
-        model = random_model(replace(BASE, attention="exp(s - j / 2) / sum", rope=rope))
+        attention = "exp(s - j / 2 + 3 * same_doc) / sum"
+        model = random_model(replace(BASE, attention=attention, rope=rope, end_of_text=END))
         export_huggingface(model, folder / f"places{rope}", {})
         yield f"places{rope}", {"question": "positions", "folder": f"places{rope}", "ids": [IDS]}
     for name, attention in {"stock": "softmax", "ours": "softmax(s + 0)"}.items():
@@ -183,14 +202,21 @@ def test_an_export_has_the_models_logits_and_attention(folder, name):
     np.testing.assert_allclose(theirs["attention"], model.attention(IDS), atol=2e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in RANDOM if RANDOM[name][0] == OURS])
+@pytest.mark.parametrize("name", RANDOM)
 def test_an_export_has_the_trainers_gradients(folder, name):
     theirs = answers(folder, name)
-    config, weights, *_ = stored_model(name)
+    config, weights, *_ = model = stored_model(name)
     trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, 0.0)
     step(trainer, np.array([IDS[:-1]], np.int32), np.array([IDS[1:]], np.int32))
+    kind = NEOX if RANDOM[name][0] == NEOX.class_name else GPT2
+    gradients = {
+        part: rearrange(part, theirs[kind.prefix + their_name(part, kind)], config, kind, True)
+        for part in weights
+    }
+    if RANDOM[name][0] != OURS:  # the chain rule divides by the temperature once more
+        gradients = fold_temperature(model._replace(weights=gradients), "")
     for part, ours in trainer.grads.read().items():
-        gradient = rearrange(part, theirs[GPT2.prefix + their_name(part)], config, GPT2, True)
+        gradient = gradients[part]
         assert np.isfinite(gradient).all(), part
         np.testing.assert_allclose(gradient, ours, rtol=1e-4, atol=2e-5, err_msg=part)
 
@@ -203,7 +229,7 @@ def test_a_formula_export_takes_every_argument_as_the_stock_class_does(folder):
 
 
 @pytest.mark.parametrize("rope", [False, True])
-@pytest.mark.parametrize("case", ["packed", "spread", "padded", "booleans"])
+@pytest.mark.parametrize("case", ["packed", "spread", "padded", "gap", "static", "booleans"])
 def test_a_formulas_positions_follow_packing_padding_and_the_cache(folder, rope, case):
     found, expected = answers(folder, f"places{rope}")[case]
     assert np.isfinite(found).all()
@@ -212,6 +238,7 @@ def test_a_formulas_positions_follow_packing_padding_and_the_cache(folder, rope,
 
 def test_what_a_formula_export_cannot_do_is_refused_by_name(folder):
     names = ["attention_mask", "is_causal", "encoder_hidden_states", "QuantizedCache", "eager"]
+    names.append("inputs_embeds")
     for name, message in zip(names, answers(folder, "placesTrue")["refusals"], strict=True):
         assert name in message
 
@@ -221,7 +248,10 @@ def test_comparisons_of_positions_are_correctly_rounded_fp32(folder, precision):
     j = np.arange(PICKY.context, dtype=np.float32)
     i = j[:, None]
     heads = [i / 7 * 7 <= i - j / (i + 1) * (i + 1) + j, np.sqrt(i + j) ** 2 < i + j]
-    np.testing.assert_array_equal(answers(folder, "picky")[precision], np.tril(heads) & (j < 257))
+    tenth = np.float64(np.float32(0.1))
+    steps = ((i / 10 // tenth + j) % 2 == 0) | (j / 10 % tenth < 0.05)
+    expected = np.tril(heads) & (j < 257) & steps
+    np.testing.assert_array_equal(answers(folder, "picky")[precision], expected)
 
 
 def test_one_export_uses_every_operation_of_the_language():
