@@ -53,7 +53,7 @@ def train(run: Run, signals: list[Exception]) -> None:
         now = time.perf_counter()
         speed = round(settings.step_tokens / (now - clock), 1)
         clock = now
-        log.add(step=step, loss=loss, lr=lr, norm=norm, tokens_per_s=speed)
+        log.add(step=step, loss=loss, lr=lr, norm=norm, tokens_per_s=speed, **run.usage(speed))
         step += 1
 
         # Now and then: save, validate and sample. None of these counts in a step's time. A CPU

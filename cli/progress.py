@@ -109,11 +109,18 @@ class Progress:
         )
 
     def show(
-        self, step: int, loss: float, tokens_per_s: float, utilisation: float | None = None
+        self,
+        step: int,
+        loss: float,
+        tokens_per_s: float,
+        utilisation: float | None = None,
+        tiles: float | None = None,
     ) -> None:
         status = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s"
         if utilisation is not None:
             status += f", {utilisation:.0%} utilisation"
+        if tiles is not None:
+            status += f", {tiles:.0%} of the tiles"
         now = time.monotonic()
         if step == self.start:
             self.began = now  # after the first step, which compiles
@@ -178,7 +185,8 @@ class Terminal(session.Report):
         step = record["step"]
         if "loss" in record:
             speed = record["tokens_per_s"]
-            return self.progress.show(step, record["loss"], speed, record.get("utilisation"))
+            usage = record.get("utilisation"), record.get("tiles")
+            return self.progress.show(step, record["loss"], speed, *usage)
         if "hellaswag" in record:
             result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")
         else:

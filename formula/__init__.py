@@ -2,26 +2,13 @@
 
 model/ and kernels/ both stand on this folder, and it imports neither.
 """
+# ruff: noqa: F401
+# mypy: implicit-reexport
 
 from .mlp import activation_of, usual_spelling
 from .names import NAMED, Learned, default_temperature, formula_of, parse_learned
 from .parser import parse, parse_activation
 from .slopes import slope
+from .tiles import always_holds, can_skip, is_dead
 from .tree import Formula, Node
 from .values import evaluate
-
-__all__ = [
-    "NAMED",
-    "Formula",
-    "Learned",
-    "Node",
-    "activation_of",
-    "default_temperature",
-    "evaluate",
-    "formula_of",
-    "parse",
-    "parse_activation",
-    "parse_learned",
-    "slope",
-    "usual_spelling",
-]

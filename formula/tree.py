@@ -89,6 +89,19 @@ def exactly(node: Node) -> Node:
     return apply(node.op, *map(exactly, node.args), exact=True)
 
 
+def branches(root: Node) -> list[Node]:
+    """Each once, and after its own branches. It does not recurse, so any depth will do."""
+    done: dict[Node, None] = {}
+    path = [root]
+    while path:
+        waiting = [arg for arg in path[-1].args if arg not in done]
+        if waiting:
+            path += waiting
+        else:
+            done[path.pop()] = None
+    return list(done)
+
+
 # Arithmetic on trees, which leaves out the zeros and ones that slopes are full of.
 
 

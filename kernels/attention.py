@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from . import qk_norm, relu, rotary
+from . import qk_norm, relu, rotary, skipping
+from .base import tree
 from .formula_code import defines as formula_defines
 from .interface import ALONE, Array, Attention, Fp8, Site
 from .jobs import job_list
@@ -167,29 +168,37 @@ def launch_fused(
 ) -> None:
     """`products` counts those of T x T x D and `tensors` those of B x T x C, for the profile."""
     B, T, _, H, D = qkv.shape
-    packed = device.hopper and formula_defines(formula_of(kind))["PACKED"]
+    formula = formula_of(kind)
+    packed = device.hopper and formula_defines(formula)["PACKED"]
     groups = 1
     if device.hopper:
         groups = (PACKED_GROUPS if packed else GROUPS)[name] if D <= TILE else 2
 
     # Shared memory holds an output tile for each warpgroup, and as many stages as fit. A stage has
-    # two heads' tiles or one for each warpgroup, and brings its notes and two barriers.
+    # two heads' tiles or one for each warpgroup, and brings its notes, two barriers and a turn.
     stage_bytes = max(groups, 2) * ceil_div(D, TILE) * TILE_BYTES
-    per_stage = stage_bytes + NOTES * TILE * 4 + 16
+    per_stage = stage_bytes + NOTES * TILE * 4 + 16 + 4
     outputs = groups * TILE_BYTES
     stages = min((device.shared_bytes - outputs) // per_stage, MAX_STAGES) if device.hopper else 2
     shared = stages * per_stage + outputs
 
+    # A softmax of a formula takes the nearest keys first. Its peak is then high from the start, and
+    # a far key that is masked or has faded gets a weight of exactly 0.
+    order = "LATER" if name == "dkv" else "FIRST"
+    if name == "forward" and formula.form == "softmax" and formula.body != tree.SCORE:
+        order = "NEAREST"
+    skips = skipping.skips(site)
+    jobs, blocks = job_list(device, B, H, ceil_div(T, TILE), groups, name, deal=not skips)
+    wanted = skipping.MAYBE if name == "forward" else skipping.USED
+    plan = skipping.plan(device, site, jobs, groups, order, wanted) if skips else None
+
     kernel = f"attention_{name}"
     shape = {"HOPPER": device.hopper, "D": D, "RAGGED": T % TILE > 0, "GROUPS": groups}
     memory = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "NOTES": NOTES, "SHARED_BYTES": shared}
-    shape["QK_NORM"] = site.norms is not None and name != "forward"
-    module = with_formula(
-        device, kernel, kind, fast=True, PACKED=packed, **shape, **memory, **defines
-    )
-    jobs, blocks = job_list(device, B, H, ceil_div(T, TILE), groups, name)
+    options = {"PACKED": packed, "ORDER": order, "SKIPS": skips, "QK_NORM": site.norms is not None}
+    module = with_formula(device, kernel, kind, fast=True, **shape, **memory, **options, **defines)
     threads = 128 * (groups + device.hopper)
-    arguments = *arrays, *site_arguments(site, kind), jobs, len(jobs), B, T, H, *scalars
+    arguments = *arrays, *site_arguments(site, kind), plan, jobs, len(jobs), B, T, H, *scalars
     flops = products * B * H * T * T * D
     traffic = tensors * qkv.nbytes // 3
     module.launch(kernel, blocks, threads, *arguments, shared=shared, flops=flops, traffic=traffic)
@@ -204,8 +213,10 @@ def fused_forward(
     learned: Array | None = None,
     site: Site = ALONE,
 ) -> None:
-    arrays = out, lse, qkv, learned
-    scalars = (kind.score_scale,)
+    if skipping.skips(site):
+        skipping.judge(device, qkv, kind, learned, site)
+    arrays = out, lse, qkv, site.tiles, learned
+    scalars = ceil_div(qkv.shape[1], TILE), kind.score_scale
     cost = 2, 4
     launch_fused(device, "forward", qkv, kind, arrays, scalars, *cost, site, FP8=False)
 

@@ -193,7 +193,24 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
         "OWN_TERM": own_term,
         "NUMERATOR_IS_X": rest == PRODUCT,
         "SLOPE_IS_TAME": is_tame(slope),
+        "UNDERFLOW": language.tiles.UNDERFLOW,
         "CONSTANTS": len(constants),
         "CONSTANT_VALUES": filling_out(constants, None),
         **bodies,
     }
+
+
+@cache
+def tile_defines(formula: language.Formula) -> dict[str, str | int]:
+    """What attention_bounds.cu needs besides."""
+    visible, unmasked = without_mask(formula)
+    answers = [language.is_dead(formula), language.always_holds(visible)]
+    # Bounds are deep trees, so they are written from the leaves up.
+    body = Body(None)
+    for answer in answers:
+        for node in tree.branches(answer):
+            body.value(node)
+    dead, whole = map(body.value, answers)
+    statements = [*body.statements, f"dead = {dead}", f"all_visible = {whole}"]
+    only_masks = visible != tree.ONE and not unmasked.uses(tree.KEY, tree.SAME_DOC)
+    return {"JUDGE": "; ".join(statements), "SCORES": not only_masks}

@@ -44,6 +44,10 @@ class Site(NamedTuple):
     layers: int = 1
     documents: Array | None = None  # (B, T) int32: equal for the tokens of one document
     norms: Array | None = None  # what qk_norm_forward left, if q and k came through it
+    # With `tiles`, the fused kernels leave out what adds nothing. It has a byte for each 64 queries
+    # by 64 keys of a head, from the forward to the backward.
+    tiles: Array | None = None
+    counts: Array | None = None  # two uint64, which then grow by the tiles computed, and by all
 
 
 ALONE = Site()

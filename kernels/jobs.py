@@ -39,18 +39,21 @@ def in_order(B: int, H: int, tiles: int, groups: int, name: str, multiprocessors
 
 
 def job_list(
-    device: Device, B: int, H: int, tiles: int, groups: int, name: str
+    device: Device, B: int, H: int, tiles: int, groups: int, name: str, deal: bool = True
 ) -> tuple[Array, int]:
-    """A table of jobs on the device, and how many blocks take turns in it. Zeros are no job."""
-    key = ("jobs", B, H, tiles, groups, name)
+    """A table of jobs on the device, and how many blocks take turns in it. Zeros are no job.
+
+    Unless it is to `deal` them out, the blocks take them in order as they become free.
+    """
+    key = ("jobs", B, H, tiles, groups, name, deal)
     if key in device.tables:
         return device.tables[key]
     jobs = in_order(B, H, tiles, groups, name, device.multiprocessors)
     blocks = min(len(jobs), device.multiprocessors) if device.hopper else len(jobs)
 
     loads = [(0, block, 0) for block in range(blocks)]  # a heap of (work, block, jobs so far)
-    placed = {}
-    for job in jobs:
+    placed = {} if deal else dict(enumerate(jobs))
+    for job in jobs if deal else []:
         load, block, turn = loads[0]
         placed[turn * blocks + block] = job
         _, _, first, end = job

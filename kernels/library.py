@@ -25,7 +25,7 @@ from .cuda import CudaBackend
 from .interface import Array, Site
 from .residual import backward as residual_backward
 from .residual import forward as residual_forward
-from .runtime.device import BF16, Device
+from .runtime.device import BF16, TILE, Device, ceil_div
 from .weights import formula_of
 
 __all__ = [
@@ -66,20 +66,21 @@ def causal_attention(
     No scalar's name starts with an underscore, so those keywords can have the formula's `layer`,
     `layers` and, for `same_doc`, each token's document (B, T) in int32.
 
-    Returns the output (B, T, H, D), and the rows' divisors for the backward.
+    Returns the output (B, T, H, D), and the rows' divisors and live tiles, for the backward.
     """
     call, kind, scalars = attention_call(qkv, formula, temperature, learned)
     site = attention_site(call, kind, _layer, _layers, _documents)
     B, T, _, H, D = qkv.shape
     out = call.new((B, T, H, D))
-    divisors = call.new((B, H, T), call.wide)
-    divisors.fill(0)  # only the fused kernels use them
+    saved = call.new(saved_shape(call, kind), call.wide)
+    saved.fill(0)  # only the fused kernels use it
+    divisors, site = unpack(saved, T, site)
     if call.device and qkv.size:
         ops = CudaBackend(call.device, call.dtype)
         ops.attention_forward(out, divisors, call.aligned(qkv), kind, scalars, site)
     elif qkv.size:
         plain.attention_forward(out, qkv, kind, scalars, site)
-    return out, divisors
+    return out, saved
 
 
 def causal_attention_backward(
@@ -100,7 +101,8 @@ def causal_attention_backward(
     site = attention_site(call, kind, _layer, _layers, _documents)
     B, T, _, H, D = qkv.shape
     call.check((B, T, H, D), dout=dout, out=out)
-    call.check((B, H, T), [call.wide], divisors=divisors)
+    call.check(saved_shape(call, kind), [call.wide], divisors=divisors)
+    divisors, site = unpack(divisors, T, site)
     dqkv = call.new()
     dscalars = call.new((len(learned), H), call.wide)
     dscalars.fill(0)
@@ -438,6 +440,23 @@ def attention_site(
     if documents is not None:
         call.check(call.shape[:2], [np.dtype(np.int32)], _documents=documents)
     return Site(number, count, documents)
+
+
+def saved_shape(call: Call, kind: AttentionKind) -> tuple[int, int, int]:
+    """A number for each query and, where tiles can be left out, a byte for each tile."""
+    B, T, _, H, _ = call.shape
+    skips = call.device and call.dtype == BF16 and language.can_skip(formula_of(kind))
+    return B, H, T + (ceil_div(ceil_div(T, TILE) ** 2, 4) if skips else 0)
+
+
+def unpack(saved: Array, T: int, site: Site) -> tuple[Array, Site]:
+    B, H, _ = saved.shape
+    tiles = ceil_div(T, TILE)
+    divisors, rest = saved.reshape(-1)[: B * H * T], saved.reshape(-1)[B * H * T :]
+    if rest.size:
+        states = rest.view(np.uint8)[: B * H * tiles**2]
+        site = site._replace(tiles=states.reshape(B, H, tiles, tiles))
+    return divisors.reshape(B, H, T), site
 
 
 def relu_call(temperature: float, alpha: float, **arrays: Array) -> Call:

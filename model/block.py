@@ -8,9 +8,11 @@ A large matmul is called through a name of its own, such as `self.up`, and so is
 writes its operand. Each such name is just `ops`, unless fp8.py has put an FP8 matmul there.
 """
 
+import math
+
 from numpy.typing import DTypeLike
 
-from . import Array, Backend, Dropout, Matmuls, Site
+from . import Array, Backend, Dropout, Matmuls, Site, formula
 from .config import Config
 from .parameters import Layer, Norm
 
@@ -21,6 +23,7 @@ class Stream:
     rotary: Array | None  # the positions' cosines and sines
     start: Array  # the first token's position
     documents: Array | None  # each token's document, if the formula asks
+    tile_counts: Array | None = None  # attention's tiles that a step computed, and all of them
     cache: Array | None = None  # in sampling, each layer's keys and values so far
 
     skip: Array | None = None  # (N, C): the stream, as the last AddNorm left it
@@ -106,12 +109,19 @@ class Attention:
         self.norms = None  # what QK-norm multiplied each head of q and k by
         if stream.config.qk_norm:
             self.norms = stream.new(B, T, 2, H, dtype=stream.ops.wide)
+        self.tiles = None  # which squares of 64 queries by 64 keys are worth computing
+        if formula.can_skip(stream.config.weighting):
+            self.tiles = stream.new(B, H, math.ceil(T / 64), math.ceil(T / 64), dtype="uint8")
         self.to_qkv: Matmuls = stream.ops
+
+    def site(self, stream: Stream, p: Layer) -> Site:
+        layers = stream.config.layers
+        return Site(p.number, layers, stream.documents, self.norms, self.tiles, stream.tile_counts)
 
     def forward(self, stream: Stream, out: Array, x: Array, p: Layer) -> None:
         ops = stream.ops
         kind = stream.config
-        site = Site(p.number, kind.layers, stream.documents)
+        site = self.site(stream, p)
         self.to_qkv.qkv_forward(self.qkv, x, p.qkvw, p.qkvb, stream.rotary)
         if self.norms is not None:  # turning keeps a head's length, so this may come after it
             ops.qk_norm_forward(self.qkv, self.norms)
@@ -138,7 +148,7 @@ class Attention:
             add=add,
             learned=p.learned,
             dlearned=g.learned,
-            site=Site(p.number, stream.config.layers, stream.documents, self.norms),
+            site=self.site(stream, p),
         )
         dqkv = stream.dqkv.reshape(stream.rows, -1)
         self.to_qkv.matmul_backward(stream.dln, g.qkvw, dqkv, x, p.qkvw, add)

@@ -52,6 +52,8 @@ class Trainer(Scorer):
         acts = self.step_acts = self.acts.twin()
         self.dropouts = Dropouts(acts, recipe.dropout, recipe.seed) if recipe.dropout else None
         self.fp8 = Fp8Matmuls(acts, model.params) if recipe.fp8 else None
+        if acts.layers[0].attention.tiles is not None:
+            acts.tile_counts = ops.zeros(2, np.uint64)
 
         # The head gives the gradient of a micro-batch's mean loss. Micro-batches and ranks add
         # theirs up, and the optimizer multiplies that sum by each one's share of the step.
@@ -127,6 +129,15 @@ class Trainer(Scorer):
         """
         loss_sum, norm = self.ops.read(self.result).tolist()
         return loss_sum * self.share / len(self.acts.losses), norm
+
+    def tile_share(self) -> float | None:
+        """Of attention's tiles since the last call, those computed. None unless it skips any."""
+        counts = self.step_acts.tile_counts
+        if counts is None:
+            return None
+        computed, whole = self.ops.read(counts).tolist()
+        self.ops.write(counts, np.zeros(2))
+        return round(computed / whole, 4) if whole else None
 
     def state(self) -> dict[str, Group]:
         """What a checkpoint must hold, beside the weights."""

@@ -77,7 +77,6 @@ class RunFolder(ExitStack):
         self.writing = False
         self.best = (math.inf, 0)  # the lowest validation loss, and its step
         self.validated_step: int | None = None  # of the last validation in the logs
-        self.peak_tokens_per_s = 0.0  # at full use of the cards, if that is known
         self.queue: list[Record] = []
 
     def claim(self, output: str | None, resume: bool) -> None:
@@ -201,8 +200,6 @@ class RunFolder(ExitStack):
 
     def add(self, **record: float) -> None:
         """Only queues, as the GPU is idle at that moment."""
-        if "tokens_per_s" in record and self.peak_tokens_per_s:
-            record["utilisation"] = round(record["tokens_per_s"] / self.peak_tokens_per_s, 4)
         if self.writing:
             self.queue.append(record)
 

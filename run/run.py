@@ -28,8 +28,6 @@ class Run:
         self.start = setup.saved.step if setup.saved else 0
         self.examples = scores.open_hellaswag(self.settings, self.data.tokenizer)
         self.trainer = start.new_trainer(setup, world)
-        peak = peak_tokens_per_s(setup.ops.description, setup.config, self.settings.seq)
-        run_folder.peak_tokens_per_s = peak * world.size
         self.saver = Saver(setup, self.trainer, run_folder)
 
         sources = (self.settings, self.trainer.model, self.data.tokenizer)
@@ -53,6 +51,16 @@ class Run:
         lr = optimizer.learning_rate(step, s.steps, s.learning_rate, *schedule)
         muon_lr = optimizer.learning_rate(step, s.steps, s.muon_lr or 0, *schedule)
         return lr, muon_lr
+
+    def usage(self, tokens_per_s: float) -> dict[str, float]:
+        """The share of attention's tiles that a step computed, and of the cards' peak, if known."""
+        model = self.trainer.model
+        tiles = self.trainer.tile_share()
+        usage = {"tiles": tiles} if tiles else {}
+        peak = peak_tokens_per_s(model.ops.description, model.config, self.settings.seq, tiles or 1)
+        if peak:
+            usage["utilisation"] = round(tokens_per_s / (peak * self.world.size), 4)
+        return usage
 
     def has_validated(self, step: int) -> bool:
         """A run that stopped between a checkpoint and that step's validation makes up for it."""

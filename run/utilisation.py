@@ -16,11 +16,11 @@ PEAKS = {
 }
 
 
-def peak_tokens_per_s(description: str, config: Config, seq: int) -> float:
+def peak_tokens_per_s(description: str, config: Config, seq: int, tiles: float = 1) -> float:
     """If one card did only the model's products, at bf16's peak. 0 if unknown, and in fp32."""
     # A weight of a product takes 6 operations a token, forward and backward.
     weights = (12 * config.layers * config.width + config.vocab) * config.width
-    attention = 6 * config.layers * seq * config.width
+    attention = 6 * config.layers * seq * config.width * tiles  # skipped tiles are no work
     for name, peak in PEAKS.items():
         if re.match(f"NVIDIA ({name}), bf16", description):
             return peak * 1e12 / (6 * weights + attention)

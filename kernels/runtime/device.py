@@ -32,6 +32,7 @@ C_TYPES: dict[str, np.dtype[Any]] = {
     "int": np.dtype(np.int32),
     "u32": np.dtype(np.uint32),
     "i64": np.dtype(np.int64),
+    "u64": np.dtype(np.uint64),
     "u8": np.dtype(np.uint8),
     "bool": np.dtype(bool),
 }

@@ -16,7 +16,7 @@ from data.shards import open_shard
 from kernels import gpu_count
 from kernels.runtime.device import BF16, ceil_div
 
-from . import CASES, Bench
+from . import CASES, Bench, lengths
 
 BEYOND_L2 = 200e6  # bytes moved before a buffer is used again
 VOCAB = 50257
@@ -112,6 +112,12 @@ def main():
     parser.add_argument(
         "--tokens", metavar="FILE", type=Path, help="an llm.c shard of GPT-2 tokens"
     )
+    parser.add_argument(
+        "--lengths", metavar="PICTURE", help="in place of the kernels, plot whole steps against T"
+    )
+    parser.add_argument(
+        "--trained", metavar="RUN", nargs="+", default=[], help="weights for --lengths, at d12"
+    )
     options = parser.parse_args()
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.name != "__main__":
@@ -135,6 +141,8 @@ def main():
 
     bench = Bench(Gpu(), text)
     print(f"{bench.device.name}; tokens: {options.tokens or 'Zipf-distributed (no --tokens FILE)'}")
+    if options.lengths:
+        return lengths.report(lengths.measure(bench.device, text, options.trained), options.lengths)
     names = [name for name in CASES if any(word in name for word in options.words or [""])]
     return int(report(bench, names, with_peer=bool(importlib.util.find_spec("torch"))) > 0)
 

@@ -5,7 +5,7 @@ import numpy as np
 from kernels.attention import launch_plain
 from kernels.cuda import CudaBackend
 from kernels.gelu import launch as launch_gelu
-from kernels.interface import Dropout, Fp8
+from kernels.interface import ALONE, Dropout, Fp8
 from kernels.runtime.device import BF16
 from model.activations import HEAD_ROWS
 from model.config import Config
@@ -89,7 +89,7 @@ def softmax(bench, backward):
     name = "weights_backward" if backward else "weights_forward"
     arrays = (out, None, scores, None) if backward else (out, scores, None)
     traffic = out.nbytes * (3 + backward) // 2
-    return Work(lambda: launch_plain(bench.device, name, Config(1, H, C), *arrays), traffic)
+    return Work(lambda: launch_plain(bench.device, name, Config(1, H, C), ALONE, *arrays), traffic)
 
 
 @case("layernorm backward with residual", backward=True)

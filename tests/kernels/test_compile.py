@@ -20,7 +20,6 @@ from model.gpt2 import GPT2
 from model.optimizer import Recipe, Trainer
 from model.parameters import shapes
 
-from ..formulas import ALIBI
 from ..sim import Sim
 
 pytest.importorskip("cupy")
@@ -63,6 +62,17 @@ def modules_of_the_recipe(dtype, fp8=False, hopper=False):
     model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
     for recipe in [Recipe(optimizer="muon", dropout=0.1, fp8=fp8), Recipe(fp8=fp8)]:
         Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
+    return device.wanted
+
+
+def modules_of_the_options(hopper):
+    """What QK-norm, documents, a sink, skipping and an MLP of one's own compile."""
+    device = DryRun(hopper)
+    attention = "softmax(where(same_doc and i - j < 512, s, -inf), sink=b)"
+    options = {"qk_norm": True, "mlp": "relu2", "end_of_text": 0, "learn": [("b", 0)]}
+    config = Config(1, 12, 768, vocab=100, attention=attention, **options)
+    model = GPT2(config, CudaBackend(device, BF16), dict.fromkeys(shapes(config)))
+    Trainer(model, 1, 64, 0.0).micro_step(True, True)
     return device.wanted
 
 
@@ -122,8 +132,13 @@ def test_dropout_compiles_without_spills_at_other_widths(arch):
     assert_clean(device.wanted, arch)
 
 
+@pytest.mark.parametrize("arch", [80, 90, 120])
+def test_the_options_compile_without_spills(arch):
+    assert_clean(modules_of_the_options(hopper=arch == 90), arch)
+
+
 def test_the_other_names_compile_without_spills():
-    names = [*list(DEFAULT_TEMPERATURE)[2:], ALIBI]
+    names = list(DEFAULT_TEMPERATURE)[2:]
     modules = modules_of(BF16, True, [12], names) + modules_of(BF16, True, [8, 24], ["softmax"])
     assert_clean([module for module in modules if "FORM" in module[1]], 90)
 
@@ -136,6 +151,7 @@ def test_the_library_compiles_without_spills(arch):
 def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
     modules += modules_of_the_recipe(BF16, fp8=True, hopper=True) + modules_of_the_library()
+    modules += modules_of_the_options(hopper=True)
     names = {name for name, _ in modules}
     assert names == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.rglob("*.cu*"))
@@ -148,8 +164,9 @@ def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
     nvdisasm = next(iter(found), shutil.which("nvdisasm")) or pytest.skip("no nvdisasm")
     modules = modules_of(BF16, True, attentions=["softmax", "relu", "relu2"])
     modules += modules_of_the_recipe(BF16, fp8=True, hopper=True)
-    fused = [module for module in modules if "GROUPS" in module[1]]
-    assert len(fused) == 24
+    modules += modules_of_the_options(hopper=True) + modules_of(BF16, True, [12], ["relu2-alibi"])
+    fused = [module for module in modules if "STAGE_BYTES" in module[1]]
+    assert len(fused) == 30
     for name, defines in fused:
         (tmp_path / "kernel").write_bytes(compiled(name, defines, 90)[0])
         code = subprocess.run(

@@ -20,111 +20,116 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
               TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
               const float* __restrict__ learned /* LEARNED, H */,
               const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
-              int layer, int layers, const int* __restrict__ jobs /* count, 4 */, int count, int B,
-              int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
+              int layer, int layers, int* plan, const int* __restrict__ jobs /* count, 4 */,
+              int count, int B, int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
               u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */,
               float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
-    auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step < 0) return stage.fetch_own(qkv, job, step == -1 ? K : V, H);
-        const int tile = job.first + step;
+    auto fetch = [&](Stage& stage, const Job& job, int tile) {
+        if (tile < 0) return stage.fetch_own(qkv, job, tile == -1 ? K : V, H);
         stage.fetch(0, qkv, job, tile);
         stage.fetch(1, dout, job, tile);
         stage.fetch_notes(notes + ((i64(job.batch) * H + job.head) * tiles + tile) * NOTES * 64);
     };
     constexpr int OWN_STEPS = 1 + WANT_DK;
-    for_each_job<OWN_STEPS, true>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                         documents + i64(job.batch) * T);
-        HeadOperand v, k;
-        if constexpr (WANT_DK) stream.take_own(v);
-        stream.take_own(k);
-        stream.skip_to(tile - job.first);  // earlier queries do not see these keys
+    for_each_job<OWN_STEPS>(
+        jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
+            const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
+                                             documents + i64(job.batch) * T);
+            HeadOperand v, k;
+            if constexpr (WANT_DK) stream.take_own(v);
+            stream.take_own(k);
+            stream.skip_to_own();  // earlier queries do not see these keys
 
-        HeadBlock dk = {}, dv = {};
-        for (int query_tile = tile; query_tile < job.end; query_tile++) {
-            const Stage stage = stream.take();
-            const u32 q = stage.address;
-            const u32 dy = q + HEAD_BYTES;
-            Block x, dw;
-            start_scores(x, k, q);
-            if constexpr (WANT_DK) start_scores(dw, v, dy);
-            await<WANT_DK>(x);
-            if (query_tile > tile) stream.give_back();
+            HeadBlock dk = {}, dv = {};
+            for (int step = stream.own.begin; step < stream.own.end; step++) {
+                const int query_tile = stream.tile_at(step);
+                const bool is_edge = stream.is_edge(step);
+                const Stage stage = stream.take();
+                const u32 q = stage.address;
+                const u32 dy = q + HEAD_BYTES;
+                Block x, dw;
+                start_scores(x, k, q);
+                if constexpr (WANT_DK) start_scores(dw, v, dy);
+                await<WANT_DK>(x);
+                if (step > stream.own.begin) stream.give_back();
 
-            // f, and the slopes. Softmax's f = exp(F) comes out over Z, and enters its slope.
-            if constexpr (OWN_TERM && WANT_DK) await<0>(dw);
-            auto place = [&](int i) { return place_of<true>(head, i, query_tile, tile, T); };
-            Block f, dx;
-            UNROLL for (int i = 0; i < 32; i++) {
-                const Place at = place(i);
-                f[i] = numerator(x[i], at);
-                dx[i] = slope(x[i], at);
-                if constexpr (OWN_TERM && WANT_DK) {
-                    dx[i] *= dw[i] * note(stage, i / 2, FACTOR)[i % 2];
-                    dx[i] -= term_slope(x[i], at) * note(stage, i / 2, EXPECTED)[i % 2];
+                // f, and the slopes. Softmax's f = exp(F) comes out over Z, and enters its slope.
+                if constexpr (OWN_TERM && WANT_DK) await<0>(dw);
+                auto place = [&](int i) { return place_of<true>(head, i, query_tile, tile, T); };
+                Block f, dx;
+                UNROLL for (int i = 0; i < 32; i++) {
+                    const Place at = place(i);
+                    f[i] = numerator(x[i], at);
+                    dx[i] = slope(x[i], at);
+                    if constexpr (OWN_TERM && WANT_DK) {
+                        dx[i] *= dw[i] * note(stage, i / 2, FACTOR)[i % 2];
+                        dx[i] -= term_slope(x[i], at) * note(stage, i / 2, EXPECTED)[i % 2];
+                    }
+                    if constexpr (FORM == SOFTMAX) {
+                        float power =
+                            (level(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]) * TO_LOG2;
+                        if (KEEPS_PEAK) power -= note(stage, i / 2, FACTOR)[i % 2];
+                        f[i] = fast_exp2(power);
+                    }
                 }
-                if constexpr (FORM == SOFTMAX) {
-                    float power = (level(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]) * TO_LOG2;
-                    if (KEEPS_PEAK) power -= note(stage, i / 2, FACTOR)[i % 2];
-                    f[i] = fast_exp2(power);
+
+                // Neither counts for a masked key, a query before its key, or one past the
+                // sequence.
+                auto hide = [&](auto keep) {
+                    mask(f, keep);
+                    if (FORM != SOFTMAX) mask(dx, keep);
+                };
+                if (MASKED && is_edge) hide([&](int i) { return visible(place(i)); });
+                if (query_tile == tile) hide(is_past<true>);
+                if (RAGGED && query_tile == tiles - 1) {
+                    hide([&](int i) { return 64 * query_tile + column_of(i) < T; });
+                }
+                UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
+                    dx[i] = weighted(f[i], dx[i], true);
+                }
+
+                // w = f / Z, and dv += w dy.
+                Operand rounded_w, rounded_dx;
+                if constexpr (WANT_DV) {
+                    UNROLL for (int p = 0; p < 16; p++) {
+                        Pair w = formula_pair(f, p);
+                        if (FORM != SOFTMAX) w = w * note(stage, p, WEIGHT);
+                        rounded_w[p] = rounded(w);
+                    }
+                    start_sum(dv, rounded_w, dy);
+                }
+
+                // dx = df times the slope, and dk += dx q.
+                if constexpr (WANT_DK) {
+                    await<WANT_DV>(dw);
+                    UNROLL for (int p = 0; p < 16; p++) {
+                        Pair df = pair_at(dw, p);
+                        if (FORM != SOFTMAX) df = df * note(stage, p, FACTOR);
+                        if (FORM != BARE) df = df - note(stage, p, EXPECTED);
+                        rounded_dx[p] =
+                            rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
+                    }
+                    start_sum(dk, rounded_dx, q);
+                    if (D > 64) await<0>(dk);  // the next scores need these registers
                 }
             }
+            stream.keep(k);
+            if constexpr (WANT_DK) stream.keep(v);
 
-            // Neither counts for a masked key, a query before its key, or one past the sequence.
-            auto hide = [&](auto keep) {
-                mask(f, keep);
-                if (FORM != SOFTMAX) mask(dx, keep);
-            };
-            if (MASKED) hide([&](int i) { return visible(place(i)); });
-            if (query_tile == tile) hide(is_past<true>);
-            if (RAGGED && query_tile == tiles - 1) {
-                hide([&](int i) { return 64 * query_tile + column_of(i) < T; });
-            }
-            UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
-                dx[i] = weighted(f[i], dx[i], true);
-            }
-
-            // w = f / Z, and dv += w dy.
-            Operand rounded_w, rounded_dx;
+            // Finish the rows. dk goes back through the rotation.
+            const auto rotation = rotation_of(WANT_DK ? rotary : nullptr, tile, T);
             if constexpr (WANT_DV) {
-                UNROLL for (int p = 0; p < 16; p++) {
-                    Pair w = formula_pair(f, p);
-                    if (FORM != SOFTMAX) w = w * note(stage, p, WEIGHT);
-                    rounded_w[p] = rounded(w);
-                }
-                start_sum(dv, rounded_w, dy);
+                await<WANT_DK>(dv);
+                write_gradient(dqkv, fp8, bias_sums, dv, job, tile, V, T, H);
             }
-
-            // dx = df times the slope, and dk += dx q.
+            if constexpr (WANT_DK) await<0>(dk);
+            stream.give_back();
             if constexpr (WANT_DK) {
-                await<WANT_DV>(dw);
-                UNROLL for (int p = 0; p < 16; p++) {
-                    Pair df = pair_at(dw, p);
-                    if (FORM != SOFTMAX) df = df * note(stage, p, FACTOR);
-                    if (FORM != BARE) df = df - note(stage, p, EXPECTED);
-                    rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
-                }
-                start_sum(dk, rounded_dx, q);
-                if (D > 64) await<0>(dk);  // the next scores need these registers
+                if (FORM == SOFTMAX) scale_rows(dk, {slope_factor(head), slope_factor(head)});
+                if constexpr (QK_NORM) back_through_norm(dk, k, norms, job, tile, K, T, H);
+                if (rotary) rotation.turn(dk[0], -1);
+                write_gradient(dqkv, fp8, bias_sums, dk, job, tile, K, T, H);
             }
-        }
-        stream.keep(k);
-        if constexpr (WANT_DK) stream.keep(v);
-
-        // Finish the rows. dk goes back through the rotation.
-        const auto rotation = rotation_of(WANT_DK ? rotary : nullptr, tile, T);
-        if constexpr (WANT_DV) {
-            await<WANT_DK>(dv);
-            write_gradient(dqkv, fp8, bias_sums, dv, job, tile, V, T, H);
-        }
-        if constexpr (WANT_DK) await<0>(dk);
-        stream.give_back();
-        if constexpr (WANT_DK) {
-            if (FORM == SOFTMAX) scale_rows(dk, {slope_factor(head), slope_factor(head)});
-            if constexpr (QK_NORM) back_through_norm(dk, k, norms, job, tile, K, T, H);
-            if (rotary) rotation.turn(dk[0], -1);
-            write_gradient(dqkv, fp8, bias_sums, dk, job, tile, K, T, H);
-        }
-    });
+        });
 }

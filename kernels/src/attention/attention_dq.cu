@@ -99,112 +99,117 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
              TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
              const float* __restrict__ learned /* LEARNED, H */,
              const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
-             int layer, int layers, const int* __restrict__ jobs /* count, 4 */, int count, int B,
-             int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
+             int layer, int layers, int* plan, const int* __restrict__ jobs /* count, 4 */,
+             int count, int B, int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
              u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */, float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
-    auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step == -3) return stage.fetch_own(out, job);
-        if (step == -2) return stage.fetch_own(dout, job);
-        if (step == -1) return stage.fetch_own(qkv, job);
-        stage.fetch(0, qkv, job, step, K, H);
-        stage.fetch(1, qkv, job, step, V, H);
+    auto fetch = [&](Stage& stage, const Job& job, int tile) {
+        if (tile == -3) return stage.fetch_own(out, job);
+        if (tile == -2) return stage.fetch_own(dout, job);
+        if (tile == -1) return stage.fetch_own(qkv, job);
+        stage.fetch(0, qkv, job, tile, K, H);
+        stage.fetch(1, qkv, job, tile, V, H);
     };
     constexpr int OWN_STEPS = FORM == BARE ? 2 : 3;
-    for_each_job<OWN_STEPS, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                         documents + i64(job.batch) * T);
-        const i64 head_index = i64(job.batch) * H + job.head;
-        Query queries[2];
-        UNROLL for (int side = 0; side < 2; side++) {
-            const int t = 64 * tile + row_of(2 * side);
-            queries[side] = read_query(head, divisors + head_index * T, t, T);
-        }
-
-        // Take the queries' own rows, and leave notes on them for attention_dkv.
-        HeadOperand y, dy, q;
-        if constexpr (FORM != BARE) stream.take_own(y);
-        stream.take_own(dy);
-        if constexpr (FORM != BARE) find_expected(queries, dy, y);
-        stream.take_own(q);
-        auto leave_notes = [&] {
-            const u32 tile_index = u32(head_index) * tiles + tile;
-            Single* to = reinterpret_cast<Single*>(notes + tile_index * i64(NOTES) * 64);
+    for_each_job<OWN_STEPS>(
+        jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
+            const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
+                                             documents + i64(job.batch) * T);
+            const i64 head_index = i64(job.batch) * H + job.head;
+            Query queries[2];
             UNROLL for (int side = 0; side < 2; side++) {
-                if (lane() % 4 == 0) write_notes(to + note_at(row_of(2 * side)), queries[side]);
+                const int t = 64 * tile + row_of(2 * side);
+                queries[side] = read_query(head, divisors + head_index * T, t, T);
             }
-        };
-        if constexpr (!KEEPS_PEAK) leave_notes();
 
-        HeadBlock dq = {};
-        for (int key_tile = 0; key_tile <= tile; key_tile++) {
-            const u32 k = stream.take().address;
-            const u32 v = k + HEAD_BYTES;
-            Block x, dw;
-            start_scores(x, q, k);
-            start_scores(dw, dy, v);
-            await<1>(x);
-            if (key_tile > 0) stream.give_back();
-
-            // The slopes, which need not wait for dw. Softmax's f = exp(F) brings in its weight.
-            if constexpr (BODY_LEARNS || OWN_TERM) await<0>(dw);
-            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
-            Block w, dx;
-            UNROLL for (int i = 0; i < 32; i++) {
-                Query& query = queries[side_of(i)];
-                const Place at = place(i);
-                w[i] = 1;
-                if constexpr (FORM == SOFTMAX) {
-                    w[i] = fast_exp2((level(numerator(x[i], at), at) - query.kept) * TO_LOG2);
+            // Take the queries' own rows, and leave notes on them for attention_dkv.
+            HeadOperand y, dy, q;
+            if constexpr (FORM != BARE) stream.take_own(y);
+            stream.take_own(dy);
+            if constexpr (FORM != BARE) find_expected(queries, dy, y);
+            stream.take_own(q);
+            auto leave_notes = [&] {
+                const u32 tile_index = u32(head_index) * tiles + tile;
+                Single* to = reinterpret_cast<Single*>(notes + tile_index * i64(NOTES) * 64);
+                UNROLL for (int side = 0; side < 2; side++) {
+                    if (lane() % 4 == 0) write_notes(to + note_at(row_of(2 * side)), queries[side]);
                 }
-                dx[i] = slope(x[i], at);
-                if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_slope(x[i], at) * query.expected;
+            };
+            if constexpr (!KEEPS_PEAK) leave_notes();
 
-                const bool counts =
-                    w[i] != 0 && visible(at) && (key_tile < tile || is_past<false>(i));
-                if (BODY_LEARNS && counts)
-                    add_dlearned(query.dlearned, x[i], at, w[i], dw[i], query.expected);
-            }
-            Block& masked = FORM == SOFTMAX ? w : dx;
-            if (MASKED) mask(w, [&](int i) { return visible(place(i)); });
-            if (key_tile == tile) mask(masked, is_past<false>);
-            if (RAGGED) mask(masked, [&](int i) { return queries[side_of(i)].exists; });
-            UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
-                queries[side_of(i)].total += w[i];
-                dx[i] = weighted(w[i], dx[i], false);
-            }
+            HeadBlock dq = {};
+            stream.skip_to_own();
+            for (int step = stream.own.begin; step < stream.own.end; step++) {
+                const int key_tile = stream.tile_at(step);
+                const bool is_edge = stream.is_edge(step);
+                const u32 k = stream.take().address;
+                const u32 v = k + HEAD_BYTES;
+                Block x, dw;
+                start_scores(x, q, k);
+                start_scores(dw, dy, v);
+                await<1>(x);
+                if (step > stream.own.begin) stream.give_back();
 
-            // dx = df times the slope, and dq += dx k. The divisor waits for the finished row.
-            await<0>(dw);
-            Operand rounded_dx;
-            UNROLL for (int p = 0; p < 16; p++) {
-                const float expected = queries[side_of(2 * p)].expected;
-                const Pair df = pair_at(dw, p) - pair_of(expected, expected);
-                rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
-            }
-            start_sum(dq, rounded_dx, k);
-            if (D > 64 || GROUPS == 3) await<0>(dq);  // the next scores need these registers
-        }
-        stream.keep(q);
-        stream.keep(dy);
+                // The slopes, which need not wait for dw. Softmax's f = exp(F) brings in its
+                // weight.
+                if constexpr (BODY_LEARNS || OWN_TERM) await<0>(dw);
+                auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
+                Block w, dx;
+                UNROLL for (int i = 0; i < 32; i++) {
+                    Query& query = queries[side_of(i)];
+                    const Place at = place(i);
+                    w[i] = 1;
+                    if constexpr (FORM == SOFTMAX) {
+                        w[i] = fast_exp2((level(numerator(x[i], at), at) - query.kept) * TO_LOG2);
+                    }
+                    dx[i] = slope(x[i], at);
+                    if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_slope(x[i], at) * query.expected;
 
-        // Finish the rows: their factors, then back through the rotation.
-        if constexpr (KEEPS_PEAK) {
-            UNROLL for (Query& query : queries) finish_total(query);
-            leave_notes();
-        }
-        const auto rotation = rotation_of(rotary, tile, T);
-        const i64 warp_index = (i64(job.batch) * tiles + tile) * 4 + warp();
-        write_dlearned(learned_sums + warp_index * LEARNED * H + job.head, queries, H);
-        float factor[2];
-        UNROLL for (int side = 0; side < 2; side++) {
-            factor[side] = over_divisor(slope_factor(queries[side].at), queries[side]);
-        }
-        await<0>(dq);
-        stream.give_back();
-        scale_rows(dq, factor);
-        if constexpr (QK_NORM) back_through_norm(dq, q, norms, job, tile, Q, T, H);
-        if (rotary) rotation.turn(dq[0], -1);
-        write_gradient(dqkv, fp8, bias_sums, dq, job, tile, Q, T, H);
-    });
+                    const bool counts =
+                        w[i] != 0 && visible(at) && (key_tile < tile || is_past<false>(i));
+                    if (BODY_LEARNS && counts)
+                        add_dlearned(query.dlearned, x[i], at, w[i], dw[i], query.expected);
+                }
+                Block& masked = FORM == SOFTMAX ? w : dx;
+                if (MASKED && is_edge) mask(w, [&](int i) { return visible(place(i)); });
+                if (key_tile == tile) mask(masked, is_past<false>);
+                if (RAGGED) mask(masked, [&](int i) { return queries[side_of(i)].exists; });
+                UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
+                    queries[side_of(i)].total += w[i];
+                    dx[i] = weighted(w[i], dx[i], false);
+                }
+
+                // dx = df times the slope, and dq += dx k. The divisor waits for the finished row.
+                await<0>(dw);
+                Operand rounded_dx;
+                UNROLL for (int p = 0; p < 16; p++) {
+                    const float expected = queries[side_of(2 * p)].expected;
+                    const Pair df = pair_at(dw, p) - pair_of(expected, expected);
+                    rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
+                }
+                start_sum(dq, rounded_dx, k);
+                if (D > 64 || GROUPS == 3) await<0>(dq);  // the next scores need these registers
+            }
+            stream.keep(q);
+            stream.keep(dy);
+
+            // Finish the rows: their factors, then back through the rotation.
+            if constexpr (KEEPS_PEAK) {
+                UNROLL for (Query& query : queries) finish_total(query);
+                leave_notes();
+            }
+            const auto rotation = rotation_of(rotary, tile, T);
+            const i64 warp_index = (i64(job.batch) * tiles + tile) * 4 + warp();
+            write_dlearned(learned_sums + warp_index * LEARNED * H + job.head, queries, H);
+            float factor[2];
+            UNROLL for (int side = 0; side < 2; side++) {
+                factor[side] = over_divisor(slope_factor(queries[side].at), queries[side]);
+            }
+            await<0>(dq);
+            stream.give_back();
+            scale_rows(dq, factor);
+            if constexpr (QK_NORM) back_through_norm(dq, q, norms, job, tile, Q, T, H);
+            if (rotary) rotation.turn(dq[0], -1);
+            write_gradient(dqkv, fp8, bias_sums, dq, job, tile, Q, T, H);
+        });
 }

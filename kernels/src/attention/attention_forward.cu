@@ -3,23 +3,48 @@
 #include "attention.cuh"
 
 // Softmax's numerators are exp(F - peak), with the highest F of the row so far as the peak. When
-// that grows, what has been summed shrinks to match.
-INLINE void exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total)[2],
+// that grows, what has been summed shrinks to match. Returns whether any of them may be above 0.
+INLINE bool exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total)[2],
                          const Place& head) {
     float highest[2] = {f[0], f[2]};
     UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] = fmaxf(highest[side_of(i)], f[i]);
     float shrink[2];
+    bool used = false;
     UNROLL for (int side = 0; side < 2; side++) {
         const float of_row = level(warp_reduce<4>(highest[side], Max()), head);
         const float new_peak = fmaxf(peak[side], of_row);
         shrink[side] = fast_exp2((peak[side] - new_peak) * TO_LOG2);
+        used |= (of_row - new_peak) * TO_LOG2 >= -UNDERFLOW * LOG2E;
         peak[side] = new_peak;
-        total[side] *= shrink[side];
     }
     UNROLL for (int i = 0; i < 32; i++) {
         f[i] = fast_exp2((level(f[i], head) - peak[side_of(i)]) * TO_LOG2);
     }
+    // In one expression, so that it rounds alike whether or not the kernel skips.
+    UNROLL for (int i = 0; i < 32; i++) {
+        const bool is_first = i == 2 * side_of(i);
+        total[side_of(i)] = total[side_of(i)] * (is_first ? shrink[side_of(i)] : 1) + f[i];
+    }
     scale_rows(y, shrink);
+    return used;
+}
+
+// Outside a softmax: whether any of this thread's numerators, terms or slopes is not 0.
+template <class PlaceOf>
+INLINE bool is_used(const Block& x, const Block& f, PlaceOf place) {
+    u32 bits = 0;
+    Block slopes;
+    UNROLL for (int i = 0; i < 32; i++) {
+        slopes[i] = slope(x[i], place(i));
+        float others[2 * LEARNED + 2] = {term(x[i], place(i)), term_slope(x[i], place(i))};
+        learned_slopes(others + 2, x[i], place(i));
+        learned_term_slopes(others + 2 + LEARNED, x[i], place(i));
+        UNROLL for (float other : others) bits |= __float_as_uint(other);
+    }
+    UNROLL for (int p = 0; p < 16; p++) {
+        bits |= bits_of(formula_pair(f, p)) | bits_of(formula_pair(slopes, p));
+    }
+    return bits << 1;  // without the sign, as -0 is 0 too
 }
 
 // The sum of this thread's part of one row, which has every second pair. Each packed addition
@@ -31,24 +56,21 @@ INLINE float packed_sum(const Operand& x, int side) {
     return low_of(sum) + high_of(sum);
 }
 
-// A softmax of a formula takes the nearest keys first. Its peak is then high from the start, and a
-// far key that is masked or has faded gets a weight of exactly 0.
-constexpr bool NEAREST_FIRST = KEEPS_PEAK || MASKED;
-
-// `divisors` is for the backward: what a softmax keeps, or 1 / Z under a sum.
+// `divisors` is for the backward: what a softmax keeps, or 1 / Z under a sum. So are the
+// `states`, in which it marks the tiles that it USED.
 KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
-                  TILES qkv /* B, T, 3*H*D */, const float* __restrict__ learned /* LEARNED, H */,
-                  const int* __restrict__ documents /* B, T */, int layer, int layers,
+                  TILES qkv /* B, T, 3*H*D */, u8* states /* B, H, tiles, tiles */,
+                  const float* __restrict__ learned /* LEARNED, H */,
+                  const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
                   const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-                  float scale) {
-    auto fetch = [&](Stage& stage, const Job& job, int step) {
-        if (step < 0) return stage.fetch_own(qkv, job);
-        const int key_tile = NEAREST_FIRST ? job.end - 1 - step : step;
-        stage.fetch(0, qkv, job, key_tile, K, H);
-        stage.fetch(1, qkv, job, key_tile, V, H);
+                  int tiles, float scale) {
+    auto fetch = [&](Stage& stage, const Job& job, int tile) {
+        if (tile < 0) return stage.fetch_own(qkv, job);
+        stage.fetch(0, qkv, job, tile, K, H);
+        stage.fetch(1, qkv, job, tile, V, H);
     };
-    for_each_job<1, false>(jobs, count, fetch, [&](auto& stream, const Job& job, int tile) {
+    for_each_job<1>(jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
         const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
                                          documents + i64(job.batch) * T);
         HeadOperand q;
@@ -56,35 +78,38 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
         HeadBlock y = {};
         // This thread's share of each row's sum. A softmax's starts with a quarter of the sink.
         float peak[2] = {sink_level(head), sink_level(head)};
-        constexpr float FIRST = FORM == SOFTMAX ? 0.25f : 0;
-        float total[2] = {FIRST, FIRST};
+        constexpr float QUARTER = FORM == SOFTMAX ? 0.25f : 0;
+        float total[2] = {QUARTER, QUARTER};
 
-        if (NEAREST_FIRST) stream.skip_to(job.end - 1 - tile);
-        for (int step = 0; step <= tile; step++) {
-            const int key_tile = NEAREST_FIRST ? tile - step : step;
+        u8* row_of_states = states + ((i64(job.batch) * H + job.head) * tiles + tile) * tiles;
+        stream.skip_to_own();
+        for (int step = stream.own.begin; step < stream.own.end; step++) {
+            const int key_tile = stream.tile_at(step);
+            const bool is_edge = stream.is_edge(step);
             const u32 k = stream.take().address;
             const u32 v = k + HEAD_BYTES;
 
             // f = numerator(q . k). The wait also ends the last step's use of its stage.
-            Block f;
-            start_scores(f, q, k);
-            await<0>(f, y);
-            if (step > 0) stream.give_back();
+            Block x, f, g;
+            start_scores(x, q, k);
+            await<0>(x, y);
+            if (step > stream.own.begin) stream.give_back();
             auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
-            Block g;
             UNROLL for (int i = 0; i < 32; i++) {
-                g[i] = term(f[i], place(i));
-                f[i] = numerator(f[i], place(i));
+                f[i] = numerator(x[i], place(i));
+                g[i] = term(x[i], place(i));
             }
+            bool used = SKIPS && FORM != SOFTMAX && is_used(x, f, place);
 
             // Masked keys and the future have no weight, and no share of the divisor.
-            if (MASKED) mask(f, [&](int i) { return visible(place(i)); }, -INF);
+            if (MASKED && is_edge) mask(f, [&](int i) { return visible(place(i)); }, -INF);
             if (key_tile == tile) {
                 mask(f, is_past<false>, FORM == SOFTMAX ? -INF : 0);
                 mask(g, is_past<false>);
             }
-            if constexpr (FORM == SOFTMAX) exponentiate(f, y, peak, total, head);
-            if constexpr (!PACKED) {
+            if constexpr (FORM == SOFTMAX) used = exponentiate(f, y, peak, total, head);
+            if (SKIPS && used) row_of_states[key_tile] = USED | (is_edge ? EDGE : 0);
+            if constexpr (FORM == SUM && !PACKED) {
                 UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += OWN_TERM ? g[i] : f[i];
             }
 

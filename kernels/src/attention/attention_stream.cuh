@@ -7,12 +7,16 @@
 // into the next job too, since at T = 1024 a job is too short to pay for a cold start. Elsewhere a
 // block is one warpgroup with one job, and loads one step ahead.
 //
+// If the kernel SKIPS dead tiles, a Plan says which to stream. The jobs' lengths are then known
+// only on the card, so on Hopper each block takes the next job whenever it is free.
+//
 // A head is PANELS tiles wide. Where D is no multiple of 64, the last tile has spare columns, which
 // no score reads and no output gets.
 //
 // Defines: HOPPER; D, the head size; GROUPS; STAGES; STAGE_BYTES; NOTES, the numbers on each query;
-// SHARED_BYTES.
+// SHARED_BYTES; SKIPS.
 #pragma once
+#include "attention_jobs.cuh"
 #include "tiles.cuh"
 
 constexpr int PANELS = ceil_div(D, 64);
@@ -20,25 +24,21 @@ constexpr int HEAD_BYTES = PANELS * TILE_BYTES;
 constexpr int THREADS = 128 * (GROUPS + HOPPER);
 constexpr int NOTE_BYTES = NOTES * 64 * sizeof(float);
 
-// Shared memory: the stages, a tile for each warpgroup's output, each stage's notes, the barriers.
+// Shared memory: the stages, a tile for each warpgroup's output, each stage's notes, the barriers,
+// and for each stage the turn of the job that starts with it.
 constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
 constexpr int NOTES_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
 constexpr int BARRIERS_AT = NOTES_AT + STAGES * NOTE_BYTES;
+constexpr int TURNS_AT = BARRIERS_AT + Ring::BYTES;
 
 static_assert(D % 16 == 0, "a tensor-core product is 16 deep");
 static_assert(HOPPER ? GROUPS == 2 || GROUPS == 3 : GROUPS == 1 && STAGES == 2);
 static_assert(STAGE_BYTES >= 2 * HEAD_BYTES && STAGE_BYTES >= GROUPS * HEAD_BYTES);
-static_assert(BARRIERS_AT + Ring::BYTES <= SHARED_BYTES);
+static_assert(TURNS_AT + STAGES * sizeof(int) <= SHARED_BYTES);
 
 enum Part { Q, K, V };
 typedef Operand HeadOperand[PANELS];
 typedef Block HeadBlock[PANELS];
-
-// Warpgroup g owns tile `first` + g of a head's rows, if there is one: `first` may be negative. The
-// stream ends before tile `end`.
-struct alignas(16) Job {
-    int batch, head, first, end;
-};
 
 // One step's data in shared memory, and the ways to ask for it.
 struct Stage {
@@ -85,19 +85,30 @@ struct Stage {
     }
 };
 
-// fetch(stage, job, step) fills a stage. Steps below 0 are the warpgroups' own rows; step 0 is the
-// stream's first tile.
+// fetch(stage, job, tile) fills a stage with one of the stream's tiles. Before step 0 come the
+// warpgroups' own rows, and for those it gets the step in place of a tile.
 template <class Fetch>
 struct Stream {
     Fetch fetch;
     Ring ahead, behind;  // the next stage to take, and to give back
     Job job;
     int group, step, steps;
+    Steps own;          // the steps that this warpgroup computes
+    const int* listed;  // the Plan's stream
+
+    INLINE int tile_at(int step) const {
+        return SKIPS ? listed[step] >> GROUPS : job.tile_at(step);
+    }
+    // Whether the formula's mask must be applied.
+    INLINE bool is_edge(int step) const { return !SKIPS || listed[step] >> group & 1; }
 
     static INLINE Stage stage_at(const Ring& ring) {
         const u32 address = dynamic_shared() + ring.stage * STAGE_BYTES;
         const u32 notes = dynamic_shared() + NOTES_AT + ring.stage * NOTE_BYTES;
         return {address, notes, ring.full()};
+    }
+    static INLINE int* turn_at(const Ring& ring) {
+        return shared_pointer<int>(dynamic_shared() + TURNS_AT + ring.stage * sizeof(int));
     }
     // Waits for the next step's data.
     INLINE Stage take() {
@@ -145,10 +156,25 @@ struct Stream {
             give_back();
         }
     }
+    INLINE void skip_to_own() {
+        if (SKIPS || ORDER != FIRST) skip_to(own.begin);
+    }
+    // The loading thread takes the next turn, and passes it on with the stage that it fills next.
+    INLINE int take_turn(const Plan& plan) {
+        const int turn = atomicAdd(&plan.turns(), 1);
+        ahead.wait_until_empty();
+        *turn_at(ahead) = turn;
+        if (turn >= plan.count) barrier_arrive(ahead.full());
+        return turn;
+    }
+    INLINE int await_turn() {
+        ahead.wait_until_full();
+        return __shfl_sync(ALL_LANES, *turn_at(ahead), 0);
+    }
     INLINE void load_step() {
         Stage stage = stage_at(ahead);
         if constexpr (HOPPER) ahead.wait_until_empty();
-        fetch(stage, job, step);
+        fetch(stage, job, step < 0 ? step : tile_at(step));
         if constexpr (HOPPER) {
             barrier_expect(stage.barrier, stage.bytes);
             ahead.advance();
@@ -157,20 +183,23 @@ struct Stream {
     }
 };
 
-// Calls work(stream, job, tile) in each warpgroup for each of this block's jobs. The stream starts
-// at tile 0, or if FROM_DIAGONAL at the job's first.
-template <int OWN_STEPS, bool FROM_DIAGONAL, class Fetch, class Work>
-INLINE void for_each_job(const int* list, int count, Fetch fetch, Work work) {
+// Calls work(stream, job, tile) in each warpgroup for each of this block's jobs.
+template <int OWN_STEPS, class Fetch, class Work>
+INLINE void for_each_job(const int* list, const Plan& plan, Fetch fetch, Work work) {
     const Ring ring = {dynamic_shared() + BARRIERS_AT};
     Stream<Fetch> stream = {fetch, ring, ring};
     stream.group = warpgroup();
-    // Turns the stream to the job in a slot of the list, if there is one.
-    auto start = [&](int slot) {
-        if (slot >= count) return false;
-        stream.job = reinterpret_cast<const Job*>(list)[slot];
+    // Points the stream at the job of a turn, if there is one.
+    auto start = [&](int turn) {
+        if (turn >= plan.count) return false;
+        const int index = SKIPS ? plan.job_at(turn) : turn;
+        const Job job = stream.job = reinterpret_cast<const Job*>(list)[index];
         stream.step = -OWN_STEPS;
-        stream.steps = stream.job.end - (FROM_DIAGONAL ? stream.job.first : 0);
-        return stream.job.end > 0;
+        stream.steps = SKIPS ? plan.length(index) : job.length();
+        stream.own = SKIPS ? plan.steps(index)[stream.group % GROUPS]
+                           : job.steps_of(job.first + stream.group);
+        stream.listed = plan.stream(index);
+        return job.end > 0;
     };
     if constexpr (!HOPPER) {
         start(blockIdx.x);
@@ -183,12 +212,14 @@ INLINE void for_each_job(const int* list, int count, Fetch fetch, Work work) {
             // The last warpgroup only loads, and leaves its registers to the others.
             release_registers<GROUPS == 2 ? 40 : 32>();
             const bool loads = threadIdx.x == 128 * GROUPS;
-            for (int slot = blockIdx.x; loads && start(slot); slot += gridDim.x) {
+            for (int turn = blockIdx.x; loads && start(SKIPS ? stream.take_turn(plan) : turn);
+                 turn += gridDim.x) {
                 while (stream.step < stream.steps) stream.load_step();
             }
         } else {
             claim_registers<GROUPS == 2 ? 232 : 160>();
-            for (int slot = blockIdx.x; start(slot); slot += gridDim.x) {
+            for (int turn = blockIdx.x; start(SKIPS ? stream.await_turn() : turn);
+                 turn += gridDim.x) {
                 const int tile = stream.job.first + stream.group;
                 if (0 <= tile && tile < stream.job.end) work(stream, stream.job, tile);
                 stream.skip_to(stream.steps);

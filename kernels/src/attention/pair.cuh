@@ -16,6 +16,7 @@ INLINE Pair pair_of(float low, float high) { return {pack_bf16(low, high)}; }
 INLINE Pair operator*(Pair a, Pair b) { return {multiply_pairs(a.word, b.word)}; }
 INLINE Pair operator-(Pair a, Pair b) { return {subtract_pairs(a.word, b.word)}; }
 INLINE u32 rounded(Pair x) { return x.word; }
+INLINE u32 bits_of(Pair x) { return x.word; }
 // Pair p of a Block of the formula's values or slopes.
 INLINE Pair formula_pair(const Block& x, int p) { return {pack_relu(x[2 * p], x[2 * p + 1])}; }
 #else
@@ -25,6 +26,7 @@ INLINE Pair pair_of(float low, float high) { return {low, high}; }
 INLINE Pair operator*(Pair a, Pair b) { return {a[0] * b[0], a[1] * b[1]}; }
 INLINE Pair operator-(Pair a, Pair b) { return {a[0] - b[0], a[1] - b[1]}; }
 INLINE u32 rounded(Pair x) { return pack_bf16(x[0], x[1]); }
+INLINE u32 bits_of(Pair x) { return __float_as_uint(x[0]) | __float_as_uint(x[1]); }
 INLINE Pair formula_pair(const Block& x, int p) { return {x[2 * p], x[2 * p + 1]}; }
 #endif
 
