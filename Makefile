@@ -26,19 +26,15 @@ format: .venv/installed-dev
 bench: .venv/installed-dev
 	$(PYTHON) -m tests.bench $(ARGS)
 
-# Each of ATTENTIONS is a name or a formula, which flags of its own may follow. A folder takes the
-# name, or else a checksum. -y 1 makes a second call pick up where the first stopped.
+# Python splits ATTENTIONS as a shell would, but minds no bracket or star. RELU_ARGS follows relu.
+export ATTENTIONS RELU_ARGS
+ENTRIES = import os, shlex; parts = [word.partition(" -") for word in shlex.split(os.environ["ATTENTIONS"])]; \
+    own = {"relu": os.environ["RELU_ARGS"]}; \
+    print(shlex.join((name + " " + own.get(name, "")).strip() + dash + flags for name, dash, flags in parts))
+
 compare: .venv/installed
-	set --; \
-	for seed in $(SEEDS); do for entry in $(ATTENTIONS); do \
-	    attention=$${entry%% --*}; flags=$${entry#"$$attention"}; name=$$entry; \
-	    case $$entry in *[!a-z0-9]*) name=attention$$(echo "$$entry" | cksum | cut -d' ' -f1);; esac; \
-	    if [ "$$attention" = relu ]; then flags="$(RELU_ARGS) $$flags"; fi; \
-	    set -- "$$@" "$(OUT)/$$name-$$seed"; \
-	    $(PYTHON) train.py -s 0 $(ARGS) --attention "$$attention" $$flags --seed $$seed \
-	        -y 1 -o "$(OUT)/$$name-$$seed" || exit; \
-	done; done; \
-	$(PYTHON) train.py compare "$$@" -o "$(OUT)/compare.png"
+	@eval "set -- $$($(PYTHON) -c '$(ENTRIES)')"; \
+	exec $(PYTHON) train.py sweep $(ARGS) --vary attention "$$@" --seeds $(SEEDS) -o "$(OUT)"
 
 $(PYTHON):
 	python3 -m venv .venv

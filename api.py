@@ -1,17 +1,14 @@
-"""A trained model from Python: `load`, and the six methods of the `Model` that it gives.
-
-from llmcupy.api import load
-
-model = load("gpt2")
-model.attention(model.encode("The ferry left at dawn."))  # (layers, heads, T, T)
-"""
+"""llmcupy from Python: `train` gives a `Run`, and `load` a `Model`. docs/python.md shows both."""
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,17 +20,57 @@ if TYPE_CHECKING or not __package__:  # in a clone
     from model import Mistake, activations, decoder, gpt2, sampling
     from model.formats import files
     from model.formats.load import load_model
+    from run import folder, run, session
+    from train import train as loop
 else:  # installed, as llmcupy
     from .data import tokenizer
     from .kernels import Backend, Site, open_backend, reference
     from .model import Mistake, activations, decoder, gpt2, sampling
     from .model.formats import files
     from .model.formats.load import load_model
+    from .run import folder, run, session
+    from .train import train as loop
 
-__all__ = ["Model", "load"]
+__all__ = ["Model", "Run", "load", "train"]
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 Floats = NDArray[np.float32]
+
+
+def train(*, callback: Callable[[session.Record], object] | None = None, **settings: Any) -> Run:
+    """The keywords are the long flags. `callback` gets each row, and a true answer ends the run."""
+    if wrong := settings.keys() & {"format", "by_position", "paths", "profile"}:
+        raise Mistake(f"{min(wrong)} is no setting of train")
+
+    def follow(started: run.Run, signals: list[Exception]) -> None:
+        def record(row: session.Record) -> None:
+            if callback and callback(row):
+                signals.append(StopIteration())
+
+        report.record = record
+        with suppress(StopIteration):
+            loop(started, signals)
+
+    report: Any = session.Report()
+    log = logging.getLogger("llmcupy")
+    report.note = lambda text: (log.warning if text[:7].lower() == "warning" else log.info)(text)
+    try:
+        with session.Session(report):
+            return Run(run.carry_out(follow, settings).absolute(), settings.get("device", "auto"))
+    except OSError as error:  # before the first step, so of a file that was named
+        raise Mistake(str(error)) from None
+
+
+class Run:
+    def __init__(self, path: Path, device: str) -> None:
+        self.folder = path
+        self.history = folder.read_metrics(path)
+        self._device = device
+
+    @cached_property
+    def model(self) -> Model:
+        """From the last checkpoint, and only when asked for, as it takes the GPU's memory."""
+        return load(self.folder, self._device)
 
 
 def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32") -> Model:
@@ -55,7 +92,9 @@ class Model:
         self._ops = ops
         self._network = gpt2.GPT2(stored.config, ops, stored.weights)
         self._description = stored.tokenizer
-        self._learned = {name: w for name, w in stored.weights.items() if name.endswith("learned")}
+        self._learned = [stored.weights.get(f"h.{n}.learned") for n in range(self.config.layers)]
+        scalars = np.array(self._learned, np.float32)  # (layers, scalars, heads), if there are any
+        self.learned = {name: scalars[:, k] for k, (name, _) in enumerate(self.config.learn)}
 
     def encode(self, text: str) -> list[int]:
         """The text's token ids, with nothing put before or after them."""
@@ -79,9 +118,8 @@ class Model:
         maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
         documents = None if acts.documents is None else self._ops.read(acts.documents)
         # The fused kernels never hold the weights, so they are worked out here, from q and k.
-        for layer, block in enumerate(acts.layers):
+        for layer, (block, learned) in enumerate(zip(acts.layers, self._learned, strict=True)):
             q, k, _ = reference.by_head(self._ops.read(block.attention.qkv).astype(np.float32))
-            learned = self._learned.get(f"h.{layer}.learned")
             site = Site(layer, self.config.layers, documents)
             maps[layer] = reference.AttentionWeights(q, k, self.config, learned, site).w[0]
         return maps
@@ -104,11 +142,8 @@ class Model:
         stop_at_end: bool = False,
     ) -> str | list[int]:
         """What follows the prompt: text for text, ids for ids. With no seed, calls differ."""
-        for name, count in {
-            "tokens": tokens,
-            "top_k": top_k,
-            "seed": 0 if seed is None else seed,
-        }.items():
+        counts = {"tokens": tokens, "top_k": top_k, "seed": 0 if seed is None else seed}
+        for name, count in counts.items():
             if not isinstance(count, Integral) or count < 0:
                 raise Mistake(f"{name} must be a whole number from 0, not {count!r}")
         numbers = isinstance(temperature, Real) and isinstance(top_p, Real)

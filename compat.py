@@ -1,4 +1,4 @@
-"""Where each name of an earlier release is now. A reader of the trainer can skip this file.
+"""This release's number, and where each name of an earlier one is now. A reader can skip this file.
 
 A package calls `serve` once. From then on its old modules import, and its old names are found.
 """
@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+VERSION = "0.3.0"  # pyproject.toml reads it here
 FORMATS = "architectures checkpoint files hub huggingface llmc load modeling_llmcupy pytorch_text"
 RUNTIME = "collective compiler cublas device driver gpu host profile"
 RUN = "folder models plan ranks run samples saving scores start utilisation"

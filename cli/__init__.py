@@ -10,13 +10,13 @@ if TYPE_CHECKING or __package__ == "cli":  # in a clone
     from errors import Mistake
     from model import gpt2
     from model.formats import huggingface, llmc, load
-    from run import folder, models, plan, ranks, run, samples, scores, session, settings
+    from run import folder, models, plan, ranks, run, samples, scores, session, settings, start
 else:  # installed, as llmcupy.cli
     from .. import compat
     from ..data import prepare, tokenizer
     from ..errors import Mistake
     from ..model import gpt2
     from ..model.formats import huggingface, llmc, load
-    from ..run import folder, models, plan, ranks, run, samples, scores, session, settings
+    from ..run import folder, models, plan, ranks, run, samples, scores, session, settings, start
 
 compat.serve(__name__)

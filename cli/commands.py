@@ -7,7 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from . import Mistake, compare, flags, gpt2, huggingface, llmc, load, models, plan, prepare
-from . import progress, ranks, run, samples, scores, session, settings, tokenizer
+from . import progress, ranks, run, samples, scores, session, settings, sweep, tokenizer
 from .progress import note, result
 
 Flags = settings.Flags
@@ -69,7 +69,8 @@ def run_command(words: list[str], loop: run.Loop, world: ranks.Ranks) -> None:
     if world.size > 1:
         raise Mistake(f"{command} is a job for one process: start it without mpiexec or srun")
     progress.lost_results.clear()
-    SUBCOMMANDS[command](given)
+    commands = SUBCOMMANDS | {"sweep": lambda _: sweep.sweep(given, loop)}
+    commands[command](given)
     if progress.lost_results:  # a run has its logs, but here the result is all that there is
         raise RuntimeError(f"cannot print the result ({progress.lost_results[0].strerror})")
 

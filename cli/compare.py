@@ -1,14 +1,17 @@
 """`compare`: a table and a plot of runs, grouped where they differ only by seed."""
 
-import statistics
+import csv
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
+from statistics import mean, median, stdev
 from typing import Any
+
+import numpy as np
 
 from . import Mistake, models, settings
 from . import folder as run_folder
-from .plots import Record, draw_comparison
+from .plots import Record, curve, draw_comparison
 from .progress import note, result
 
 # What sets a run's losses or its speed. Data and first weights count by their fingerprints.
@@ -25,18 +28,17 @@ class Run:
     validations: list[Record]
     tokens_per_s: float
     fault: str = ""  # why the run is set aside, if it is
+    seconds: float = 0  # of all its steps
+    seed: int = 0
 
     def losses(self) -> list[float]:
         return [record["val_loss"] for record in self.validations]
 
     def seconds_to(self, loss: float) -> float:
         """When the validation loss first fell to `loss`, on a straight line between validations."""
-        if self.losses()[0] <= loss:
-            return float(self.validations[0]["seconds"])
-        pairs = pairwise(self.validations)
-        before, after = next(pair for pair in pairs if pair[1]["val_loss"] <= loss)
-        share = (before["val_loss"] - loss) / (before["val_loss"] - after["val_loss"])
-        return float(before["seconds"] + share * (after["seconds"] - before["seconds"]))
+        index = next(k for k, value in enumerate(self.losses()) if value <= loss)
+        pair = [self.validations[index], self.validations[max(index - 1, 0)]]
+        return float(np.interp(loss, *curve(pair, "val_loss", "seconds")))
 
     def settings(self) -> dict[str, Any]:
         """Equal for runs that differ only by seed, however their flags were spelled."""
@@ -72,40 +74,48 @@ class Run:
 
 def read_run(folder: Path) -> Run:
     stored = run_folder.read_settings(folder)
-    if "diverged" in stored:
-        return Run(stored, [], 0, f"diverged at step {stored['diverged']}")
+    s = settings.from_stored(stored["flags"])
+    run = Run(stored, [], 0, seed=s.seed)
     records = run_folder.read_metrics(folder)
     steps = [record for record in records if "loss" in record]
-    validations = [record for record in records if "val_loss" in record]
-    length = stored["flags"]["steps"]
-    reached = records[-1]["step"] + ("loss" in records[-1]) if records else 0
-    if reached < length:
-        return Run(stored, [], 0, f"unfinished, at step {reached} of {length}")
-    if not steps or not validations:
-        missing = "validation" if steps else "steps"
-        raise Mistake(f"{folder} has no {missing} to compare: train it with -j and -v")
-    if validations[-1]["step"] < length:
-        return Run(stored, [], 0, f"unfinished, with no validation at step {length}")
+    usual_speed = median([record["tokens_per_s"] for record in steps] or [0])
+    for record in sorted(records, key=lambda record: (record["step"], "loss" in record)):
+        if "val_loss" in record:
+            record |= {"tokens": record["step"] * s.step_tokens, "seconds": run.seconds}
+            run.validations.append(record)
+        elif "loss" in record:  # one run is not charged for compiling the kernels of all
+            compiles = record["step"] in stored.get("starts", [0])
+            speed = usual_speed if compiles else record["tokens_per_s"]
+            run.seconds += s.step_tokens / max(speed, 0.1)  # the log rounds it to a tenth
 
-    # Time goes by the median step: the clock would charge one run for compiling the kernels of all.
-    speed = statistics.median(record["tokens_per_s"] for record in steps)
-    for record in validations:
-        record["tokens"] = record["step"] * stored["flags"]["step_tokens"]
-        record["seconds"] = record["tokens"] / speed
-
-    # A run that overfits also ends above its first loss, but not on its training data.
-    run = Run(stored, validations, speed)
     losses = run.losses()
-    if min(losses[-1], steps[-1]["loss"]) > DIVERGED * losses[0]:
+    reached = records[-1]["step"] + ("loss" in records[-1]) if records else 0
+    if "diverged" in stored:
+        run.fault = f"diverged at step {stored['diverged']}"
+    elif reached < s.steps:
+        run.fault = f"unfinished, at step {reached} of {s.steps}"
+    elif not steps or not losses:
+        raise Mistake(f"{folder} has no validation of any step to compare: train it with -j and -v")
+    elif run.validations[-1]["step"] < s.steps:
+        run.fault = f"unfinished, with no validation at step {s.steps}"
+    elif min(losses[-1], steps[-1]["loss"]) > DIVERGED * losses[0]:  # overfitting raises only one
         run.fault = f"diverged, from a loss of {losses[0]:.4f} to {losses[-1]:.4f}"
+    else:
+        run.tokens_per_s = len(steps) * s.step_tokens / run.seconds
     return run
 
 
+def runs_in(path: Path) -> list[Path]:
+    """Those of a sweep's results.csv that have begun. Any other folder is itself a run."""
+    with suppress(OSError, KeyError), open(path / "results.csv", errors="replace") as table:
+        folders = [path / row["folder"] for row in csv.DictReader(table, restval="")]
+        return [folder for folder in folders if (folder / "settings.json").exists()] or [path]
+    return [path]
+
+
 def spread(values: list[float], form: str) -> str:
-    mean = format(statistics.mean(values), form)
-    if len(values) == 1:
-        return mean
-    return f"{mean} ± {statistics.stdev(values):{form}}"
+    deviation = f" ± {stdev(values):{form.lstrip('+')}}" if len(values) > 1 else ""
+    return format(mean(values), form) + deviation
 
 
 def labels(runs: list[Run]) -> list[str]:
@@ -128,8 +138,13 @@ def labels(runs: list[Run]) -> list[str]:
     return [shown[k] or ("(defaults)" if differing else "(all alike)") for k in firsts]
 
 
-def final_loss(group: list[Run]) -> float:
-    return statistics.mean(run.losses()[-1] for run in group)
+def difference(group: list[Run], first: list[Run]) -> str:
+    """Of the final losses. Runs with one seed share their luck, so each meets its like."""
+    theirs = {run.seed: run.losses()[-1] for run in first}
+    gaps = [run.losses()[-1] - theirs[run.seed] for run in group if run.seed in theirs]
+    if group is first or not gaps:
+        return "(first)" if gaps else "no shared seed"
+    return spread(gaps, "+.4f") + (f" ({len(gaps)} paired)" if len(gaps) < len(group) else "")
 
 
 def print_table(groups: dict[str, list[Run]]) -> None:
@@ -138,9 +153,10 @@ def print_table(groups: dict[str, list[Run]]) -> None:
     improved = [run for run in runs if min(run.losses()) < run.losses()[0]]
     common = max(min(run.losses()) for run in improved or runs)
     header = ["settings", "runs", "final loss", "best loss", "tokens/s", f"seconds to {common:.4f}"]
-    table = [header]
-    for name, group in groups.items():
-        if len({run.stored["flags"]["seed"] for run in group}) < len(group):
+    table = [[*header, "difference"]]
+    for name in sorted(groups, key=lambda name: mean(run.losses()[-1] for run in groups[name])):
+        group = groups[name]
+        if len({run.seed for run in group}) < len(group):
             note(f"warning: runs of {name} share a seed, so their spread is too small")
         final = spread([run.losses()[-1] for run in group], ".4f")
         best = spread([min(run.losses()) for run in group], ".4f")
@@ -148,7 +164,8 @@ def print_table(groups: dict[str, list[Run]]) -> None:
         seconds = "never"
         if all(min(run.losses()) <= common for run in group):
             seconds = spread([run.seconds_to(common) for run in group], ".2f")
-        table.append([name, str(len(group)), final, best, speed, seconds])
+        gap = difference(group, first=next(iter(groups.values())))
+        table.append([name, str(len(group)), final, best, speed, seconds, gap])
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *figures in table:
@@ -159,7 +176,7 @@ def print_table(groups: dict[str, list[Run]]) -> None:
 def compare(paths: list[str], picture: str) -> None:
     if Path(picture).suffix not in (".png", ".svg", ".pdf") or not Path(picture).parent.is_dir():
         raise Mistake(f"-o {picture} must name a .png, .svg or .pdf file in a folder that exists")
-    folders = {Path(path).resolve(): Path(path) for path in paths}.values()  # each once
+    folders = {run.resolve(): run for path in paths for run in runs_in(Path(path))}.values()
     runs = [read_run(folder) for folder in folders]
     for key, what in [("train", "training data"), ("val", "validation tokens")]:
         if len({run.stored["data"][key] for run in runs}) > 1:
@@ -170,12 +187,11 @@ def compare(paths: list[str], picture: str) -> None:
     for run, name in zip(runs, names, strict=True):
         if not run.fault:
             groups.setdefault(name, []).append(run)
-    groups = dict(sorted(groups.items(), key=lambda item: final_loss(item[1])))
     if groups:
         print_table(groups)
         curves = {name: [run.validations for run in group] for name, group in groups.items()}
         draw_comparison(curves, Path(picture))
-        note(f"± is the standard deviation over seeds; the curves are in {picture}")
+        note(f"± and the bands are one standard deviation over seeds; the curves are in {picture}")
     for folder, run, name in zip(folders, runs, names, strict=True):
         if run.fault:
             result(f"set aside: {folder}, with {name}, {run.fault}")

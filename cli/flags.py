@@ -2,26 +2,30 @@
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from . import Mistake, plan, settings
+from . import Mistake, compat, plan, settings
 from .progress import note
 
 FLAGS = settings.FLAGS
 MARK = "\0"  # before each value, or argparse would drop one that reads "--"
+FLAG = re.compile(r"(-[a-z]{1,2}|--[a-z][\w-]*)(=|$)")  # and no value, as -1 or -abs(s) is
 
 LOADING = "attention learn relu temperature relu_alpha rope device dtype kernels"
 LOADING += " positions rope_fraction rope_base qk_norm mlp"
 SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position"
+SWEPT = [name for name in settings.TRAINING if name not in ("output", "profile")]
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(settings.TRAINING)),
     "prepare": ("Turn a corpus into token shards", "paths output", settings.READING),
     "sample": ("Continue a prompt", "model", f"{settings.SAMPLING} seed tokenizer {LOADING}"),
     "eval": ("Score a model", "model", f"{SCORING} {settings.READING} {LOADING}"),
     "export": ("Write a model for transformers or llm.c", "model format output", "dtype"),
+    "sweep": ("Train a grid of runs, and compare them", "output", " ".join(SWEPT)),
     "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
 }
 
@@ -86,8 +90,12 @@ def spell_out(
         spelling, equals, value = word.partition("=")
         if word == "--help" or (word == "-h" and rest[:1] not in (["0"], ["1"])):
             yield "--help"
-        elif spelling in ("-", "--profile") or not word.startswith("-"):  # these take no value
+        elif spelling in ("-", "--profile", "--version") or not word.startswith("-"):  # no value
             yield word
+        elif word in ("--vary", "--seeds") and rest and "profile" not in names:  # of a sweep
+            yield from (word, MARK + ("seed" if word == "--seeds" else rest.pop(0)))
+            while rest and not FLAG.match(rest[0]):  # the values reach to the next flag
+                yield MARK + rest.pop(0)
         elif spelling in LLMC_RANKS:
             raise Mistake(f"drop {spelling}: it is llm.c's flag for ranks; mpiexec sets them up")
         elif spelling not in [*known, *ignored]:
@@ -121,10 +129,10 @@ def report_llmc_flags(values: dict[str, str]) -> None:
 
 def help_of(command: str, name: str) -> str:
     """With the defaults that this command uses."""
-    if command != "train" and name in OTHER_HELP:
+    if command not in ("train", "sweep") and name in OTHER_HELP:
         return OTHER_HELP.get(f"{command} {name}", OTHER_HELP[name])
     defaults = []
-    if command == "train":
+    if command in ("train", "sweep"):
         defaults = [f"{own[name]} {case}" for case, own in plan.DEFAULTS.items() if name in own]
     if FLAGS[name].default not in (None, ""):
         defaults.append(f"{'else ' if defaults else ''}{FLAGS[name].default}")
@@ -143,11 +151,16 @@ def parse(words: list[str]) -> tuple[str, settings.Given]:
     parser = ArgumentParser(argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
     parser.description = summary + "."
     parser.add_argument("--help", action="help", help="show this list, as a bare -h does")
+    parser.add_argument("--version", action="version", version=f"llmcupy {compat.VERSION}")
     if command == "train":
         parser.usage = f"%(prog)s [{' | '.join(list(COMMANDS)[1:])}] [flags]"
         parser.epilog = PRESETS
     else:
         parser.prog += " " + command
+    if command == "sweep":  # `paths` takes a list for each, of a flag's name and its values
+        lists: Any = dict(dest="paths", nargs="+", action="append", type=ranged(*settings.TEXT))
+        parser.add_argument("--vary", **lists, metavar=("FLAG", "X"), help="a run for each value")
+        parser.add_argument("--seeds", **lists, metavar="N", help="all runs for each seed")
     if "paths" in required:
         what = "RUN" if command == "compare" else "FILE"
         parser.add_argument("paths", nargs="+", type=os.path.expanduser, metavar=what)

@@ -1,7 +1,6 @@
 """Loss curves. As a script it redraws a run's loss.png, so that training never waits for that."""
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -10,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 Record = dict[str, Any]
 Curve = tuple[Sequence[float], Sequence[float]]
@@ -24,9 +25,7 @@ def curve(records: list[Record], x: str, y: str) -> Curve:
 
 def thinned(values: Sequence[float]) -> list[float]:
     """The means of neighbours, in stretches so long that at most MAX_POINTS remain."""
-    size = math.ceil(len(values) / MAX_POINTS) or 1
-    stretches = [values[first : first + size] for first in range(0, len(values), size)]
-    return [sum(stretch) / len(stretch) for stretch in stretches]
+    return [part.mean() for part in np.array_split(np.array(values), MAX_POINTS) if part.size]
 
 
 def new_figure(x_labels: list[str], y_label: str) -> tuple[Any, list[Any]]:
@@ -50,8 +49,9 @@ def draw_run(folder: Path) -> None:
 
     steps, losses = curve(records, "step", "val_loss")
     if losses:
-        marker = "o" if len(steps) < 60 else ""
-        panel.plot(steps, losses, marker=marker, markersize=4, label="validation")
+        panel.plot(
+            steps, losses, "o-" if len(steps) < 60 else "-", markersize=4, label="validation"
+        )
         loss, step = min(zip(losses, steps, strict=True))
         panel.plot(step, loss, "k*", markersize=11, label=f"best: {loss:.4f} at step {step}")
 
@@ -61,8 +61,7 @@ def draw_run(folder: Path) -> None:
         right.plot(steps, accuracies, "C2.--")
         right.set_ylabel("HellaSwag accuracy", color="C2")
 
-    title = json.loads((folder / "settings.json").read_bytes())["attention"]
-    panel.set_title(title, fontsize=10)
+    panel.set_title(json.loads((folder / "settings.json").read_bytes())["attention"], fontsize=10)
     panel.xaxis.get_major_locator().set_params(integer=True)
     panel.legend()
     figure.savefig(folder / ".loss.png")
@@ -70,28 +69,30 @@ def draw_run(folder: Path) -> None:
 
 
 def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
-    figure, panels = new_figure(["tokens", "seconds of training"], "validation loss")
-    trained = []
-    for index, (label, runs) in enumerate(groups.items()):
-        dashes = ["-", "--", ":", "-.", (0, (6, 3))][index // 10 % 5]  # there are ten colours
-        style = {"color": f"C{index}", "linestyle": dashes, "marker": ".", "linewidth": 1.2}
-        for run in runs:
-            name = label if run is runs[0] else None
-            panels[0].plot(*curve(run, "tokens", "val_loss"), **style, label=name)
-            panels[1].plot(*curve(run, "seconds", "val_loss"), **style)
-            trained += [record["val_loss"] for record in run[1:]]
+    """Each group's mean and standard deviation, as wide as the text of a paper."""
+    import matplotlib
 
-    # The untrained loss would flatten all that follows.
-    if len(set(trained)) > 1:
-        margin = 0.05 * (max(trained) - min(trained))
-        panels[0].set_ylim(min(trained) - margin, max(trained) + margin)
+    with matplotlib.rc_context({"font.size": 8, "pdf.fonttype": 42}):  # journals refuse Type 3
+        figure, panels = new_figure(["tokens", "seconds of training"], "validation loss")
+        figure.set_size_inches(6.5, 2.5)
+        for index, (label, runs) in enumerate(groups.items()):
+            dashes = ["-", "--", ":", "-.", (0, (6, 3))][index // 10 % 5]  # there are ten colours
+            shared = set.intersection(*({point["tokens"] for point in run} for run in runs))
+            shared -= {0} if len(shared) > 2 else set()  # that loss would flatten all the others
+            runs = [[point for point in run if point["tokens"] in shared] for run in runs]
+            for panel, name in zip(panels, ["tokens", "seconds"], strict=True):
+                points = np.array([curve(run, name, "val_loss") for run in runs])
+                x, y = points.mean(axis=0)
+                band = points[:, 1].std(axis=0, ddof=int(len(runs) > 1))
+                panel.plot(x, y, color=f"C{index}", linestyle=dashes, linewidth=1, label=label)
+                panel.fill_between(x, y - band, y + band, facecolor=f"C{index}", alpha=0.2)
 
-    # The legend hangs below the panels, and the picture grows to hold it.
-    columns = 2 if len(groups) > 10 else 1
-    legend = figure.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns)
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a $ in a file name is not TeX
-    figure.savefig(path, bbox_inches="tight")
+        # The legend hangs below the panels, and the picture grows to hold it.
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "frameon": False}
+        columns = max(1, 110 // (max(map(len, groups)) + 8))  # a line holds some 110 letters
+        for text in figure.legend(handles=panels[0].lines, ncols=columns, **place).get_texts():
+            text.set_parse_math(False)  # a $ in a file name is not TeX
+        figure.savefig(path, bbox_inches="tight", dpi=300)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from . import Mistake, checkpoint, files
+from . import Mistake, checkpoint, compat, files
 from .session import REPORT, Record, note, result
 
 FILES = ["settings.json", "main.log", "metrics.jsonl"]
@@ -129,7 +129,7 @@ class RunFolder(ExitStack):
 
     def begin(self, stored: dict[str, Any], start: int | None) -> None:
         """Open the logs, cut back to the checkpoint of step `start` and its validation, if any."""
-        self.record = stored
+        self.record = stored | {"version": compat.VERSION}
         self.flags = stored["flags"]
         history = []
         if start is not None:

@@ -43,6 +43,7 @@ class Report:
 # Each thread has its own.
 REPORT = ContextVar("report", default=Report())  # noqa: B039
 BACKENDS: ContextVar[list[Backend]] = ContextVar("backends")  # those that the session opened
+OPENED: ContextVar[dict[str, Any]] = ContextVar("opened")  # data, which inner sessions share
 
 
 def note(text: str) -> None:
@@ -60,6 +61,7 @@ class Session(ExitStack):
         super().__init__()
         self.backends: list[Backend] = []
         self.callback(BACKENDS.reset, BACKENDS.set(self.backends))
+        self.callback(OPENED.reset, OPENED.set(OPENED.get({})))
         self.callback(REPORT.reset, REPORT.set(report))
         self.callback(LISTENER.reset, LISTENER.set(report.note))
         self.enter_context(np.errstate(all="ignore"))  # what is not finite gets our own message

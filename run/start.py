@@ -13,7 +13,7 @@ from . import formula, gpt2, gpu_count, models, open_backend, optimizer, paramet
 from . import training_bytes
 from .folder import RunFolder
 from .ranks import Ranks
-from .session import note
+from .session import OPENED, note
 from .settings import CHANGEABLE, Flags, Given, Settings
 
 
@@ -65,7 +65,9 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         loaded = models.open_model(asked)
     description = models.choose_tokenizer(asked, loaded.tokenizer if loaded else None)
     vocab = loaded.config.vocab if loaded else None
-    data = dataset.open_data(asked.train_data, asked.val_data, description, vocab, reading=reading)
+    sources = asked.train_data, asked.val_data, description, vocab
+    opened, key = OPENED.get({}), repr((sources, reading))  # a sweep tokenizes its text once
+    data = opened[key] = opened.get(key) or dataset.open_data(*sources, reading=reading)
 
     # Together they settle what the flags left open.
     if loaded:
@@ -94,6 +96,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     stored["hardware"] = ops.description + (", FP8 products" if settings.dtype == "fp8" else "")
     if len(kinds := dict.fromkeys(world.gather(stored["hardware"]))) > 1:
         note(f"warning: the ranks differ, so their weights may drift apart: {'; '.join(kinds)}")
+    stored["starts"] = [*(before or {}).get("starts", []), first_step]  # such a step compiles
     if not before:  # compare labels a run by these
         stored["words"] = given.words
     elif "words" in before:

@@ -1,6 +1,7 @@
 """The wheel: what it holds, and that it works under the installed name."""
 
 import ast
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from compat import VERSION
 
 from .helpers.running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 
@@ -70,7 +73,7 @@ def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", ".", "clone"], check=True
     )
-    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(next(Path().glob(f"llmcupy-{VERSION}-*.whl"))) as wheel:
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
         wheel.extractall("site")
     assert shipped == {
@@ -101,10 +104,25 @@ def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
     assert 10 < relu_zeros < 90 and softmax_zeros == 0
     assert Path("attention.png").read_bytes().startswith(b"\x89PNG")
 
+    # The manual's example for a notebook, as it stands there.
+    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())[1]
+    Path("notes.txt").write_text(Path("text.txt").read_text(encoding="utf-8") * 4, encoding="utf-8")
+    checks = """
+assert [len(panel.lines) or len(panel.images) for panel in figure.axes] == [2, 1, 1]
+softmax, relu = (panel.images[0].get_array() for panel in maps)
+assert abs(softmax.sum(1) - 1).max() < 1e-5 and (relu != 0).sum() < (softmax != 0).sum()
+assert all(line.get_ydata()[-1] < line.get_ydata()[0] - 1 for line in curves.lines)
+"""
+    environment["MPLBACKEND"] = "agg"
+    subprocess.run([sys.executable, "-c", example + checks], env=environment, check=True)
+    stored = json.loads(next(Path("runs").glob("*/settings.json")).read_text())
+    assert stored["version"] == VERSION
+
 
 def test_every_dependency_is_bounded_below_a_major_version():
     text = re.sub("#.*", "", (ROOT / "pyproject.toml").read_text())
-    lists = re.findall(r"(?ms)^\w+ = \[(.*?)\]$", text[: text.index("[project.scripts]")])
+    text = text[: text.index("[project.scripts]")].replace('dynamic = ["version"]', "")
+    lists = re.findall(r"(?ms)^\w+ = \[(.*?)\]$", text)
     requirements = re.findall('"(.*?)"', "".join(lists))
     assert len(requirements) > 30
     assert [line for line in requirements if not re.search("<|==", line.split(";")[0])] == []

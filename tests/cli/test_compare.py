@@ -1,19 +1,17 @@
-"""`compare` and `make compare`."""
+"""`compare`."""
 
 import json
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from cli.plots import draw_comparison
 
-from ..helpers.running import ROOT, TINY, call, logged, refusal, workspace  # noqa: F401
+from ..helpers.running import TINY, call, logged, refusal, workspace  # noqa: F401
 
 
 def table(text):
@@ -37,9 +35,17 @@ def test_the_figures_of_runs_with_known_curves():
         )
     shown = call("compare a b c a/ -o curves.png")
     assert table(shown.stdout) == [
-        ["settings", "runs", "final loss", "best loss", "tokens/s", "seconds to 3.0000"],
-        ["-r 0", "2", "2.2500 ± 0.3536", "2.0000 ± 0.0000", "32 ± 0", "8.33 ± 2.36"],
-        ["-r 1 --relu-alpha 0", "1", "3.0000", "3.0000", "64", "10.00"],
+        [
+            "settings",
+            "runs",
+            "final loss",
+            "best loss",
+            "tokens/s",
+            "seconds to 3.0000",
+            "difference",
+        ],
+        ["-r 0", "2", "2.2500 ± 0.3536", "2.0000 ± 0.0000", "32 ± 0", "8.33 ± 2.36", "(first)"],
+        ["-r 1 --relu-alpha 0", "1", "3.0000", "3.0000", "64", "10.00", "no shared seed"],
     ]
     assert "warning" not in shown.stderr and Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -61,7 +67,7 @@ def test_diverged_runs_are_set_aside_and_rows_go_by_loss():
     call(f"{TINY} -x 20 -v 5 -l 1e30 -o 1e30", status=1)
     _, fast, slow, high, infinite = table(call("compare 10 1e-4 1e30 1e-2").stdout)
     assert [fast[0], slow[0]] == ["-l 1e-2", "-l 1e-4"]
-    assert slow[-1] != "0.00"
+    assert slow[-2] != "0.00"
     assert high[0].startswith("set aside: 10, with -l 10, diverged, from a loss of 5.")
     assert infinite[0].startswith("set aside: 1e30, with -l 1e30, diverged at step")
     assert call("compare 1e30").stdout.startswith("set aside")
@@ -130,8 +136,8 @@ def test_a_run_that_never_improves_sets_no_common_loss():
     call(f"{TINY} -x 20 -v 5 -o good")
     call(f"{TINY} -x 20 -v 5 -l 1e-30 -o idle")
     header, _, idle = table(call("compare idle good").stdout)
-    assert header[-1] == f"seconds to {logged('good', 'val_loss')[-1][1]:.4f}"
-    assert idle[-1] == "never"
+    assert header[-2] == f"seconds to {logged('good', 'val_loss')[-1][1]:.4f}"
+    assert idle[-2] == "never"
 
 
 def test_states_of_one_model_folder_are_told_apart():
@@ -157,25 +163,46 @@ def test_a_long_legend_leaves_the_curves_free(monkeypatch):
     assert not any(legend.get_window_extent().overlaps(panel.bbox) for panel in figure.axes)
 
 
-def make_compare(folder, *variables):
-    """The rows of its table."""
-    flags = f"{TINY} -i {folder / 'text.txt'} -x 4"
-    variables += (f"PYTHON={sys.executable}", f"ARGS={flags}", f"OUT={folder / 'out'}", "SEEDS=1")
-    command = ["make", "-s", "--assume-old=.venv/installed", "compare", *variables]
-    shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    return [row[0] for row in table(shown)[-2:]]
+def with_log(name, flags, losses, speeds=(32,) * 4):
+    """A run of four steps of 32 tokens, which validates at the start, the middle and the end."""
+    call(f"{TINY} -x 4 {flags} -o {name}")
+    steps = [{"step": step, "loss": 1, "tokens_per_s": x} for step, x in enumerate(speeds)]
+    first, middle, last = ({"step": 2 * k, "val_loss": x} for k, x in enumerate(losses))
+    records = [first, *steps[:2], middle, *steps[2:], last]
+    Path(name, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in records))
 
 
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_compare_picks_up_where_it_stopped(tmp_path):
-    call(f"{TINY} -i {tmp_path / 'text.txt'} -x 4 -r 0 --seed 1 -o out/softmax-1")
-    before = logged("out/softmax-1", "tokens_per_s")
-    relu, softmax = sorted(make_compare(tmp_path, "RELU_ARGS=--temperature 3"))
-    assert (relu, softmax) == ("--attention relu --temperature 3", "-r 0")
-    assert logged("out/softmax-1", "tokens_per_s") == before and Path("out/compare.png").exists()
+def test_the_difference_is_from_the_first_group_and_paired_by_seed():
+    finals = {"a1": 3, "a2": 4, "b2": 3.7, "b1": 2.9, "c2": 4.5, "c3": 1}
+    for name, loss in finals.items():
+        with_log(name, f"-u {'abc'.index(name[0])} --seed {name[1]}", [6, 5, loss])
+    assert [(row[0], row[-1]) for row in table(call("compare", *finals).stdout)[1:]] == [
+        ("-u 2", "+0.5000 (1 paired)"),
+        ("-u 1", "-0.2000 ± 0.1414"),
+        ("-u 0", "(first)"),
+    ]
 
 
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_compare_takes_names_and_formulas_with_their_flags(tmp_path):
-    rows = make_compare(tmp_path, "ATTENTIONS=relu2 'sigmoid(a * s - 2) --learn a=1'")
-    assert sorted(rows) == ["--attention 'sigmoid(a * s - 2)' --learn a=1", "--attention relu2"]
+def test_seconds_are_the_sum_of_the_steps_but_for_those_that_compile():
+    with_log("run", "", [6, 5, 4], speeds=[1, 32, 2, 16])  # the median step is 9 tokens/s
+    assert table(call("compare run").stdout)[1][5] == f"{32 / 9 + 1 + 16 + 2:.2f}"
+
+    call(f"{TINY} -x 2 -o resumed")
+    with_log("resumed", "-y 1", [6, 5, 4], speeds=[1, 32, 2, 16])
+    assert table(call("compare resumed").stdout)[1][5] == f"{32 / 9 + 1 + 32 / 9 + 2:.2f}"
+
+
+def test_a_group_is_drawn_as_its_mean_in_a_band_at_the_width_of_a_page(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **options: figures.append(figure))
+    names = ["tokens", "seconds", "val_loss"]
+    one = [(0, 0, 9), (10, 1, 4), (20, 2, 3)]
+    other = [(0, 0, 9), (5, 1, 8), (10, 3, 6), (20, 6, 3)]  # validated more often
+    runs = [[dict(zip(names, point, strict=True)) for point in run] for run in (one, other)]
+    draw_comparison({"both": runs}, Path("both.png"))
+    tokens, seconds = figures[0].axes
+    assert [line.get_xydata().tolist() for line in tokens.lines] == [[[10, 5], [20, 3]]]
+    assert [line.get_xydata().tolist() for line in seconds.lines] == [[[2, 5], [4, 3]]]
+    heights = tokens.collections[0].get_paths()[0].vertices[:, 1]
+    np.testing.assert_allclose(np.unique(heights), [3, 5 - 2**0.5, 5 + 2**0.5])
+    assert figures[0].get_figwidth() == 6.5
