@@ -16,19 +16,19 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING or not __package__:  # in a clone
     from data import tokenizer
-    from kernels import Backend, Site, open_backend, reference
+    from kernels import Backend, open_backend
     from model import Mistake, activations, decoder, gpt2, sampling
     from model.formats import files
     from model.formats.load import load_model
-    from run import folder, run, session
+    from run import folder, run, session, watch
     from train import train as loop
 else:  # installed, as llmcupy
     from .data import tokenizer
-    from .kernels import Backend, Site, open_backend, reference
+    from .kernels import Backend, open_backend
     from .model import Mistake, activations, decoder, gpt2, sampling
     from .model.formats import files
     from .model.formats.load import load_model
-    from .run import folder, run, session
+    from .run import folder, run, session, watch
     from .train import train as loop
 
 __all__ = ["Model", "Run", "load", "train"]
@@ -39,7 +39,7 @@ Floats = NDArray[np.float32]
 
 def train(*, callback: Callable[[session.Record], object] | None = None, **settings: Any) -> Run:
     """The keywords are the long flags. `callback` gets each row, and a true answer ends the run."""
-    if wrong := settings.keys() & {"format", "by_position", "paths", "profile"}:
+    if wrong := settings.keys() & {"format", "by_position", "recall", "paths", "profile"}:
         raise Mistake(f"{min(wrong)} is no setting of train")
 
     def follow(started: run.Run, signals: list[Exception]) -> None:
@@ -92,8 +92,8 @@ class Model:
         self._ops = ops
         self._network = gpt2.GPT2(stored.config, ops, stored.weights)
         self._description = stored.tokenizer
-        self._learned = [stored.weights.get(f"h.{n}.learned") for n in range(self.config.layers)]
-        scalars = np.array(self._learned, np.float32)  # (layers, scalars, heads), if there are any
+        learned = [stored.weights.get(f"h.{n}.learned") for n in range(self.config.layers)]
+        scalars = np.array(learned, np.float32)  # (layers, scalars, heads), if there are any
         self.learned = {name: scalars[:, k] for k, (name, _) in enumerate(self.config.learn)}
 
     def encode(self, text: str) -> list[int]:
@@ -116,12 +116,8 @@ class Model:
         """(layers, heads, T, T): the weight that the query of each row gives each key."""
         acts = self._forward(ids, keep_layers=True)
         maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
-        documents = None if acts.documents is None else self._ops.read(acts.documents)
-        # The fused kernels never hold the weights, so they are worked out here, from q and k.
-        for layer, (block, learned) in enumerate(zip(acts.layers, self._learned, strict=True)):
-            q, k, _ = reference.by_head(self._ops.read(block.attention.qkv).astype(np.float32))
-            site = Site(layer, self.config.layers, documents)
-            maps[layer] = reference.AttentionWeights(q, k, self.config, learned, site).w[0]
+        for layer in range(self.config.layers):
+            maps[layer] = watch.attention_of(self._network, acts, layer, np.arange(len(ids))).w[0]
         return maps
 
     def losses(self, ids: Ids) -> Floats:

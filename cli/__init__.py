@@ -1,5 +1,5 @@
 """The terminal over run/: flags, subcommands, progress and signals, tables and plots."""
-# ruff: noqa: F401
+# ruff: noqa: F401, I001
 # mypy: implicit-reexport
 
 from typing import TYPE_CHECKING
@@ -10,13 +10,15 @@ if TYPE_CHECKING or __package__ == "cli":  # in a clone
     from errors import Mistake
     from model import gpt2
     from model.formats import huggingface, llmc, load
-    from run import folder, models, plan, ranks, run, samples, scores, session, settings, start
+    from run import check, folder, models, plan, ranks, run, samples, scores, session, settings
+    from run import start
 else:  # installed, as llmcupy.cli
     from .. import compat
     from ..data import prepare, tokenizer
     from ..errors import Mistake
     from ..model import gpt2
     from ..model.formats import huggingface, llmc, load
-    from ..run import folder, models, plan, ranks, run, samples, scores, session, settings, start
+    from ..run import check, folder, models, plan, ranks, run, samples, scores, session, settings
+    from ..run import start
 
 compat.serve(__name__)

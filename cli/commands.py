@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from . import Mistake, compare, flags, gpt2, huggingface, llmc, load, models, plan, prepare
+from . import Mistake, check, compare, flags, gpt2, huggingface, llmc, load, models, plan, prepare
 from . import progress, ranks, run, samples, scores, session, settings, sweep, tokenizer
 from .progress import note, result
 
@@ -55,6 +55,7 @@ def compare_command(given: Flags) -> None:
 SUBCOMMANDS = {
     "sample": sample_command,
     "eval": scores.evaluate,
+    "check": check.check,
     "export": export_command,
     "prepare": prepare_command,
     "compare": compare_command,

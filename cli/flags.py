@@ -17,13 +17,14 @@ FLAG = re.compile(r"(-[a-z]{1,2}|--[a-z][\w-]*)(=|$)")  # and no value, as -1 or
 
 LOADING = "attention learn relu temperature relu_alpha rope device dtype kernels"
 LOADING += " positions rope_fraction rope_base qk_norm mlp"
-SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position"
+SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position recall"
 SWEPT = [name for name in settings.TRAINING if name not in ("output", "profile")]
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(settings.TRAINING)),
     "prepare": ("Turn a corpus into token shards", "paths output", settings.READING),
     "sample": ("Continue a prompt", "model", f"{settings.SAMPLING} seed tokenizer {LOADING}"),
     "eval": ("Score a model", "model", f"{SCORING} {settings.READING} {LOADING}"),
+    "check": ("Check the gradients and the kernels", "", f"model heads width seq {LOADING}"),
     "export": ("Write a model for transformers or llm.c", "model format output", "dtype"),
     "sweep": ("Train a grid of runs, and compare them", "output", " ".join(SWEPT)),
     "compare": ("Compare runs, grouping those that differ only by seed", "paths", "output"),
@@ -45,6 +46,7 @@ OTHER_HELP = {
     "val_batches": "score N batches (default: -1, which is all)",
     "dtype": "bf16 (where a GPU has it) or fp32",
     "output": "where to write",
+    "check seq": "the length at which the kernels are checked (default: 1024)",
     "export dtype": "fp32 (default), or for llmc bf16",
     "compare output": "a .png, .svg or .pdf (default: compare.png)",
 }

@@ -66,6 +66,24 @@ def draw_run(folder: Path) -> None:
     panel.legend()
     figure.savefig(folder / ".loss.png")
     os.replace(folder / ".loss.png", folder / "loss.png")
+    if watched := [record for record in records if "layer" in record]:
+        draw_watched(watched, folder)
+
+
+def draw_watched(records: list[Record], folder: Path) -> None:
+    from matplotlib import colormaps, figure
+
+    names = [name for name in records[-1] if name not in ("step", "layer")]
+    last = max(record["layer"] for record in records)
+    picture = figure.Figure(figsize=(14, 8), layout="constrained")
+    picture.suptitle(f"from layer 0, in purple, to layer {last}, in yellow")
+    for place, name in enumerate(names, 1):
+        panel = picture.add_subplot((len(names) + 3) // 4, 4, place, title=name, xlabel="step")
+        for layer, colour in enumerate(colormaps["viridis"](np.linspace(0, 1, last + 1))):
+            own = [record for record in records if record["layer"] == layer]
+            panel.plot(*curve(own, "step", name), ".-", color=colour)
+    picture.savefig(folder / ".watch.png")
+    os.replace(folder / ".watch.png", folder / "watch.png")
 
 
 def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:

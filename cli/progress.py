@@ -189,6 +189,6 @@ class Terminal(session.Report):
             return self.progress.show(step, record["loss"], speed, *usage)
         if "hellaswag" in record:
             result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")
-        else:
+        elif "val_loss" in record:
             result(f"step {step}: validation loss {record['val_loss']:.4f}")
         self.redraw()

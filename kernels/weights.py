@@ -1,7 +1,7 @@
 """Attention's weights and their backward in NumPy, for any formula: what the kernels must give.
 
-q is (..., H, queries, D) and k (..., H, keys, D); the queries are the last positions. `learned` is
-(names, H).
+q is (..., H, queries, D) and k (..., H, keys, D); the queries are the last positions, or those that
+`rows` lists. `learned` is (names, H).
 """
 
 import numpy as np
@@ -21,14 +21,20 @@ class AttentionWeights:
     """`w` is (..., H, queries, keys)."""
 
     def __init__(
-        self, q: Array, k: Array, kind: Attention, learned: Array | None = None, site: Site = ALONE
+        self,
+        q: Array,
+        k: Array,
+        kind: Attention,
+        learned: Array | None = None,
+        site: Site = ALONE,
+        rows: Array | None = None,
     ) -> None:
         self.formula = formula_of(kind)
 
         # The formula's variables, shaped to broadcast over (H, queries, keys).
         heads = q.shape[-3] if q.ndim > 2 else 1
         j = np.arange(k.shape[-2])
-        i = j[-q.shape[-2] :, None]  # in training, all positions are queries
+        i = j[-q.shape[-2] :, None] if rows is None else rows[:, None]  # in training, all positions
         h = np.arange(heads)[:, None, None]
         s = q @ k.mT * kind.score_scale
         self.variables = {"s": s, "i": i, "j": j, "n": i + 1, "h": h, "H": heads}

@@ -1,10 +1,10 @@
 """A run as a library. It reads no argv, prints nothing, never exits and handles no signal.
 
 settings.py  every setting, checked; plan.py completes them, models.py makes a model's Config
-start.py     set-up, with every check that can come before long work
+start.py     set-up, with every check that can come before long work; check.py is a subcommand
 run.py       what the loop in train.py works on, and `carry_out`, from settings to a finished run
 session.py   the `Report` that hears of all this, and the freeing of memory at the end
-folder.py    a run's folder and logs; saving.py has its checkpoints
+folder.py    a run's folder and logs; saving.py has its checkpoints, watch.py --watch's figures
 scores.py    losses and HellaSwag; samples.py has text; ranks.py the processes of one run
 """
 # ruff: noqa: F401
@@ -17,9 +17,9 @@ if TYPE_CHECKING or __package__ == "run":  # in a clone
     import formula
     from data import LISTENER, dataset, hellaswag, loader, records, shards, tokenizer
     from errors import Mistake
-    from kernels import Backend, gpu_count, open_backend
+    from kernels import Backend, Site, gpu_count, open_backend, reference
     from kernels.runtime import collective
-    from model import decoder, gpt2, optimizer, parameters, sampling
+    from model import activations, decoder, gpt2, optimizer, parameters, sampling
     from model.config import USUAL, Config
     from model.formats import checkpoint, files, load
     from model.step import Trainer, training_bytes
@@ -27,9 +27,9 @@ else:  # installed, as llmcupy.run
     from .. import compat, formula
     from ..data import LISTENER, dataset, hellaswag, loader, records, shards, tokenizer
     from ..errors import Mistake
-    from ..kernels import Backend, gpu_count, open_backend
+    from ..kernels import Backend, Site, gpu_count, open_backend, reference
     from ..kernels.runtime import collective
-    from ..model import decoder, gpt2, optimizer, parameters, sampling
+    from ..model import activations, decoder, gpt2, optimizer, parameters, sampling
     from ..model.config import USUAL, Config
     from ..model.formats import checkpoint, files, load
     from ..model.step import Trainer, training_bytes

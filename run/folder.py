@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from . import Mistake, checkpoint, compat, files
@@ -56,6 +57,8 @@ def replace_text(path: Path, text: str) -> None:
 def llmc_line(record: Record) -> str:
     if "loss" in record:
         return "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}\n".format_map(record)
+    if "layer" in record:  # of --watch, which llm.c has no line for
+        return ""
     if "hellaswag" in record:
         return "s:{step} eval:{hellaswag:.4f}\n".format_map(record)
     return "s:{step} tel:{val_loss:.4f}\n".format_map(record)
@@ -175,8 +178,9 @@ class RunFolder(ExitStack):
 
     def add_to_board(self, record: Record) -> None:
         if self.board:
-            for name in record.keys() - {"step"}:
-                self.board.add_scalar(name, record[name], record["step"])
+            layer = f"/layer_{record['layer']}" if "layer" in record else ""
+            for name in record.keys() - {"step", "layer"}:  # a learned scalar comes for each head
+                self.board.add_scalar(name + layer, np.mean(record[name]), record["step"])
 
     def move_if_lost(self) -> None:
         """If the folder was removed or moved, another run may be there now: go on in a new one."""

@@ -100,7 +100,7 @@ def warn_of_idle_settings(s: Settings, given: Flags, config: Config) -> None:
         ("final_fraction", s.schedule == "constant" and s.final_fraction < 1, "-k constant"),
         ("schedule", s.schedule != "constant" and s.final_fraction == 1, "-q 1"),
         ("checkpoint_every keep keep_every", not s.save, "--save 0"),
-        ("hellaswag score_hellaswag", not s.val_every, "-v 0"),
+        ("hellaswag score_hellaswag watch", not s.val_every, "-v 0"),
         ("prompt", not s.sample_every, "-s 0"),
     ]:
         for name in names.split():

@@ -13,6 +13,7 @@ from .saving import Saver
 from .session import REPORT, result
 from .settings import Flags
 from .utilisation import peak_tokens_per_s
+from .watch import watch
 
 
 class Run:
@@ -76,6 +77,9 @@ class Run:
         if self.examples and s.val_every:
             correct = scores.count_correct(self.trainer.model, self.examples, s, self.world)
             self.folder.add(step=step, hellaswag=correct / len(self.examples))
+        if s.watch and s.val_every and self.world.rank == 0:
+            for record in watch(self.trainer, self.data.val or self.data.train, step > self.start):
+                self.folder.add(step=step, **record)
         self.folder.flush()
 
     def require_finite(self, step: int, **values: float) -> None:

@@ -20,6 +20,7 @@ from .settings import Flags, Settings, from_stored
 
 LLMC_HELLASWAG = "dev/data/hellaswag/hellaswag_val.bin"
 HELLASWAG_TOKENS = 16384  # of a batch, at most: enough to fill a GPU
+PASSAGE = 64  # tokens, for --recall
 
 
 def mean_loss(
@@ -119,6 +120,35 @@ def report_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
         result(f"positions {first} to {end - 1}: loss {loss:.5f}, over {count:,} tokens")
 
 
+def report_recall(scorer: gpt2.Scorer, tokens: shards.Tokens, passages: int = 64) -> None:
+    """How much easier a passage at a sequence's end is when a copy of it stands earlier."""
+    batch, seq = scorer.acts.inputs.shape
+    text = tokens.read(0, min(len(tokens), 2**22))
+    text = text[text != scorer.model.config.end_of_text]  # so that same_doc hides no copy
+    needed = max(seq + 1, 16 * PASSAGE)
+    if seq < 2 * PASSAGE or len(text) < needed:
+        found = f"-t is {seq}, and {tokens.name} has {len(text):,}"
+        raise Mistake(f"--recall needs -t {2 * PASSAGE} or more and {needed:,} tokens: {found}")
+    rng = np.random.default_rng(0)
+    starts = PASSAGE * rng.permutation(len(text) // PASSAGE)[:passages, None]
+    # A context starts after its passage and may go round the text's end, but never reaches it.
+    contexts = starts + PASSAGE + rng.integers(len(text) - seq, size=starts.shape)
+    places = np.hstack([contexts + np.arange(seq + 1 - PASSAGE), starts + np.arange(PASSAGE)])
+
+    def passage_losses(rows: NDArray[Any]) -> NDArray[Any]:
+        batches = np.resize(rows, (-(-len(rows) // batch), batch, seq + 1))  # the last is filled up
+        losses = [scorer.losses(ids[:, :-1], ids[:, 1:])[:, -PASSAGE:].mean(1) for ids in batches]
+        return np.concatenate(losses)[: len(rows)]
+
+    alone = passage_losses(text.take(places, mode="wrap"))
+    for distance in sorted({min(PASSAGE << k, seq - PASSAGE) for k in range(seq.bit_length())}):
+        rows = text.take(places, mode="wrap")
+        rows[:, -distance - PASSAGE : -distance] = rows[:, -PASSAGE:]
+        falls = alone - passage_losses(rows)
+        fall = f"{falls.mean():.4f} ± {falls.std(ddof=1) / np.sqrt(len(rows)):.4f}"
+        result(f"recall at distance {distance}: the loss falls by {fall} ({len(rows)} passages)")
+
+
 def evaluate(given: Flags) -> None:
     s = replace(Settings(val_batches=-1), **given)
     config, weights, description = open_model(s)
@@ -128,7 +158,7 @@ def evaluate(given: Flags) -> None:
     tokens = None
     if s.val_data:
         tokens = dataset.open_validation(s.val_data, description, config.vocab, reading(s))
-    elif s.by_position or not s.hellaswag:
+    elif s.by_position or s.recall or not s.hellaswag:
         tokens = own_validation(s, description, config.vocab)
     examples = open_hellaswag(s, description)
     model = gpt2.GPT2(config, ops, weights)
@@ -137,7 +167,10 @@ def evaluate(given: Flags) -> None:
         count_validation(s)
         shallow = replace(config, layers=1)  # scoring keeps one layer's activations
         require_memory(s, lambda batch: training_bytes(shallow, ops, batch, s.seq), ops)
-        total, sums, counts = position_sums(gpt2.Scorer(model, s.batch, s.seq), tokens, s, Ranks())
+        scorer = gpt2.Scorer(model, s.batch, s.seq)
+        if s.recall:  # first, as it may refuse the data
+            report_recall(scorer, tokens)
+        total, sums, counts = position_sums(scorer, tokens, s, Ranks())
         loss = total / counts.sum()
         result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {counts.sum():,} tokens")
         if s.by_position:

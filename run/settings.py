@@ -126,20 +126,22 @@ class Settings:
     rope_base: float | None = flag("", FROM_ONE, None, "the base of the rotary speeds (10000)")
     qk_norm: int | None = flag("", SWITCH, None, "1 gives each q and k a mean square of 1")
     mlp: str | None = flag("", NAME, None, "gelu (default), relu, relu2 or a formula of x")
+    watch: int = flag("", SWITCH, 0, "1 logs and draws what each layer's attention does")
+    recall: int = flag("", SWITCH, 0, "1 also gives what an earlier copy of a passage is worth")
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, checked(name, value))
 
 
 FLAGS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
-TRAINING = [name for name in FLAGS if name not in ("format", "by_position")]
+TRAINING = [name for name in FLAGS if name not in ("format", "by_position", "recall")]
 SAMPLING = "prompt sample_tokens sample_temperature top_k top_p samples stop_at_end"
 READING = "tokenizer text_field separator"
 
 # These may differ when a run is resumed; all others decide its losses. Data is checked by content.
 CHANGEABLE = f"""{SAMPLING} {READING} train_data val_data batch steps val_every sample_every output
     checkpoint_every keep keep_every save resume tensorboard device dtype kernels profile
-    hellaswag score_hellaswag""".split()
+    hellaswag score_hellaswag watch""".split()
 
 
 def checked(name: str, value: Any) -> Any:

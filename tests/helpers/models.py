@@ -15,6 +15,7 @@ from model.config import Config
 from model.gpt2 import GPT2
 from model.parameters import tensors
 from model.step import Trainer
+from run.check import rise
 
 from ..formulas import attention_of
 
@@ -68,16 +69,9 @@ def check_finite_differences(config, batch, directions):
     trainer, rng, h = Trainer(model, *batch[0].shape, 0.0), np.random.default_rng(2), 1e-6
     step(trainer, *batch)
     for name, gradient in trainer.grads.read().items():
-        weight = model.master.unpadded[name]
-        for direction in rng.normal(size=(directions, *weight.shape)):
-            weight += h * direction
-            above = trainer.losses(*batch).mean()
-            weight -= 2 * h * direction
-            below = trainer.losses(*batch).mean()
-            weight += h * direction
-            assert np.vdot(gradient, direction) == pytest.approx(
-                (above - below) / (2 * h), rel=1e-6, abs=1e-8
-            ), name
+        for direction in rng.normal(size=(directions, *gradient.shape)):
+            slope = rise(trainer, batch, name, h * direction) / (2 * h)
+            assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-6, abs=1e-8), name
 
 
 ONE_RANK = SimpleNamespace(
