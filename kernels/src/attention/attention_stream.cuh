@@ -48,7 +48,8 @@ struct Stage {
     // 64 rows of a head, from `part` of a tensor in which each part has `heads` heads.
     INLINE void fetch(int slot, const Tiles& from, const Job& job, int tile, int part = 0,
                       int heads = 0) {
-        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+#pragma unroll(!HOPPER && D > 112 ? 1 : PANELS)  // see below
+        for (int panel = 0; panel < PANELS; panel++) {
             const u32 to = address + slot * HEAD_BYTES + panel * TILE_BYTES;
             const int column = (part * heads + job.head) * D + 64 * panel;
             if constexpr (HOPPER) {
