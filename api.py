@@ -45,10 +45,10 @@ def train(*, callback: Callable[[session.Record], object] | None = None, **setti
     def follow(started: run.Run, signals: list[Exception]) -> None:
         def record(row: session.Record) -> None:
             if callback and callback(row):
-                signals.append(StopIteration())
+                signals.append(session.Stopped())
 
         report.record = record
-        with suppress(StopIteration):
+        with suppress(session.Stopped):
             loop(started, signals)
 
     report: Any = session.Report()
@@ -70,6 +70,8 @@ class Run:
     @cached_property
     def model(self) -> Model:
         """From the last checkpoint, and only when asked for, as it takes the GPU's memory."""
+        if not folder.read_settings(self.folder)["flags"]["save"]:
+            raise Mistake("this run was trained with save=0, so it has no model: leave that out")
         return load(self.folder, self._device)
 
 

@@ -34,6 +34,7 @@ MOVED = {
     **{f"train:{name}": f"cli.commands:{name}" for name in COMMANDS.split()},
     "cli.flags:one_of": "compat:one_of",
     "cli.plots:read_metrics": "run.folder:read_metrics",
+    "cli.progress:Stopped": "run.session:Stopped",
     "cli.progress:counted": "compat:counted",
     "cli.released": "compat",
     "cli.sizes": "run.models",

@@ -11,9 +11,11 @@ try:
     if TYPE_CHECKING or not __package__:  # in a clone
         import compat
         from run.run import Run
+        from run.session import Stopped
     else:  # installed, as llmcupy
         from . import compat
         from .run.run import Run
+        from .run.session import Stopped
 except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
     sys.exit(130)
 
@@ -43,8 +45,8 @@ def train(run: Run, signals: list[Exception]) -> None:
             log.flush()
             if step + 1 < settings.steps:
                 inputs, targets = run.batch(step + 1)
-        except Exception as failure:  # ends in a checkpoint, like a signal
-            signals.append(failure)
+        except Exception as failure:  # ends in a checkpoint, like a signal, and goes before one
+            signals.insert(0, failure)
         stop = run.world.agree(signals)  # the first reason that any rank has, or None
 
         # Wait for the step's loss and its gradient's norm.
@@ -78,7 +80,7 @@ def train(run: Run, signals: list[Exception]) -> None:
     if step == 0 and not run.resumed:  # -x 0 saves the first weights
         run.save(step)
     log.summary(step)
-    if stop and step < settings.steps:
+    if stop and (step < settings.steps or not isinstance(stop, Stopped)):
         raise stop
 
 

@@ -27,10 +27,6 @@ ESCAPES = {code: f"\\x{code:02x}" for code in [*range(9), *range(11, 32), *range
 lost_results: list[OSError] = []  # why standard output failed, unless its reader just left
 
 
-class Stopped(Exception):
-    """By the signal with this number."""
-
-
 def allow_any_text() -> None:
     """A sample or a file name must not end a run because the terminal cannot spell it."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -67,7 +63,7 @@ def explain(error: BaseException) -> tuple[str, int]:
     """The last words and the exit status: 2 for a mistake, 1 for a failure, 128 + a signal."""
     if os.environ.get("LLMCUPY_TRACEBACK"):
         write(sys.stderr, "".join(traceback.format_exception(error)))
-    if isinstance(error, Stopped | KeyboardInterrupt):
+    if isinstance(error, session.Stopped | KeyboardInterrupt):
         number = signal.Signals(error.args[0] if error.args else signal.SIGINT)
         return f"stopped by {number.name}", 128 + number
     if isinstance(error, MemoryError):
@@ -146,7 +142,7 @@ def deferred_signals() -> Iterator[list[Exception]]:
         # make, timeout and launchers pass on a signal that we also got directly: that is still one.
         if number == signal.SIGINT and time.monotonic() > first + 1:
             raise KeyboardInterrupt
-        received.append(Stopped(number))
+        received.append(session.Stopped(number))
         if first == math.inf:
             first = time.monotonic()
             with suppress(RuntimeError):  # the signal came in the middle of another write

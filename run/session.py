@@ -15,6 +15,10 @@ from . import LISTENER, Backend, Mistake
 Record = dict[str, Any]  # a line of metrics.jsonl
 
 
+class Stopped(Exception):
+    """A request to stop, which is no failure: by a callback, or by the signal with this number."""
+
+
 class Report:
     """Hears all that a run has to say, and stays silent. cli/progress.py has one that prints."""
 

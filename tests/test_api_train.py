@@ -11,6 +11,7 @@ import pytest
 import api
 from cli.flags import parse
 from run.folder import read_metrics
+from run.run import Run
 
 from .helpers.running import (
     FOR_GPU,
@@ -57,6 +58,26 @@ def test_a_callbacks_error_is_raised_after_a_checkpoint():
     assert saved_steps("run") == [2]
 
 
+@pytest.mark.parametrize("asked_to_stop", [False, True])
+def test_an_error_during_the_last_step_is_not_lost(asked_to_stop, monkeypatch):
+    """A GPU logs a step while it works on the next. These two rows stand in for that."""
+    learning_rates = Run.learning_rates
+
+    def with_late_rows(run, step):
+        if step == 5:
+            run.folder.add(step=5, val_loss=9)
+            run.folder.add(step=5, val_loss=0)
+        return learning_rates(run, step)
+
+    def callback(row):
+        return 9 / row.get("val_loss", 1) == 1 and asked_to_stop
+
+    monkeypatch.setattr(Run, "learning_rates", with_late_rows)
+    with pytest.raises(ZeroDivisionError):
+        train(output="run", callback=callback)
+    assert saved_steps("run") == [6]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -77,7 +98,7 @@ def test_a_mistake_is_a_value_error_and_leaves_nothing(settings, message):
 def test_a_run_that_was_not_saved_has_a_history_and_no_model():
     run = train(save=False)
     assert len(run.history) == 9
-    with pytest.raises(FileNotFoundError, match="holds no checkpoint"):
+    with pytest.raises(ValueError, match="save=0"):
         run.model  # noqa: B018
 
 
