@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 import zlib
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -118,8 +118,10 @@ def sweep(given: settings.Given, loop: run.Loop) -> None:
                 if row["status"] == "stopped":
                     progress.note(f"run {number} of {len(rows)}: {label}")
                     try:
-                        with suppress(FloatingPointError), session.Session(report):
+                        with session.Session(report):
                             run.carry_out(loop, own)
+                    except FloatingPointError as error:
+                        progress.note(f"warning: {error}")
                     finally:
                         row |= outcome(Path(own["output"]), own["save"])
                         write_results(study, rows)

@@ -27,14 +27,12 @@ class Run:
         self.data = setup.data
         self.resumed = setup.saved is not None
         self.start = setup.saved.step if setup.saved else 0
-        self.examples = scores.open_hellaswag(self.settings, self.data.tokenizer)
+        self.examples = setup.examples
         self.trainer = start.new_trainer(setup, world)
         self.saver = Saver(setup, self.trainer, run_folder)
 
         sources = (self.settings, self.trainer.model, self.data.tokenizer)
         self.sample_printer = cache(partial(samples.sample_printer, *sources, optional=True))
-        if self.settings.prompt:
-            self.sample_printer()  # a prompt that cannot be encoded shows now, not at the end
 
     def batch(self, step: int) -> loader.Batch:
         """This rank's share of the step's sequences: inputs and targets, each (sequences, T)."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import Backend, Config, Mistake, Trainer, checkpoint, collective, compat, dataset, files
 from . import formula, gpt2, gpu_count, models, open_backend, optimizer, parameters, plan
-from . import training_bytes
+from . import hellaswag, samples, scores, tokenizer, training_bytes
 from .folder import RunFolder
 from .ranks import Ranks
 from .session import OPENED, note
@@ -29,6 +29,7 @@ class Setup:
     saved: checkpoint.Checkpoint | None  # the checkpoint that the run goes on from
     loaded: files.StoredModel | None  # its model, or the one that -e names
     keeps_best: bool
+    examples: list[hellaswag.Example]
 
 
 def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
@@ -107,7 +108,11 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     elif loaded:
         stored["weights"] = fingerprint(loaded)
     keeps_best = bool(settings.save and settings.val_every and data.val and world.rank == 0)
-    setup = Setup(settings, stored, config, data, ops, saved, loaded, keeps_best)
+    if settings.prompt:  # one that cannot be encoded shows now, not at the end
+        words = tokenizer.load_tokenizer(data.tokenizer) if data.tokenizer else None
+        samples.encode_prompt(settings.prompt, words)
+    examples = scores.open_hellaswag(settings, data.tokenizer)
+    setup = Setup(settings, stored, config, data, ops, saved, loaded, keeps_best, examples)
 
     size = sum(map(math.prod, parameters.shapes(config).values()))
     require_memory(setup, size, world)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import shlex
 import shutil
 import signal
@@ -122,11 +123,21 @@ def test_formulas_stay_text_in_a_spreadsheet_and_numbers_stay_numbers():
         ("--vary -l 1e-3 --vary learning-rate 1e-2", "--learning-rate is varied twice"),
         ("--vary attention 'relu -l 1' --vary -l 1e-2", "--learning-rate is varied twice"),
         ('--vary attention "relu --mlp \'x"', "No closing quotation"),
+        ("--vary dtype fp32 fp8 -t 15", "with --dtype fp8: --dtype fp8 needs multiples of 16"),
+        ("--vary -h 0 1 --hellaswag text.txt", "with -h 1: text.txt"),
         ("--seeds 1 -v 0", "a sweep compares losses"),
     ],
 )
 def test_every_entry_is_checked_before_the_first_trains(line, message):
     assert message in sweep(line, status=2).stderr
+    assert not Path("study").exists()
+
+
+def test_a_prompt_is_checked_before_the_first_entry_trains():
+    Path("train.bin").write_bytes(bytes([1, 0, 2, 0] * 200))
+    Path("meta.pkl").write_bytes(pickle.dumps({"vocab_size": 8}))
+    line = "sweep -i train.bin -j train.bin -x 2 --device cpu -o study --vary prompt 1 word"
+    assert "with --prompt word: this model has no known tokenizer" in refusal(line)
     assert not Path("study").exists()
 
 
@@ -141,7 +152,7 @@ def test_a_run_that_diverges_is_recorded_once_and_the_rest_go_on():
     shown = sweep(line)
     assert results("status") == ["diverged", "diverged", "finished"]
     assert [bool(loss) for loss in results("val_loss")] == [False, False, True]
-    assert shown.stdout.count("set aside") == 2
+    assert shown.stdout.count("set aside") == 2 and "a lower -l" in shown.stderr
     assert trained(sweep(line)) == 0
 
 
