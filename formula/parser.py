@@ -192,6 +192,8 @@ def either(a: Node, b: Node) -> Node:
 
 def arithmetic(op: str, left: Node, right: Node) -> Node:
     if op in ("//", "%"):  # these jump, as a comparison does
+        if right.uses(number(math.inf), tree.MINUS_INF):  # the kernels would take 0 times it
+            right = apply("max", apply("min", right, number(MAX_NUMBER)), number(-MAX_NUMBER))
         node = apply(op, left, right)
         has_slope = op == "%" and any(leaf.op == "learned" for leaf in node.leaves)
         return node if has_slope else exactly(node)

@@ -190,6 +190,19 @@ def test_plain_and_cached_with_whole_rows_masked(device, attention):
     check_cached(device, attention, FP32, 2, 40)
 
 
+@pytest.mark.parametrize(
+    "attention",
+    [
+        "softmax(where(j < i, a * s / i, -inf))",
+        "softmax(s * a / h if h > 0 else -inf)",
+        "softmax(where(j % (inf if h else 7) > 2, s, -inf))",
+    ],
+)
+def test_an_infinity_that_the_formula_hides_stays_hidden(device, attention):
+    check_fused(device, attention, 1, 70, 2, 16, False)
+    check_plain(device, attention, 1, 20, 2, 6, False)
+
+
 @pytest.mark.parametrize(("attention", "D"), [(SOFTPICK, 64), ("softmax(s, sink=b)", 80)])
 def test_fused_with_qk_norm(tensor_cores, attention, D):
     check_fused(tensor_cores, attention, 2, 70, 2, D, True, qk_norm=True)
