@@ -34,10 +34,18 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
             if config.llmcupy["mlp"] != "gelu":
                 block.mlp.act = Activation()
         self.transformer.register_forward_pre_hook(prepare_call, with_kwargs=True)
+        self.register_forward_pre_hook(name_arguments, with_kwargs=True)
         self.post_init()
 
     def _get_static_cache_init_shape(self):
         return None  # the cache then takes its shape from our keys, which have two more channels
+
+
+def name_arguments(model, args, options):
+    """GPT-2's second argument is a cache. A tensor there means model(ids, mask, labels)."""
+    if len(args) > 1 and torch.is_tensor(args[1]):
+        names = ["attention_mask", "labels", "cache"]
+        return args[:1], dict(zip(names, args[1:], strict=False), **options)
 
 
 def prepare_call(transformer, args, options):

@@ -98,6 +98,9 @@ def positions(folder, ids):
 
     padded = network(ids.roll(2, 1), attention_mask=(places >= 2).long()).logits
     answers["padded"] = [padded[:, 2:], whole[:, :-2]]
+    mask, labels = (places >= 2).long(), ids.flip(1)
+    by_name = network(ids, attention_mask=mask, labels=labels)
+    answers["by_place"] = [network(ids, mask, labels).loss, by_name.loss]
     # An end of text that is padding begins no document.
     gap = network(ids, attention_mask=(places != 2).long()).logits
     answers["gap"] = [gap[:, 3:], network(ids[:, places[0] != 2]).logits[:, 2:]]

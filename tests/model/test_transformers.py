@@ -229,7 +229,9 @@ def test_a_formula_export_takes_every_argument_as_the_stock_class_does(folder):
 
 
 @pytest.mark.parametrize("rope", [False, True])
-@pytest.mark.parametrize("case", ["packed", "spread", "padded", "gap", "static", "booleans"])
+@pytest.mark.parametrize(
+    "case", ["packed", "spread", "padded", "by_place", "gap", "static", "booleans"]
+)
 def test_a_formulas_positions_follow_packing_padding_and_the_cache(folder, rope, case):
     found, expected = answers(folder, f"places{rope}")[case]
     assert np.isfinite(found).all()
