@@ -41,6 +41,8 @@ def train(*, callback: Callable[[session.Record], object] | None = None, **setti
     """The keywords are the long flags. `callback` gets each row, and a true answer ends the run."""
     if wrong := settings.keys() & {"format", "by_position", "recall", "paths", "profile"}:
         raise Mistake(f"{min(wrong)} is no setting of train")
+    if not (callback is None or callable(callback)):
+        raise Mistake(f"callback must be a function of a row, not {callback!r}")
 
     def follow(started: run.Run, signals: list[Exception]) -> None:
         def record(row: session.Record) -> None:

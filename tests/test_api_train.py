@@ -83,6 +83,7 @@ def test_an_error_during_the_last_step_is_not_lost(asked_to_stop, monkeypatch):
     [
         ({"lr": 1e-3}, "lr is no setting"),
         ({"profile": 1}, "profile is no setting"),
+        ({"callback": 3}, "callback must be a function"),
         ({"steps": "6"}, "steps must be"),
         ({"attention": "relu(s"}, r"relu\(s"),
         ({"train_data": "gone.txt"}, r"gone\.txt"),
