@@ -34,6 +34,7 @@ COMMANDS = {  # name: (summary, required flags, other flags)
 OTHER_HELP = {
     "model": "a run, or a model's file, folder or name, as gpt2",
     "relu": "attention: 0 softmax, 1 ReLU (default: the model's)",
+    "temperature": "divides attention's scores (default: the model's)",
     "relu_alpha": "-r 1 divides by (i + 1)^X (default: the model's)",
     "rope": "1 rotary positions, 0 GPT-2's learned table (default: the model's)",
     "positions": "rotary, learned or none (default: the model's)",
@@ -46,6 +47,9 @@ OTHER_HELP = {
     "val_batches": "score N batches (default: -1, which is all)",
     "dtype": "bf16 (where a GPU has it) or fp32",
     "output": "where to write",
+    "sweep output": "the study's folder",
+    "sweep resume": "does nothing, as a sweep always goes on where it was",
+    "sweep sample_every": "sample every N steps; 0 never, -1 last (default: 0)",
     "check seq": "the length at which the kernels are checked (default: 1024)",
     "export dtype": "fp32 (default), or for llmc bf16",
     "compare output": "a .png, .svg or .pdf (default: compare.png)",
@@ -131,8 +135,10 @@ def report_llmc_flags(values: dict[str, str]) -> None:
 
 def help_of(command: str, name: str) -> str:
     """With the defaults that this command uses."""
+    if f"{command} {name}" in OTHER_HELP:
+        return OTHER_HELP[f"{command} {name}"]
     if command not in ("train", "sweep") and name in OTHER_HELP:
-        return OTHER_HELP.get(f"{command} {name}", OTHER_HELP[name])
+        return OTHER_HELP[name]
     defaults = []
     if command in ("train", "sweep"):
         defaults = [f"{own[name]} {case}" for case, own in plan.DEFAULTS.items() if name in own]
@@ -156,9 +162,9 @@ def parse(words: list[str]) -> tuple[str, settings.Given]:
     parser.add_argument("--version", action="version", version=f"llmcupy {compat.VERSION}")
     if command == "train":
         parser.usage = f"%(prog)s [{' | '.join(list(COMMANDS)[1:])}] [flags]"
-        parser.epilog = PRESETS
     else:
         parser.prog += " " + command
+    parser.epilog = PRESETS if command in ("train", "sweep") else None
     if command == "sweep":  # `paths` takes a list for each, of a flag's name and its values
         lists: Any = dict(dest="paths", nargs="+", action="append", type=ranged(*settings.TEXT))
         parser.add_argument("--vary", **lists, metavar=("FLAG", "X"), help="a run for each value")

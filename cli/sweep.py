@@ -46,9 +46,10 @@ def grid(axes: list[list[str]]) -> list[tuple[Row, list[str]]]:
 
 def identity(stored: settings.Flags) -> settings.Flags:
     """Equal where one run can stand for the other: on any card, and however it was typed."""
-    more = ["seed", "dtype", "val_every", "hellaswag", "score_hellaswag"]
+    more = ["seed", "dtype", "val_every", "hellaswag", "score_hellaswag", "watch"]
+    s = settings.from_stored(stored["flags"])
     own = {"data": stored["data"], "device": stored["hardware"].startswith("CPU")}
-    return compare.Run(stored, [], 0).settings() | own | {n: stored["flags"].get(n) for n in more}
+    return compare.Run(stored, [], 0).settings() | own | {n: getattr(s, n) for n in more}
 
 
 def plan(given: settings.Given, report: session.Report) -> list[tuple[Row, str, settings.Given]]:

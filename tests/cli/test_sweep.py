@@ -194,7 +194,9 @@ def test_a_wider_grid_trains_only_what_is_new():
     assert results("folder", "val_loss", "seconds")[2:3] == old
 
 
-@pytest.mark.parametrize("change", ["--optimizer muon", "-x 6", "-m 1", "-v 1", "-b 1 -d 32", ""])
+@pytest.mark.parametrize(
+    "change", ["--optimizer muon", "-x 6", "-m 1", "-v 1", "-b 1 -d 32", "--watch 1", ""]
+)
 def test_changed_settings_or_data_never_pass_for_old_results(change):
     sweep()
     old, text = results(), Path("text.txt").read_bytes()
@@ -217,6 +219,13 @@ def test_a_folder_holds_one_sweep_at_a_time():
     with RunFolder() as other:
         other.claim("study", resume=True)
         assert "another run is using study" in refusal(SWEEP)
+
+
+def test_the_help_has_a_sweeps_own_defaults(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse(["sweep", "-h"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "-1 last (default: 0)" in shown and "are presets" in shown and "runs/" not in shown
 
 
 def test_the_version_is_shown_and_stored(capsys):
