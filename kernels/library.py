@@ -433,10 +433,11 @@ def attention_site(
             raise Mistake(
                 f"the formula reads {name}: pass _{name.replace('same_doc', 'documents')}"
             )
-    number = layer or 0
+    number = 0 if layer is None else layer
     count = 2**24 if layers is None else layers
-    if not (all(isinstance(n, int | np.integer) for n in (number, count)) and 0 <= number < count):
-        raise Mistake(f"_layer must be a whole number from 0 to below _layers, not {layer!r}")
+    are_whole = all(isinstance(n, int | np.integer) for n in (number, count))
+    if not (are_whole and 0 <= number < count <= 2**24):
+        raise Mistake(f"need whole numbers 0 <= _layer < _layers <= 2^24, not {layer}, {layers}")
     if documents is not None:
         call.check(call.shape[:2], [np.dtype(np.int32)], _documents=documents)
     return Site(number, count, documents)
