@@ -71,7 +71,8 @@ class CudaBackend:
     def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
         hidden = batch * seq * interface.MLP_RATIO * width
         dgelu = 0 if self.fuses_matmuls(width) else hidden * self.dtype.itemsize
-        scores = 0 if self.fused else 2 * heads * seq * seq * 4
+        plan = batch * heads * ceil_div(seq, TILE) ** 2 * 4  # in case the formula skips tiles
+        scores = plan if self.fused else 2 * heads * seq * seq * 4
         partial_sums = batch * seq * width
         return dgelu + scores + partial_sums + (384 << 20)  # cuBLASLt's code and workspaces
 

@@ -156,6 +156,12 @@ def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
     assert len(set(classes)) > 1
 
 
+def test_the_plan_counts_as_memory_that_grows_with_the_square(device):
+    ops = CudaBackend(device, BF16)
+    sizes = [ops.working_bytes(1, 320 * n, 1, 16) for n in range(3)]
+    assert np.diff(sizes, 2) == 2 * 4 * 5**2  # a word for each of 5 x 5 tiles
+
+
 def test_the_library_skips_unless_it_is_switched_off(arena, monkeypatch):
     rng = np.random.default_rng(0)
     qkv, dout = (arena.put(rng.normal(size=(1, 200, *n, 1, 16)), BF16) for n in ([3], []))
