@@ -173,10 +173,10 @@ def fold_temperature(model: StoredModel, target: str) -> Weights:
 def classic_weights(model: StoredModel, target: str) -> Weights:
     """The weights for a program that knows only OpenAI's GPT-2, and would run any other model
     wrong without a word."""
-    if model.config.weighting != SOFTMAX:
-        raise Mistake(f"{target} knows only softmax, not ReLU or other attention; train with -r 0")
-    if model.config.options:
-        raise Mistake(f"{target} cannot hold {model.config.option_flags}; train without that")
-    if model.config.rope:
-        raise Mistake(f"{target} has no rotary positions; train with --rope 0")
+    config = model.config
+    if config.weighting != SOFTMAX or config.options or config.rope:
+        rotary = " and rotary positions" if config.positions == "rotary" else ""
+        own = f"{config.weighting.text} {config.option_flags}".strip() + rotary
+        known = "only softmax (no ReLU), learned positions and GELU, with no QK-norm"
+        raise Mistake(f"the model has {own}, and {target} knows {known}: train with -r 0 --rope 0")
     return fold_temperature(model, target)

@@ -310,6 +310,7 @@ def test_an_export_folds_the_temperature_and_overwrites_nothing(tmp_path, export
     ("export", "change", "reason"),
     [
         (export_llmc, {"attention": "relu"}, "ReLU"),
+        (export_llmc, {"attention": "softmax(s, sink=0)", "rope": True}, "sink=0.* rotary"),
         (export_llmc, {"attention": "softmax(2 * s)"}, "only softmax"),
         (export_llmc, {"rope": True}, "rotary"),
         (export_llmc, {"rope": True, "rope_fraction": 0.0}, "--positions none"),
