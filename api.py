@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
@@ -50,8 +49,10 @@ def train(*, callback: Callable[[session.Record], object] | None = None, **setti
                 signals.append(session.Stopped())
 
         report.record = record
-        with suppress(session.Stopped):
+        try:
             loop(started, signals)
+        except session.Stopped as stop:
+            stop.__traceback__ = None  # whose frames would keep the GPU's memory
 
     report: Any = session.Report()
     log = logging.getLogger("llmcupy")

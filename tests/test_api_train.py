@@ -2,7 +2,9 @@
 
 import gc
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +118,27 @@ def test_learned_scalars_go_by_name_layer_and_head():
     assert 0 < abs(learned["a"] - 1).max() < 0.1 and 0 < abs(learned["b"] + 2).max() < 0.1
     stored = tensors(run.folder)["weights.h.2.learned"]
     np.testing.assert_array_equal([learned["b"][2], learned["a"][2]], stored)
+
+
+@pytest.mark.parametrize("ending", [False, True, ZeroDivisionError])
+def test_no_buffer_outlives_a_run_that_a_callback_ends(ending, monkeypatch):
+    arrays, alive_at_close = [], []
+
+    def zeros(ops, shape, dtype):
+        arrays.append(weakref.ref(array := np.zeros(shape, dtype)))
+        return array
+
+    def close(ops):
+        alive_at_close.append(sum(array() is not None for array in arrays))
+
+    def callback(row):
+        return 1 / 0 if ending is ZeroDivisionError and row["step"] else ending and row["step"] > 1
+
+    monkeypatch.setattr("kernels.reference.NumpyBackend.zeros", zeros)
+    monkeypatch.setattr("kernels.reference.NumpyBackend.close", close)
+    with pytest.raises(ending) if ending is ZeroDivisionError else nullcontext():
+        train(callback=callback)
+    assert arrays and alive_at_close == [0]
 
 
 @pytest.mark.gpu
