@@ -75,6 +75,8 @@ def causal_attention(
     saved = call.new(saved_shape(call, kind), call.wide)
     saved.fill(0)  # only the fused kernels use it
     divisors, site = unpack(saved, T, site)
+    if site.tiles is not None:
+        site.tiles.fill(255)  # every tile counts, unless the forward finds otherwise
     if call.device and qkv.size:
         ops = CudaBackend(call.device, call.dtype)
         ops.attention_forward(out, divisors, call.aligned(qkv), kind, scalars, site)

@@ -7,6 +7,7 @@ from kernels.cuda import CudaBackend
 from kernels.interface import Site
 from kernels.library import causal_attention, causal_attention_backward
 from kernels.runtime.device import BF16, ceil_div
+from kernels.skipping import USED
 from model.activations import rotary_table
 
 from ..formulas import FORMS, kind_of, random_documents, random_formula
@@ -166,13 +167,15 @@ def test_the_library_skips_unless_it_is_switched_off(arena, monkeypatch):
     rng = np.random.default_rng(0)
     qkv, dout = (arena.put(rng.normal(size=(1, 200, *n, 1, 16)), BF16) for n in ([3], []))
     outcomes = []
-    for switch in "1", "0":
-        monkeypatch.setenv("LLMCUPY_SKIP_TILES", switch)
+    for forward, backward in "11", "00", "01":
+        monkeypatch.setenv("LLMCUPY_SKIP_TILES", forward)
         out, saved = on_device(arena, causal_attention, qkv, WINDOW)
+        monkeypatch.setenv("LLMCUPY_SKIP_TILES", backward)
         dqkv, _ = on_device(arena, causal_attention_backward, dout, out, saved, qkv, WINDOW)
-        assert arena.device.read(saved)[..., 200:].view(np.uint8).any() == (switch == "1")
+        states = arena.device.read(saved)[..., 200:].view(np.uint8)
+        assert np.count_nonzero(states & USED == 0) == (3 if forward == "1" else 0)
         outcomes.append(np.append(arena.get(out), arena.get(dqkv)))
-    assert np.array_equal(*outcomes)
+    assert np.array_equal(outcomes[0], outcomes[1]) and np.array_equal(outcomes[0], outcomes[2])
 
 
 @pytest.mark.gpu
