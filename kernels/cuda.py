@@ -20,6 +20,7 @@ from .interface import (
     Dropout,
     Fp8,
     Fp8Operations,
+    Head,
     Site,
 )
 from .runtime.device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
@@ -214,7 +215,8 @@ class CudaBackend:
     ) -> None:
         _, T, _, _, D = qkv.shape
         if self.hopper and len(x) >= 64 and D == 64:
-            return self.own_matmul("matmul_qkv", x, weight, qkv, x, weight, bias, table, len(x), T)
+            arguments = qkv, *matmul.operands(x, weight), bias, table, len(x), T
+            return self.own_matmul("matmul_qkv", x, weight, *arguments)
         self.device.matmul(qkv.reshape(len(x), -1), x, weight.T, bias)
         if table is not None:
             rotary.rotate_qkv(self.device, qkv, table, 1)
@@ -293,6 +295,12 @@ class CudaBackend:
         module.launch(
             "cross_entropy", rows, LOSS_THREADS, *arguments, shared=shared, traffic=traffic
         )
+
+    def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
+        if self.fuses_matmuls(head.x.shape[1]):
+            return matmul.head_backward(self.device, head, dx, dweight, add)
+        head.score(self)
+        self.matmul_backward(dx, dweight, head.logits, head.x, head.weight, add)
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         column_sums(self.device, [out], values.reshape(-1, 1), add)

@@ -78,6 +78,22 @@ class Fp8(NamedTuple):
         return self._replace(codes=self.transposed, transposed=self.codes)
 
 
+class Head(NamedTuple):
+    """Some rows at the model's head, with the arguments of cross_entropy."""
+
+    losses: Array
+    logits: Array  # x @ weight.T, or whatever the back end keeps in their place
+    targets: Array
+    vocab: int
+    scale: float
+    x: Array
+    weight: Array
+
+    def score(self, ops: "Matmuls") -> None:
+        ops.matmul_forward(self.logits, self.x, self.weight)
+        ops.cross_entropy(self.losses, self.logits, self.targets, self.vocab, self.scale)
+
+
 class Fp8Operations(Protocol):
     """What model/fp8.py builds its matmuls from. Only --dtype fp8 needs them."""
 
@@ -111,10 +127,8 @@ class Fp8Operations(Protocol):
         They are summed before the cast. `spare`, of hidden's shape, is for the back end's own use.
         """
 
-    def cross_entropy(
-        self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
-    ) -> None:
-        """Each row's loss. out's codes become the gradient of scale * sum(losses), in e5m2.
+    def head(self, head: Head, out: Fp8, x: Fp8, weight: Fp8) -> None:
+        """Each row's loss, from x and weight. out's codes become the logits' gradient, in e5m2.
 
         It is rounded up or down so as to be right on average. Rounded to the nearest, a row would
         sum to less than 0 as a rule, and so push all steps the same wrong way.
@@ -125,8 +139,10 @@ class Fp8Operations(Protocol):
     ) -> None:
         """out = a @ b.T + bias"""
 
-    def rotate(self, qkv: Array, table: Array) -> None:
-        """Turn q and k by the rotary table, which the back end's own qkv_forward includes."""
+    def qkv_forward(
+        self, qkv: Array, x: Fp8, weight: Fp8, bias: Array, table: Array | None
+    ) -> None:
+        """The back end's own, on operands in FP8."""
 
 
 class Matmuls(Protocol):
@@ -188,6 +204,9 @@ class Matmuls(Protocol):
 
         Columns from `vocab` on, and rows whose target is -1, take no part.
         """
+
+    def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
+        """head.score, and then matmul_backward from the logits' gradient."""
 
     def attention_backward(
         self,

@@ -19,6 +19,7 @@ from .interface import (
     QK_NORM_EPSILON,
     Dropout,
     Fp8Operations,
+    Head,
     Site,
 )
 from .interface import Array as Array
@@ -292,6 +293,10 @@ class NumpyBackend:
         real *= (scale / totals * scored)[:, None]
         real[rows, targets] -= scale * scored
         logits[:, vocab:] = 0
+
+    def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
+        head.score(self)
+        self.matmul_backward(dx, dweight, head.logits, head.x, head.weight, add)
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         store(out, values.sum(), add)

@@ -13,10 +13,30 @@ if TYPE_CHECKING or __package__ == "model":  # in a clone
     import compat
     import formula
     from errors import Mistake
-    from kernels.interface import CHUNK, MLP_RATIO, Array, Backend, Dropout, Fp8, Matmuls, Site
+    from kernels.interface import (
+        CHUNK,
+        MLP_RATIO,
+        Array,
+        Backend,
+        Dropout,
+        Fp8,
+        Head,
+        Matmuls,
+        Site,
+    )
 else:  # installed, as llmcupy.model
     from .. import compat, formula
     from ..errors import Mistake
-    from ..kernels.interface import CHUNK, MLP_RATIO, Array, Backend, Dropout, Fp8, Matmuls, Site
+    from ..kernels.interface import (
+        CHUNK,
+        MLP_RATIO,
+        Array,
+        Backend,
+        Dropout,
+        Fp8,
+        Head,
+        Matmuls,
+        Site,
+    )
 
 compat.serve(__name__)

@@ -63,13 +63,18 @@ class Activations(Stream):
         if not isinstance(ops, Counter):  # which only counts bytes
             self.write_rotary(start=0)
 
+        # The logits are needed only between the blocks' forward and their backward. So dqkv can
+        # borrow their room, and so can GELU's output in FP8, which the backward does not read.
+        piece = min(N, HEAD_ROWS)
+        hidden = N * config.mlp_width
+        room = new(max(piece * config.padded_vocab, hidden if training else 0))
+        if fp8:
+            self.matmul_inputs[config.mlp_width] = room[:hidden].reshape(N, -1)
         if training:
             self.layers = [Block(self) for _ in range(config.layers)]
             self.dx = new(N, C)
             self.dbranch = self.dx
             self.dln = new(N, C)
-            # An FP8 step keeps nothing in GELU's buffer, so dqkv can borrow it.
-            room = self.layers[0].mlp.gelu.reshape(-1) if fp8 else new(3 * N * C)
             self.dqkv = room[: 3 * N * C].reshape(batch, seq, 3, config.heads, config.head_size)
         else:  # with no backward to come, the layers take turns in one block's buffers
             self.layers = [Block(self)] * config.layers
@@ -77,9 +82,8 @@ class Activations(Stream):
         # What comes out. The head has a matmul for its whole pieces, and one for a shorter last.
         self.lnf = new(N, C)
         self.final_norm = AddNorm(self, out=self.lnf)
-        piece = min(N, HEAD_ROWS)
         self.head: dict[int, Matmuls] = {piece: ops, N % piece or piece: ops}  # by their rows
-        self.logits = new(piece, config.padded_vocab)
+        self.logits = room[: piece * config.padded_vocab].reshape(piece, -1)
         self.losses = new(N, dtype=ops.wide)
 
     def write_rotary(self, start: int) -> None:

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from . import Array, Fp8, Matmuls, Mistake
+from . import Array, Fp8, Head, Matmuls, Mistake
 from .activations import Activations
 from .parameters import Group, Parameters, Tensor
 
@@ -72,9 +72,7 @@ class Fp8Matmul:
         self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
     ) -> None:
         self.take_x(x)
-        self.fp8.matmul(qkv.reshape(len(x), -1), self.x, self.weight, bias)
-        if table is not None:
-            self.fp8.rotate(qkv, table)
+        self.fp8.qkv_forward(qkv, self.x, self.weight, bias, table)
 
     def matmul_gelu_forward(
         self, out: Array, slope: Array, x: Array, weight: Array, bias: Array, mlp: str = "gelu"
@@ -118,12 +116,12 @@ class Fp8Matmul:
         self.fp8.attention_backward(self.dout, dqkv, **keywords)
         self.dout_is_written = True
 
-    def cross_entropy(
-        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
-    ) -> None:
-        """`scale`, which is 1 / rows, is part of dout's scale."""
-        self.fp8.cross_entropy(losses, self.dout, logits, targets, vocab, LOSS_CODE)
+    def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
+        """head.scale, which is 1 / rows, is part of dout's scale."""
+        self.take_x(head.x)
+        self.fp8.head(head._replace(scale=LOSS_CODE), self.dout, self.x, self.weight)
         self.dout_is_written = True
+        self.matmul_backward(dx, dweight, head.logits, head.x, head.weight, add)
 
 
 class Fp8Matmuls:

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from . import Array, Backend
+from . import Array, Backend, Head
 from .activations import Activations
 from .config import Config
 from .parameters import Parameters, Weights
@@ -50,13 +50,15 @@ class GPT2:
         for first in range(0, N, len(acts.logits)):
             rows = slice(first, first + len(acts.logits))
             logits = acts.logits[: N - first]  # the whole buffer, except for the last rows
-            lnf = acts.lnf[rows]
-            head = acts.head[len(logits)]
-            head.matmul_forward(logits, lnf, wte)  # (rows, padded vocab)
-            head.cross_entropy(acts.losses[rows], logits, targets[rows], vocab, 1 / N)
-            if grads:  # the logits have become their own gradient
-                head.matmul_backward(acts.dln[rows], grads.wte, logits, lnf, wte, add)
+            losses = acts.losses[rows]
+            head = Head(
+                losses, logits, targets[rows], vocab, scale=1 / N, x=acts.lnf[rows], weight=wte
+            )
+            if grads:
+                acts.head[len(logits)].head_backward(head, acts.dln[rows], grads.wte, add)
                 add = True  # later rows add to the gradient of the first
+            else:
+                head.score(self.ops)
 
     def backward(
         self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Backend, Config, Site, Trainer, gpt2, loader, models, parameters, plan, reference
+from . import Backend, Config, Trainer, gpt2, loader, models, parameters, plan, reference
 from .session import result
 from .settings import Flags, Settings
 
@@ -81,12 +81,15 @@ class Compared:
     def exact(self, value: Any) -> Any:
         if hasattr(value, "strides"):  # an array
             return self.ops.read(value).astype(int if value.dtype.kind in "iu" else np.float64)
-        return Site(*map(self.exact, value)) if isinstance(value, Site) else value
+        return type(value)(*map(self.exact, value)) if isinstance(value, tuple) else value
 
     def call(self, name: str, *args: Any, **keywords: Any) -> None:
         given = inspect.signature(getattr(EXACT, name)).bind(*args, **keywords).arguments
         copies = {key: self.exact(value) for key, value in given.items()}
         getattr(EXACT, name)(**copies)
+        for arguments in given, copies:  # of a Head, only the losses mean the same everywhere
+            if "head" in arguments:
+                arguments["losses"] = arguments["head"].losses
         arrays = [key for key in copies if isinstance(copies[key], np.ndarray)]
         outputs = [key for key in arrays if (copies[key] != self.exact(given[key])).any()]
         getattr(self.ops, name)(*args, **keywords)
@@ -105,7 +108,7 @@ def wrong_kernels(config: Config, ops: Backend, seq: int) -> Iterator[str]:
     compared = Compared(ops)
     one_step(config, compared, seq, lr=0.01)
     names, errors = zip(*compared.errors, strict=True)
-    loss = names.index("cross_entropy: losses")
+    loss = names.index("head_backward: losses")
     for place in sorted(range(len(names)), key=lambda place: abs(place - loss)):
         if not errors[place] <= TOLERANCE[ops.dtype.itemsize]:
             yield f"{names[place]} differs from NumPy's by {errors[place]:.2%}"

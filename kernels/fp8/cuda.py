@@ -5,9 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import attention, gelu, matmul, rotary
-from ..interface import Array, Fp8
+from ..interface import Array, Fp8, Head
 from ..runtime.cublas import FAST_DEPTH
-from ..runtime.device import BF16, TILE, Device, ceil_div, fp8_arguments
+from ..runtime.device import TILE, Device, ceil_div, fp8_arguments
 from ..sums import column_sums
 
 WARPS_DOWN = 2  # a block's warps, each of which takes one tile
@@ -82,8 +82,7 @@ class CudaFp8:
         self, name: str, out: Fp8, a: Fp8, b: Fp8, hidden: Array, other: Array, mlp: str
     ) -> None:
         """One of its kernels. `other` is the bias, or the sums for its gradient."""
-        operands = a.codes.view(BF16), b.codes.view(BF16), a.scale, b.scale
-        arguments = *fp8_arguments(out), hidden, other, *operands, len(hidden)
+        arguments = *fp8_arguments(out), hidden, other, *matmul.operands(a, b), len(hidden)
         matmul.launch(self.device, name, a.codes, b.codes, *arguments, mlp=mlp)
 
     def matmul_gelu_forward(
@@ -121,10 +120,24 @@ class CudaFp8:
         self.ops.cross_entropy(losses, logits, targets, vocab, scale, out.codes)
         self.transpose(out)
 
+    def head(self, head: Head, out: Fp8, x: Fp8, weight: Fp8) -> None:
+        if self.fuses(x):
+            return matmul.head_fp8(self.device, head, out, x, weight)
+        self.matmul(head.logits, x, weight)
+        self.cross_entropy(head.losses, out, head.logits, head.targets, head.vocab, head.scale)
+
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False
     ) -> None:
         self.device.matmul(out, a.codes, b.codes.T, bias, add, fp8=(a, b))
 
-    def rotate(self, qkv: Array, table: Array) -> None:
-        rotary.rotate_qkv(self.device, qkv, table, 1)
+    def qkv_forward(
+        self, qkv: Array, x: Fp8, weight: Fp8, bias: Array, table: Array | None
+    ) -> None:
+        B, T, _, _, D = qkv.shape
+        if self.fuses(x) and D == 64:
+            arguments = qkv, *matmul.operands(x, weight), bias, table, B * T, T
+            return matmul.launch(self.device, "matmul_qkv", x.codes, weight.codes, *arguments)
+        self.matmul(qkv.reshape(B * T, -1), x, weight, bias)
+        if table is not None:
+            rotary.rotate_qkv(self.device, qkv, table, 1)

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..interface import Array, Fp8, Matmuls
+from ..interface import Array, Fp8, Head, Matmuls
 
 FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448, "e5m2": 57344}
@@ -20,7 +20,7 @@ def encode(out: Fp8, values: Array) -> None:
 
 
 def dithered(values: Array, keys: Array) -> Array:
-    """Each row up or down to e5m2's three digits, by its key, as `store_dithered` in fp8.cuh."""
+    """Each row up or down to e5m2's three digits, by its key, as `dithered` in fp8.cuh."""
     noise = keys.astype(np.uint32) * np.uint32(0x9E3779B9) >> 11
     bits = values.astype(np.float32).view(np.uint32) + noise[:, None]
     return np.asarray(bits & np.uint32(0xFFE00000)).view(np.float32)
@@ -81,10 +81,18 @@ class NumpyFp8:
         keys = np.where(np.isfinite(losses), np.arange(len(targets)) + targets, 0)
         encode(out, dithered(logits, keys))
 
+    def head(self, head: Head, out: Fp8, x: Fp8, weight: Fp8) -> None:
+        self.matmul(head.logits, x, weight)
+        self.cross_entropy(head.losses, out, head.logits, head.targets, head.vocab, head.scale)
+
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False
     ) -> None:
         out[...] = decode(a) @ decode(b).T + (0 if bias is None else bias) + (out if add else 0)
 
-    def rotate(self, qkv: Array, table: Array) -> None:
-        self.turn(qkv, table, 1)
+    def qkv_forward(
+        self, qkv: Array, x: Fp8, weight: Fp8, bias: Array, table: Array | None
+    ) -> None:
+        self.matmul(qkv.reshape(len(x.codes), -1), x, weight, bias)
+        if table is not None:
+            self.turn(qkv, table, 1)

@@ -79,7 +79,7 @@ cross_entropy(float* losses /* rows */, floatX* logits /* rows, padded */,
         }
         if constexpr (FP8) {
             const u32 key = log_total < INF ? blockIdx.x + target : 0;
-            store_dithered(codes + i64(blockIdx.x) * padded + first, gradient, key);
+            store_fp8<true>(codes + i64(blockIdx.x) * padded + first, dithered(gradient, key));
         } else {
             store(row + first, gradient);
         }

@@ -1,14 +1,17 @@
 // The bf16 products that end in an elementwise pass: the rotation of q and k, GELU, and GELU's
-// backward. Defines: HIDDEN, the MLP's width; those of product.cuh.
+// backward. Defines: HIDDEN, the MLP's width; FP8, for matmul_qkv alone to take e4m3; those of
+// product.cuh.
 #include "gelu.cuh"
 #include "product.cuh"
 
 // qkv = x weight' + bias, with q and k rotated unless `rotary` is null. It is for heads of 64, so
 // that a Block is one head.
 CLUSTER_KERNEL(CLUSTER, THREADS, 1)
-matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C */, TILES weight /* 3*C, C */,
-           const bf16* __restrict__ bias /* 3*C */, const float* __restrict__ rotary /* T, 32, 2 */,
-           int rows, int T) {
+matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C/(1+FP8) */,
+           TILES weight /* 3*C, C/(1+FP8) */, const float* x_scale /* 4 */,
+           const float* weight_scale /* 4 */, const bf16* __restrict__ bias /* 3*C */,
+           const float* __restrict__ rotary /* T, 32, 2 */, int rows, int T) {
+    const float factor = FP8 ? x_scale[0] * weight_scale[0] : 1;
     Rotation<64> rotation;  // of the next 64 rows, fetched ahead of its use
     auto is_rotated = [&](int column) { return rotary && column < 2 * C; };
     auto fetch_angles = [&](int row, int column) {
@@ -16,17 +19,16 @@ matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C */, TILES weight /* 3*C
         if (is_rotated(column)) rotation.fetch(rotary, position);
     };
     auto finish = [&](float* sums, int block, int row, int column, int) {
+        UNROLL for (int i = 0; i < 32; i++) sums[i] *= factor;
         add_bias<3 * C>(sums, bias, column);
         if (is_rotated(column)) rotation.turn(sums, 1);
         if (block == ACROSS - 1) fetch_angles(row + 64, column - 64 * block);  // for the lower half
 
         Operand rounded;
         round_to(rounded, sums);
-        store_operand(output_tile(block), rounded);
-        publish();
-        if (leader()) tma_store(qkv, row, column, output_tile(block));
+        send_off(qkv, rounded, block, row, column);
     };
-    product<3 * C, false>(x, weight, rows, fetch_angles, finish);
+    product<3 * C, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_angles, finish);
 }
 
 // out = gelu(x weight' + bias), and GELU's slope there, for the backward.
@@ -70,9 +72,7 @@ matmul_gelu_backward(TILES slope /* rows, HIDDEN */, float* bias_sums /* (rows+6
         UNROLL for (int p = 0; p < 16; p++) {
             x[p] = pack_bf16(low_of(x[p]) * sums[2 * p], high_of(x[p]) * sums[2 * p + 1]);
         }
-        store_operand(tile, x);
-        publish();
-        if (leader()) tma_store(slope, row, column, tile);
+        send_off(slope, x, block, row, column);
         if (row < rows) sum_columns(bias_sums + row / 64 * i64(HIDDEN) + column, tile);
     };
     product<HIDDEN, true>(dout, weight, rows, fetch_slopes, finish);

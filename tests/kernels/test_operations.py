@@ -1,8 +1,11 @@
 """Second link of the chain of trust: each CUDA operation against the float64 reference."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from kernels.interface import Head
 from kernels.runtime.device import BF16
 from model.activations import rotary_table
 
@@ -132,6 +135,56 @@ def test_mlp_and_qkv_in_fp32(device, add):
 def test_products_at_full_size(card):
     check_mlp(card, BF16, 4099, 768, add=False)
     check_qkv(card, BF16, 5, 1000, 12, 64, rope=True)
+
+
+def train_head(t, x, weight, targets, vocab, add):
+    rows, C = x.exact.shape
+    losses, dx = t.poisoned(rows, dtype=FP32), t.poisoned(rows, C)
+    dweight = t.gradient(len(weight.exact), C, add=add)
+    parts = losses, t.poisoned(rows, len(weight.exact)), t.given(targets, np.int32), x, weight
+    sides = {side: [getattr(part, side) for part in parts] for side in ("device", "exact")}
+    head = SimpleNamespace(**{k: Head(*v[:3], vocab, 0.25, *v[3:]) for k, v in sides.items()})
+    t.run("head_backward", head, dx, dweight, add)
+    return losses, dx, dweight
+
+
+def check_head(device, rows, C, vocab, add):
+    t = Twins(device, BF16)
+    x, weight = t.random(rows, C), t.random(-(-vocab // 128) * 128, C, scale=C**-0.5)
+    targets = t.rng.integers(0, vocab, rows)
+    targets[:3] = 0, -1, vocab - 1
+    losses, dx, dweight = train_head(t, x, weight, targets, vocab, add)
+    t.check(losses=losses)
+    # The logits, their gradient and the result are each rounded.
+    for twin in dx, dweight:
+        error = np.linalg.norm(t.arena.get(twin.device) - twin.exact)
+        assert error < TOLERANCE[BF16] * np.linalg.norm(twin.exact)
+    assert not t.arena.get(dx.device)[1].any()
+    assert add or not t.arena.get(dweight.device)[vocab:].any()
+
+
+@pytest.mark.parametrize(("rows", "vocab", "add"), [(70, 600, False), (300, 131, True)])
+def test_head(tensor_cores, rows, vocab, add):
+    check_head(tensor_cores, rows, 64, vocab, add)
+
+
+@pytest.mark.gpu
+def test_head_at_full_size(card):
+    check_head(card, 777, 768, 50257, add=False)
+
+
+def test_head_with_extreme_logits(tensor_cores):
+    """All are near -200, as OpenAI's are. The targets are certain, or have a loss of 96 or 224."""
+    t = Twins(tensor_cores, BF16)
+    x, weight = np.zeros((3, 64)), np.zeros((128, 64))
+    x[:, :2] = [[16, 32], [16, -96], [16, -224]]
+    weight[:, 0] = -12.5
+    weight[5, 1] = 1
+    losses, dx, _ = train_head(t, t.given(x), t.given(weight), [5, 5, 5], 128, add=False)
+    ours = t.arena.get(losses.device)
+    np.testing.assert_allclose(ours[:2], losses.exact[:2], atol=2**-7)
+    assert 130 < ours[2] < losses.exact[2] + 2**-7
+    np.testing.assert_allclose(t.arena.get(dx.device), dx.exact, atol=12.5 * 0.25 * 2**-7)
 
 
 @dtypes

@@ -14,15 +14,15 @@ INLINE void store_fp8(u8* to, const Pack<float, N>& x) {
     }
 }
 
-// The same for e5m2, but right on average over the values of `key`. Noise is added to the 21 bits
-// that e5m2 lacks, which are then cut off. Key 0 adds none, and so is safe for a NaN.
+// Rounds to e5m2's digits, so as to be right on average over the values of `key`. Noise is added to
+// the 21 bits that e5m2 lacks, which are then cut off. Key 0 adds none, and so is safe for a NaN.
 template <class Eight>
-INLINE void store_dithered(u8* to, Eight x, u32 key) {
+INLINE Eight dithered(Eight x, u32 key) {
     const u32 noise = key * 0x9e3779b9 >> 11;  // 2^32 over the golden ratio spreads keys evenly
     UNROLL for (int i = 0; i < 8; i++) {
         x[i] = __uint_as_float((__float_as_uint(x[i]) + noise) & 0xffe00000);
     }
-    store_fp8<true>(to, x);
+    return x;
 }
 
 // Raises `amax` to the warp's `highest`. `known` is an earlier reading, which spares most atomics.
@@ -73,12 +73,15 @@ struct Cast {
         }
     }
 
-    // All lanes of a warp must call this together.
-    INLINE void finish() {
+    INLINE void store_transposed() {
         UNROLL for (int i = 0; i < N; i++) {
             u8* to = out.transposed + (column + i) * out.rows + row;
             if (inside) __stwb(reinterpret_cast<uint4*>(to), of_column[i]);
         }
+    }
+    // All lanes of a warp must call this together.
+    INLINE void finish() {
+        store_transposed();
         raise_amax(out.amax, known_amax, inside ? highest : 0);
     }
 

@@ -46,6 +46,13 @@ INLINE void publish() {
     sync_warpgroup();
 }
 
+// Stores a Block of the result, by way of its output tile.
+INLINE void send_off(const Tiles& to, const Operand& values, int block, int row, int column) {
+    store_operand(output_tile(block), values);
+    publish();
+    if (leader()) tma_store(to, row, column, output_tile(block));
+}
+
 // Brings a patch of a tensor to the output tiles, while the product is still under way.
 INLINE void fetch_inputs(const Tiles& from, int row, int column) {
     publish();
@@ -93,9 +100,16 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
     const int group = warpgroup();
     const int rank = blockIdx.x % CLUSTER;
     const int clusters = gridDim.x / CLUSTER;
-    const int jobs = ceil_div(rows, CLUSTER * 64 * DOWN) * JOBS_ACROSS;
-    auto first_row = [&](int job) { return (job / JOBS_ACROSS * CLUSTER + rank) * 64 * DOWN; };
-    auto first_column = [&](int job) { return job % JOBS_ACROSS * 64 * ACROSS; };
+    const int jobs_down = ceil_div(rows, CLUSTER * 64 * DOWN);
+    const int jobs = jobs_down * JOBS_ACROSS;
+    // They go along the rows, unless the weights are a vocabulary's, and too large for the cache.
+    constexpr bool ALONG = N <= 8 * C;
+    auto first_row = [&](int job) {
+        return ((ALONG ? job / JOBS_ACROSS : job % jobs_down) * CLUSTER + rank) * 64 * DOWN;
+    };
+    auto first_column = [&](int job) {
+        return (ALONG ? job % JOBS_ACROSS : job / jobs_down) * 64 * ACROSS;
+    };
 
     // Each stage is read by four warps in each block.
     Ring ring = {dynamic_shared() + BARRIERS_AT};
