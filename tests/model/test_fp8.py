@@ -10,7 +10,7 @@ import kernels
 from errors import Mistake
 from kernels.cuda import CudaBackend
 from kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
-from kernels.interface import Dropout, Fp8
+from kernels.interface import Dropout, Fp8, Head
 from kernels.reference import NumpyBackend
 from kernels.runtime.collective import GradientSum, gradient_sum
 from kernels.runtime.device import BF16
@@ -262,6 +262,52 @@ def test_cross_entropy_writes_its_gradient_in_fp8(ops, arena):
     values = decode(on_host(ops.device, ours)) * np.sign(exact)
     assert ((low - 2**-17 <= values) & (values <= high + 2**-17)).all()  # 2**-16 is the least code
     assert not decode(on_host(ops.device, ours))[exact == 0].any()
+
+
+def operands_in_fp8(arena, *matrices):
+    """Each in e4m3, on the device and on the host."""
+    on_both = []
+    for values in matrices:
+        scale = 2 ** np.ceil(np.log2(abs(values).max() / 112))
+        REFERENCE.cast(cast := empty_fp8(np.array, "e4m3", *values.shape, scale), values)
+        on_both.append((Fp8("e4m3", *map(arena.put, cast[1:])), cast))
+    return zip(*on_both, strict=True)
+
+
+@pytest.mark.parametrize("C", [64, 1024])
+def test_the_head_gives_its_losses_and_a_gradient_that_is_right_on_average(tensor_cores, C):
+    arena, rng = Arena(with_fp8(tensor_cores)), np.random.default_rng(0)
+    rows, vocab, padded = 144, 300, 384
+    x = np.tile(rng.normal(size=C), (rows, 1))  # so that the rows differ only by their dither
+    ours, (x, weight) = operands_in_fp8(arena, x, rng.normal(0, C**-0.5, (padded, C)))
+    targets = np.array([-1] + [299] * (rows - 1), np.int32)
+    exact, exact_losses = decode(x) @ decode(weight).T.astype(np.float64), np.zeros(rows)
+    REFERENCE.ops.cross_entropy(exact_losses, exact, targets, vocab, 2**15)
+
+    out, losses = empty_fp8(arena.put, "e5m2", rows, padded), arena.poisoned(rows, np.float32)
+    logits = arena.poisoned((rows, padded), BF16)
+    head = Head(losses, logits, arena.put(targets), vocab, 2**15, x.codes, weight.codes)
+    CudaBackend(tensor_cores, BF16).fp8.head(head, out, *ours)
+    arena.check_guards()
+    assert_close(arena.get(losses), exact_losses, 2**-7)
+    values = decode(on_host(tensor_cores, out))
+    assert not values[0].any() and not values[:, vocab:].any()
+    assert (abs(values - exact) <= abs(exact) / 3).all()  # a neighbouring code
+    np.testing.assert_allclose(values[1:].mean(0), exact[1], rtol=2**-5)
+
+
+@pytest.mark.parametrize("C", [64, 1024])
+def test_qkv_with_its_bias_and_rotation(tensor_cores, C):
+    arena, rng = Arena(with_fp8(tensor_cores)), np.random.default_rng(0)
+    ours, theirs = operands_in_fp8(arena, rng.normal(size=(32, C)), rng.normal(size=(3 * C, C)))
+    bias, table = 8 * normal(3 * C), activations.rotary_table(0, 16, 64).astype(np.float32)
+    exact = np.zeros((2, 16, 3, C // 64, 64))
+    REFERENCE.qkv_forward(exact, *theirs, bias.astype(np.float64), table)
+    qkv = arena.poisoned(exact.shape, BF16)
+    given = *ours, arena.put(bias, BF16), arena.put(table)
+    CudaBackend(tensor_cores, BF16).fp8.qkv_forward(qkv, *given)
+    arena.check_guards()
+    assert_close(arena.get(qkv), exact, 2**-6)  # two roundings, where the rotation is a pass
 
 
 @pytest.mark.parametrize("on", ["reference", "device"])
