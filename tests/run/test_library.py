@@ -2,7 +2,6 @@
 
 import gc
 import json
-import pickle
 import signal
 import subprocess
 import sys
@@ -156,8 +155,8 @@ def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatc
 
     def graph(ops, work):  # a closure, as on a GPU
         def replay():
-            if ending is MemoryError:
-                raise MemoryError
+            if ending in (MemoryError, Mistake):
+                raise ending
             work()
 
         return replay
@@ -168,13 +167,7 @@ def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatc
     monkeypatch.setattr(NumpyBackend, "zeros", watched_zeros)
     monkeypatch.setattr(NumpyBackend, "graph", graph)
     monkeypatch.setattr(NumpyBackend, "close", close)
-    (np.arange(99) % 2).astype("<u2").tofile("ids.bin")
-    Path("meta.pkl").write_bytes(pickle.dumps({"vocab_size": 2, "itos": {0: "a", 1: "b"}}))
-    settings = {
-        FloatingPointError: {"learning_rate": 1e30},
-        EOFError: {"report": Listener(last=1)},
-        Mistake: {"prompt": "é", "train_data": "ids.bin", "tokenizer": None},  # shows late
-    }
+    settings = {FloatingPointError: {"learning_rate": 1e30}, EOFError: {"report": Listener(last=1)}}
     gc.disable()
     try:
         with pytest.raises(ending) if ending else nullcontext():
