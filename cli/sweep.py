@@ -70,12 +70,13 @@ def plan(given: settings.Given, report: session.Report) -> list[tuple[Row, str, 
         except Mistake as error:
             raise Mistake(f"with {label}: {error}") from None
         row["seed"] = int(row.pop("seed", setup.settings.seed))  # after the varied flags
-        if identity(setup.stored) not in known:
+        wanted = identity(setup.stored)
+        if wanted not in known:
             name = "_".join(re.sub(r"[^a-z0-9.]+", "-", str(x).lower()) for x in row.values())
             checksum = zlib.crc32(repr(setup.stored).encode())
             places.append(study / f"{name[:80].strip('-._')}_{checksum:08x}")
-            known.append(identity(setup.stored))
-        place = places[known.index(identity(setup.stored))]
+            known.append(wanted)
+        place = places[known.index(wanted)]
         if place in entries:
             report.note(f"warning: leaving out {label}, which repeats {entries[place][1]}")
         own["output"] = str(place)
