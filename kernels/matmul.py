@@ -35,14 +35,8 @@ def launch(
     """Runs a kernel on `args`. x (rows, C) and `weight` give the sizes and the type."""
     sizes = dict(C=x.shape[1], HIDDEN=MLP_RATIO * x.shape[1], FP8=x.itemsize == 1)
     source = "matmul_fp8" if name.endswith("fp8") else "matmul"
-    run(
-        device.module(source, **sizes, **LAYOUT, **gelu.defines(mlp)),
-        name,
-        x,
-        weight,
-        *args,
-        **cost,
-    )
+    module = device.module(source, **sizes, **LAYOUT, **gelu.defines(mlp))
+    run(module, name, x, weight, *args, **cost)
 
 
 def head_forward(

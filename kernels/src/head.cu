@@ -87,7 +87,7 @@ matmul_exp(TILES p /* rows, PADDED */, float* sums /* rows, PADDED/128 */,
             if (own < rows && lane() % 4 == 0) sums[own * PATCHES + column / 128] = sum;
         }
     };
-    product<PADDED, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_references, finish);
+    product<AllJobs<PADDED>, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_references, finish);
 }
 
 // Each row's loss, its factor of scale / Z, and the target's share of its gradient.

@@ -1,5 +1,6 @@
 // Hopper's own matrix product, for the places where an elementwise pass would otherwise follow
-// cuBLASLt's. matmul.cu has those in bf16, and matmul_fp8.cu those in FP8.
+// cuBLASLt's. matmul.cu has those in bf16, and matmul_fp8.cu those in FP8. head.cu and
+// muon_product.cu use it too.
 //
 // The result is cut into patches of 128 x 128, four Blocks each. These products are only C deep, so
 // finishing a patch (bias, GELU, storing) takes almost as long as multiplying it. Two warpgroups
@@ -64,11 +65,30 @@ INLINE void fetch_inputs(const Tiles& from, int row, int column) {
     }
 }
 
+// A job is a patch for each block of a cluster: 256 rows and 128 columns, from this corner.
+struct Corner {
+    int row, column;
+};
+
+// Those of a result with N columns. They go along its rows, unless the weights are a vocabulary's,
+// and too large for the cache.
+template <int N>
+struct AllJobs {
+    static INLINE int count(int rows) { return ceil_div(rows, 256) * ceil_div(N, 128); }
+    static INLINE Corner corner(int job, int rows) {
+        const int down = ceil_div(rows, 256);
+        const int across = ceil_div(N, 128);
+        if (N <= 8 * C) return {job / across * 256, job % across * 128};
+        return {job % down * 256, job / down * 128};
+    }
+};
+
 // Fills one stage after the other with what a patch needs: this block's rows of x, and the half of
-// the weights that it fetches for the whole cluster, which starts at `column`.
+// the weights that it fetches for the whole cluster.
 template <bool DEEP_ROWS, int STEPS>
-INLINE void fetch_patch(Ring& ring, const Tiles& x, const Tiles& weight, int row, int column,
-                        int rank) {
+INLINE void fetch_patch(Ring& ring, const Tiles& x, const Tiles& weight, Corner corner, int rank) {
+    const int row = corner.row + 128 * rank;
+    const int column = corner.column + 64 * rank;
     for (int k = 0; k < 64 * STEPS; k += 64) {
         const u32 stage = dynamic_shared() + ring.stage * STAGE_BYTES;
         ring.wait_until_empty();
@@ -87,29 +107,20 @@ struct Nothing {
 };
 
 // x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. For each patch
-// it calls begin(row, column), then finish(sums, block, row, column, lap) on each of its Blocks,
-// and then end(row, column). `lap` is 0 and 1 by turns, from one patch of a warpgroup to its next.
-template <int N, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish, class End = Nothing>
+// of the Jobs it calls begin(row, column), finish(sums, block, row, column, lap) on each of its
+// Blocks, and end(row, column). `lap` is 0 and 1 by turns, from a warpgroup's patch to its next.
+template <class Jobs, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish,
+          class End = Nothing>
 INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish,
                     End end = {}) {
     // A patch takes a stage for each tile of depth.
     constexpr int STEPS = ceil_div(C, X == BF16 ? 64 : 128);
 
-    // A job is a patch for each block of a cluster. The clusters take the jobs in turn.
-    constexpr int JOBS_ACROSS = ceil_div(N, 64 * ACROSS);
+    // The clusters take the jobs in turn.
     const int group = warpgroup();
     const int rank = blockIdx.x % CLUSTER;
     const int clusters = gridDim.x / CLUSTER;
-    const int jobs_down = ceil_div(rows, CLUSTER * 64 * DOWN);
-    const int jobs = jobs_down * JOBS_ACROSS;
-    // They go along the rows, unless the weights are a vocabulary's, and too large for the cache.
-    constexpr bool ALONG = N <= 8 * C;
-    auto first_row = [&](int job) {
-        return ((ALONG ? job / JOBS_ACROSS : job % jobs_down) * CLUSTER + rank) * 64 * DOWN;
-    };
-    auto first_column = [&](int job) {
-        return (ALONG ? job % JOBS_ACROSS : job / jobs_down) * 64 * ACROSS;
-    };
+    const int jobs = Jobs::count(rows);
 
     // Each stage is read by four warps in each block.
     Ring ring = {dynamic_shared() + BARRIERS_AT};
@@ -124,9 +135,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
         // The third warpgroup only fetches, and leaves its registers to the others.
         release_registers<40>();
         for (int job = blockIdx.x / CLUSTER; leader() && job < jobs; job += clusters) {
-            const int row = first_row(job);
-            fetch_patch<DEEP_ROWS, STEPS>(ring, x, weight, row, first_column(job) + 64 * rank,
-                                          rank);
+            fetch_patch<DEEP_ROWS, STEPS>(ring, x, weight, Jobs::corner(job, rows), rank);
         }
     } else {
         // The other two take every second job, and step over each other's stages.
@@ -134,8 +143,9 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
         if (group == 1) ring.advance(STEPS);
         int lap = 0;
         for (int job = blockIdx.x / CLUSTER + group * clusters; job < jobs; job += 2 * clusters) {
-            const int row = first_row(job);
-            const int column = first_column(job);
+            const Corner corner = Jobs::corner(job, rows);
+            const int row = corner.row + 128 * rank;
+            const int column = corner.column;
             begin(row, column);
 
             // Both blocks write into a stage, so each warp tells both when it has read one.
