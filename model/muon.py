@@ -11,8 +11,6 @@ from .gpt2 import GPT2
 from .optimizer import AdamW, Recipe
 from .parameters import Group, Parameters, tensors
 
-MOMENTUM = 0.95
-
 
 class MuonSettings(NamedTuple):
     """One step's numbers, in the order in which the back ends read them."""
@@ -57,7 +55,8 @@ class Muon(AdamW):
 
     def prepare(self, step: int, lr: float, muon_lr: float, scale: float) -> None:
         super().prepare(step, lr, muon_lr, scale)
-        settings = MuonSettings(muon_lr, self.weight_decay, MOMENTUM, self.recipe.max_norm, scale)
+        beta = self.recipe.muon_beta
+        settings = MuonSettings(muon_lr, self.weight_decay, beta, self.recipe.max_norm, scale)
         self.momentum.ops.write(self.muon_settings, np.array(settings))
 
     def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:

@@ -46,6 +46,7 @@ class Recipe:
     dropout: float = 0.0  # the share of the embeddings' and branches' values that training drops
     seed: int = 0  # of dropout's masks
     fp8: bool = False  # whether the large products are in FP8
+    muon_beta: float = 0.95  # the share of Muon's momentum that a step keeps
 
     def __post_init__(self) -> None:
         for name in ("beta1", "beta2", "dropout"):

@@ -101,6 +101,7 @@ def warn_of_idle_settings(s: Settings, given: Flags, config: Config) -> None:
         ("schedule", s.schedule != "constant" and s.final_fraction == 1, "-q 1"),
         ("checkpoint_every keep keep_every", not s.save, "--save 0"),
         ("hellaswag score_hellaswag watch", not s.val_every, "-v 0"),
+        ("muon_beta", s.optimizer != "muon", "--optimizer adamw"),
         ("prompt", not s.sample_every, "-s 0"),
     ]:
         for name in names.split():
@@ -234,7 +235,7 @@ def show(
     schedule = f"-l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g}"
     name = "Muon" if s.optimizer == "muon" else "AdamW"
     changes = ""
-    for rare in ("muon_lr", "beta1", "beta2", "clip", "dropout"):
+    for rare in ("muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"):
         if getattr(s, rare) != FLAGS[rare].default:
             changes += f" {flag_name(rare)} {getattr(s, rare):g}"
 

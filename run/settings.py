@@ -128,6 +128,7 @@ class Settings:
     mlp: str | None = flag("", NAME, None, "gelu (default), relu, relu2 or a formula of x")
     watch: int = flag("", SWITCH, 0, "1 logs and draws what each layer's attention does")
     recall: int = flag("", SWITCH, 0, "1 also gives what an earlier copy of a passage is worth")
+    muon_beta: float = flag("", BELOW_ONE, 0.95, "Muon's memory of the gradient: its momentum")
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, checked(name, value))

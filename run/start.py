@@ -184,7 +184,9 @@ def fingerprint(model: files.StoredModel) -> str:
 
 def recipe(s: Settings) -> optimizer.Recipe:
     fp8 = s.dtype == "fp8"
-    return optimizer.Recipe(s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed, fp8)
+    return optimizer.Recipe(
+        s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed, fp8, s.muon_beta
+    )
 
 
 def require_memory(setup: Setup, size: int, world: Ranks) -> None:

@@ -33,6 +33,7 @@ def stored_flags(folder):
     [
         ("-u 0 -q 1", "--optimizer muon"),
         ("--optimizer muon -u 0", "--muon-lr 0.1"),
+        ("--optimizer muon -u 0", "--muon-beta 0.5"),
         ("", "--dropout 0.2"),
         ("", "--beta1 0.5"),
         ("", "--beta2 0.5"),

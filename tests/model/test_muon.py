@@ -1,6 +1,7 @@
 """Muon: the reference against its formulas and PyTorch, and the kernels against the reference."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,10 +48,11 @@ def by_singular_values(x):
     return left * values @ right
 
 
-def test_matrices_follow_the_formulas_and_the_rest_follows_adamw():
+@pytest.mark.parametrize(("recipe", "beta"), [(MUON, 0.95), (replace(MUON, muon_beta=0.7), 0.7)])
+def test_matrices_follow_the_formulas_and_the_rest_follows_adamw(recipe, beta):
     config = VARIANTS[0]
     batch = random_batch(config, 4, 7)
-    trainer = Trainer(exact_model(config), 2, 7, 0.3, recipe=MUON)
+    trainer = Trainer(exact_model(config), 2, 7, 0.3, recipe=recipe)
     weights = rough_weights(config)
     momentum, m, v = {}, {}, {}
     for t in (1, 2, 3):
@@ -60,8 +62,8 @@ def test_matrices_follow_the_formulas_and_the_rest_follows_adamw():
         grads = {name: g / 2 / norm for name, g in trainer.grads.read().items()}
         for key, w in matrices(weights).items():
             g = matrices(grads)[key]
-            momentum[key] = 0.95 * momentum.get(key, 0) + 0.05 * g
-            x = by_singular_values(0.05 * g + 0.95 * momentum[key])
+            momentum[key] = beta * momentum.get(key, 0) + (1 - beta) * g
+            x = by_singular_values((1 - beta) * g + beta * momentum[key])
             w[...] = (1 - 0.03 * 0.3) * w - 0.03 * math.sqrt(max(1, len(w) / len(w.T))) * x
         for name, w in weights.items():
             if not name.endswith(MATRICES):
@@ -144,6 +146,11 @@ def test_kernels(device, dtype, shape):
     check_muon(device, dtype, *shape)
 
 
+@pytest.mark.parametrize("shape", [(2, 512, 512), (2, 1024, 256)])
+def test_kernels_on_hoppers_symmetric_products(tensor_cores, shape):
+    check_muon(tensor_cores, BF16, *shape)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(8, 768, 768), (3, 3072, 768), (3, 768, 3072)])
 def test_kernels_at_full_size(card, shape):
@@ -151,11 +158,12 @@ def test_kernels_at_full_size(card, shape):
 
 
 @pytest.mark.parametrize("fall", [0.5, 1, 2])
-def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
+@pytest.mark.parametrize("side", [128, 512])
+def test_two_iterations_at_a_time_are_as_accurate_as_one(tensor_cores, side, fall):
     """On singular values that fall as a power, like a real gradient's."""
     rng = np.random.default_rng(0)
-    left, _, right = np.linalg.svd(rng.normal(size=(128, 512)), full_matrices=False)
-    gradient = left * np.arange(1.0, 129) ** -fall @ right
+    left, _, right = np.linalg.svd(rng.normal(size=(side, 4 * side)), full_matrices=False)
+    gradient = left * np.arange(1.0, side + 1) ** -fall @ right
 
     def rounded(x):
         return x.astype(BF16).astype(np.float64)
@@ -165,7 +173,7 @@ def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
         gram = rounded(x @ x.T)
         x = rounded(3.4445 * x + rounded(-4.7750 * gram + 2.0315 * gram @ gram) @ x)
     one_at_a_time = relative_error(x, orthogonalize(gradient))
-    assert relative_error(*run_muon(device, BF16, gradient[None])) < 1.5 * one_at_a_time
+    assert relative_error(*run_muon(tensor_cores, BF16, gradient[None])) < 1.5 * one_at_a_time
 
 
 @dtypes
