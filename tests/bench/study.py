@@ -25,6 +25,7 @@ HELD_OUT = 10  # one package in this many, with a fifth as much of each
 KEYS = 64
 VALUES = 8
 LENGTH = 8192
+SHORTEST = 1024  # in less, a key may find no free place
 SEQUENCES = 4096
 # The tokens: a key with its value in one, then a question for each key, the answers, and a blank.
 QUESTIONS = KEYS * VALUES
@@ -80,11 +81,11 @@ def sequence_of_keys(rng, length):
     return tokens, questions
 
 
-def write_keys(folder):
-    """As nanoGPT stores its data. Training at -t LENGTH cuts it between the sequences."""
+def write_keys(folder, length=LENGTH):
+    """As nanoGPT stores its data. Training at this length cuts it between the sequences."""
     rng = np.random.default_rng(0)
     for name, count in ("train", SEQUENCES), ("val", 16):
-        rows = [sequence_of_keys(rng, LENGTH)[0] for _ in range(count)]
+        rows = [sequence_of_keys(rng, length)[0] for _ in range(count)]
         np.concatenate([*rows, [BLANK]]).astype("<u2").tofile(folder / f"{name}.bin")
     (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": BLANK + 1}))
 
@@ -109,14 +110,19 @@ def main():
     )
     parser.add_argument("job", choices=["python", "keys", "reach"])
     parser.add_argument("path", type=Path)
-    parser.add_argument("-t", type=int, default=LENGTH, help="the length at which to score reach")
+    parser.add_argument("-t", type=int, default=LENGTH, help="the length of a sequence of keys")
     args = parser.parse_args()
+    if args.t < SHORTEST:
+        parser.error(f"-t must be at least {SHORTEST}, to have room for the keys")
     if args.job == "reach":
         for end, (share, count) in reach(args.path, args.t).items():
             print(f"distances {end // 2} to {end - 1}: {share:.1%} of {count} right")
+    elif args.job == "keys":
+        args.path.mkdir(parents=True)
+        write_keys(args.path, args.t)
     else:
         args.path.mkdir(parents=True)
-        (write_python if args.job == "python" else write_keys)(args.path)
+        write_python(args.path)
 
 
 if __name__ == "__main__":
