@@ -11,6 +11,9 @@ import torch
 from torch import inf, nn  # noqa: F401 (the formulas use inf)
 from transformers import GPT2Config, GPT2LMHeadModel, QuantizedCache
 from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
+from transformers.utils.versions import require_version
+
+require_version("transformers>=4.57.1", "This model needs a newer one: pip install -U transformers")
 
 
 class LlmcupyConfig(GPT2Config):
@@ -23,10 +26,11 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
     config_class = LlmcupyConfig
     _supports_sdpa = _supports_flash_attn = _supports_attention_backend = False
     _can_compile_fullgraph = False
-    _keep_in_fp32_modules_strict = ("learned",)  # a rounded scalar could pick other keys
 
     def __init__(self, config):
         super().__init__(config)
+        if config.llmcupy["learn"]:  # a rounded scalar could pick other keys
+            self._keep_in_fp32_modules_strict = ["learned"]
         if config.llmcupy["rope"]:
             self.transformer.wpe = NoPositions()
         for layer, block in enumerate(self.transformer.h):
@@ -38,7 +42,13 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
         self.post_init()
 
     def _get_static_cache_init_shape(self):
-        return None  # the cache then takes its shape from our keys, which have two more channels
+        return None  # the cache then takes its shape from our keys, which have one more channel
+
+    def tie_weights(self, *args, **options):
+        # transformers 5.3 forgets that the file has no head, and would leave the head empty.
+        if self.lm_head.weight.is_meta and options.get("missing_keys") is not None:
+            options["missing_keys"].add("lm_head.weight")
+        super().tie_weights(*args, **options)
 
 
 def name_arguments(model, args, options):
@@ -58,16 +68,29 @@ def prepare_call(transformer, args, options):
         options["begins_document"] = (ids == end_of_text)[:, None, :, None]
 
     mask = options.get("attention_mask")
-    if options.get("is_causal") is False or isinstance(options.get("cache"), QuantizedCache):
+    cache = cache_in(options, *args[1:2])
+    if options.get("is_causal") is False or isinstance(cache, QuantizedCache):
         raise ValueError("an attention formula takes neither is_causal=False nor a QuantizedCache")
-    if mask is not None and mask.ndim == 4 and mask.dtype != torch.bool:
-        if not ((mask == 0) | (mask < -1000)).all():
-            raise ValueError("a 4-D attention_mask only hides keys: give booleans, or 0 and -inf")
-    elif mask is not None and mask.ndim == 2 and options.get("position_ids") is None:
-        given = [ids, options.get("inputs_embeds")]
-        count = next((tokens.shape[1] for tokens in given if tokens is not None), 0)
-        options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
+    is_added = mask is not None and mask.ndim == 4 and mask.dtype != torch.bool
+    if is_added and not ((mask == 0) | (mask < -1000)).all():
+        raise ValueError("a 4-D attention_mask only hides keys: give booleans, or 0 and -inf")
+
+    if options.get("position_ids") is None:
+        count = (options["inputs_embeds"] if ids is None else ids).shape[1]
+        if mask is not None and mask.ndim == 2:
+            options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
+        else:
+            seen = 0 if cache is None else cache.get_seq_length()
+            options["position_ids"] = seen + torch.arange(count, device=transformer.device)[None]
+    # Older versions of transformers do not hand position_ids on to the layers.
+    options["positions"] = options["position_ids"]
     return args, options
+
+
+def cache_in(options, default=None):
+    """The cache among a call's arguments. Older versions of transformers give it another name."""
+    named = [options.get("cache"), options.get("past_key_values")]
+    return next((cache for cache in named if cache is not None), default)
 
 
 class NoPositions(nn.Module):
@@ -97,30 +120,34 @@ class Attention(GPT2Attention):
         count = len(config.llmcupy["learn"])
         self.learned = nn.Parameter(torch.zeros(count, config.n_head)) if count else None
 
-    def forward(self, x, attention_mask, position_ids, cache=None, **options):
+    def forward(self, x, attention_mask, positions, **options):
         heads = self.num_heads
         settings = SimpleNamespace(**self.config.llmcupy)
         q, k, v = self.c_attn(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         q, k = q.float(), k.float()  # the formula runs in fp32, whatever the model's type
-        i = position_ids[..., None, :, None].to(q)
+        i = positions[..., None, :, None].to(q)
         if settings.qk_norm:
             q, k = (part * (part.square().mean(-1, True) + 1e-6).rsqrt() for part in (q, k))
         if settings.rope and settings.rope_fraction:
             q, k = (rotate(part, i, settings.rope_fraction, settings.rope_base) for part in (q, k))
 
-        # So that the cache remembers them, a key carries two more channels: whether its token
-        # begins a document, and its position.
+        # So that the cache remembers them, a key carries its position as one more channel, and a
+        # value whether its token begins a document.
         begins = options.get("begins_document", torch.zeros_like(i))
-        k = torch.cat([k, begins.expand_as(k[..., :1]), i.expand_as(k[..., :1])], -1)
-        cache = options.get("past_key_values", cache)  # its name in older versions of transformers
+        dtype = v.dtype
+        k = torch.cat([k, i.expand_as(k[..., :1])], -1)
+        v = torch.cat([v.float(), begins.expand_as(v[..., :1])], -1)
+        cache = cache_in(options)
         if cache is not None:
-            k, v = cache.update(k, v, self.layer_idx)
+            k, v = cache.update(k, v, self.layer_idx, options)  # older caches read cache_position
+        begins = v[:, :1, None, :, -1].detach()
+        v = v[..., :-1].to(dtype)
         j = torch.minimum(k[:, :1, None, :, -1].detach(), i)
         with torch.autocast(x.device.type, enabled=False):
-            s = q @ k[..., :-2].mT * (self.scaling / settings.temperature)
+            s = q @ k[..., :-1].mT * (self.head_dim**-0.5 / settings.temperature)
 
         visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
-        document_start = (j * visible * k[:, :1, None, :, -2].detach()).amax(-1, True)
+        document_start = (j * visible * begins).amax(-1, True)
         h = torch.arange(heads).to(s).view(heads, 1, 1)
         at = SimpleNamespace(i=i, j=j, n=i + 1, h=h, H=s.new_tensor(heads))
         at.layer, at.layers = s.new_tensor([self.layer_idx, self.config.n_layer])
