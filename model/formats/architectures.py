@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import Mistake
 from ..config import Config
 
 # Their names for an activation, and our --mlp. Their "gelu" is not GPT-2's, which uses tanh.
@@ -82,11 +83,13 @@ def their_activation(config: Config) -> str | None:
 
 def their_name(name: str, architecture: Architecture = GPT2) -> str:
     """A part's weight has a w after its name here, and its bias a b: h.0.ln1w, lnfb."""
-    words = name.split(".")
-    if words[-1] not in architecture.names:
-        last = words.pop()
-        words += [last[:-1], "weight" if last.endswith("w") else "bias"]
-    return ".".join(architecture.names.get(word, word) for word in words)
+    *words, last = name.split(".")
+    suffix = "" if last in architecture.names else {"w": ".weight", "b": ".bias"}.get(last[-1], "")
+    words.append(last[:-1] if suffix else last)
+    theirs = [word if word.isdecimal() else architecture.names.get(word, "") for word in words]
+    if not all(theirs):
+        raise Mistake(f"{architecture.class_name} has no place for the model's tensor {name}")
+    return ".".join(theirs) + suffix
 
 
 def is_transposed(name: str, architecture: Architecture) -> bool:

@@ -17,9 +17,11 @@ from ..config import Config
 from ..parameters import shapes
 from .files import (
     OPTION_FIELDS,
+    PARTIAL,
     Description,
     StoredModel,
     TensorFile,
+    refuse_extra_tensors,
     safetensors_header,
     whole_files,
 )
@@ -28,6 +30,7 @@ FORMAT = 3  # format 2 has no options and a smaller language; 1 no checksums or 
 NEWER_WORDS = {"layer", "layers", "same_doc", "inf", "sink", "sum(", "sum (", "alibi"}
 NEWER_WORDS |= {"%", "//", "==", "!=", "and", "or", "not", "if"}
 FACTS = ("step", "config", "tokenizer", "state")  # the metadata that has a checksum
+TRAINING_STATE = ("m.", "v.", "momentum.", "fp8.")  # how the names of all other tensors begin
 
 
 class Group(Protocol):
@@ -78,7 +81,7 @@ def save_checkpoint(
     **groups: Group,
 ) -> Path:
     """Save after `step` updates. The group weights= is the model. `state` is any JSON."""
-    for leftover in folder.glob(".step_*.partial"):  # of a killed run
+    for leftover in folder.glob(f".step_*.{PARTIAL}"):  # of a killed run
         leftover.unlink()
 
     version = oldest_format(config)
@@ -194,6 +197,9 @@ class Checkpoint:
         with naming_a_good_one(self.file.path):
             for name, shape in shapes(self.config).items():
                 weights[name] = self.file.read(f"weights.{name}", shape)
+        stored = [name for name in self.file.names if not name.startswith(TRAINING_STATE)]
+        problem = f"{self.file.path} has tensors that this llmcupy does not know"
+        refuse_extra_tensors(stored, [f"weights.{name}" for name in weights], problem)
         return StoredModel(self.config, weights, self.tokenizer)
 
     def restore(self, **groups: Group) -> None:

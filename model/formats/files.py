@@ -28,6 +28,7 @@ SIZES = ("layers", "heads", "width", "vocab", "context")
 ATTENTION_FIELDS = ("attention", "temperature", "alpha", "rope", "learn")
 OPTION_FIELDS = ("rope_fraction", "rope_base", "qk_norm", "mlp", "end_of_text")
 SOFTMAX = formula.parse("softmax(s)")
+PARTIAL = "llmcupy.partial"  # ends the name of a file being written, so it is never a user's file
 
 
 class StoredModel(NamedTuple):
@@ -41,7 +42,7 @@ def whole_files(*paths: Path) -> Iterator[list[BinaryIO]]:
     """Open files of one folder for writing. They get their names, in order, only once all of them
     are on the disk. So after a kill, a power cut or a full disk, each is complete or as it was."""
     folder = paths[0].parent
-    partials = [path.with_name(f".{path.name}.partial") for path in paths]
+    partials = [path.with_name(f".{path.name}.{PARTIAL}") for path in paths]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -143,6 +144,14 @@ class TensorFile:
             problem = f"has no {name} of shape {shape}, as its settings promise"
             raise Mistake(f"{self.path} {problem}; get a good copy")
         return np.asarray(self.file.get_tensor(name), np.float32)
+
+
+def refuse_extra_tensors(names: Iterable[str], known: Iterable[str], problem: str) -> None:
+    """Leaving a tensor out would give another model without a word."""
+    extra = sorted(set(names) - set(known))
+    if extra:
+        more = f" and {len(extra) - 4} more" if len(extra) > 4 else ""
+        raise Mistake(f"{problem}: {', '.join(extra[:4])}{more}")
 
 
 def classic_config(

@@ -1,6 +1,7 @@
 """A model as a folder for Hugging Face's transformers, in and out."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from .pytorch_text import model_file
 __all__ = ["HUB_NAMES", "download", "folder_tokenizer", "read_json", "their_name"]
 
 BY_MODEL_TYPE = {architecture.model_type: architecture for architecture in (GPT2, NEOX, OURS)}
+HEADS = ("lm_head.weight", "embed_out.weight")
+# Older versions of transformers also saved constants: the causal mask and the rotary frequencies.
+CONSTANT = re.compile(r"\b((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 def read_config(folder: Path) -> tuple[Architecture, Config]:
@@ -74,29 +78,31 @@ def read_tokenizer(folder: Path, vocab: int) -> Description | None:
 def load_huggingface(folder: Path) -> StoredModel:
     """No code in the folder is run."""
     architecture, config = read_config(folder)
-    stored = {}  # each tensor's file, and its name there
-    for file in hub.weight_files(folder):
-        for key in file.names:
-            stored[key.removeprefix(architecture.prefix)] = file, key
+    stored = {key: file for file in hub.weight_files(folder) for key in file.names}
+    # A model that was saved without its head has no prefix in its names.
+    has_prefix = any(key.startswith(architecture.prefix) for key in stored)
+    prefix = architecture.prefix if has_prefix else ""
 
     layers = len([name for name in stored if name.endswith(architecture.names["ln1"] + ".bias")])
     if layers != config.layers:
         problem = f"holds {layers} layers, and its config.json says {config.layers}"
         raise Mistake(f"{folder} {problem}; correct that")
 
+    keys = {name: prefix + their_name(name, architecture) for name in shapes(config)}
+    known = [*keys.values(), *HEADS, *filter(CONSTANT.search, stored)]
+    files.refuse_extra_tensors(stored, known, f"{folder} has tensors that llmcupy does not know")
+
     weights = {}
     for name, shape in shapes(config).items():
-        theirs = their_name(name, architecture)
-        if theirs not in stored:
-            raise Mistake(f"{folder} has no {theirs}; save it with transformers' save_pretrained")
-        file, key = stored[theirs]
-        tensor = file.read(key, shape[::-1] if is_transposed(name, architecture) else shape)
+        key = keys[name]
+        if key not in stored:
+            raise Mistake(f"{folder} has no {key}; save it with transformers' save_pretrained")
+        tensor = stored[key].read(key, shape[::-1] if is_transposed(name, architecture) else shape)
         tensor = rearrange(name, tensor, config, architecture, to_ours=True)
         weights[name] = np.ascontiguousarray(tensor)
 
-    for head in stored.keys() & {"lm_head.weight", "embed_out.weight"}:
-        file, key = stored[head]
-        if not np.array_equal(file.read(key, weights["wte"].shape), weights["wte"]):
+    for head in stored.keys() & HEADS:
+        if not np.array_equal(stored[head].read(head, weights["wte"].shape), weights["wte"]):
             problem = "has an output head apart from its embedding"
             raise Mistake(f"{folder} {problem}; only tied weights run here")
     return StoredModel(config, weights, read_tokenizer(folder, config.vocab))
@@ -148,6 +154,7 @@ def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[s
     # config.json comes last: without it the folder is no model.
     small_files["config.json"] = config_json(model, architecture)
 
+    files.refuse_extra_tensors(weights, shapes(config), "transformers has no place for")
     tensors = {}
     for name in shapes(config):
         key = architecture.prefix + their_name(name, architecture)

@@ -17,16 +17,15 @@ MAGIC = 20240326
 HEADER_BYTES = 1024
 VERSIONS = {"fp32": 3, "bf16": 5}
 DTYPES = {3: np.dtype("<f4"), 5: np.dtype(bfloat16)}  # by version
+PARTS = ("ln1", "qkv", "attproj", "ln2", "fc", "fcproj")  # of a layer; each has a weight and a bias
 
 
 def file_order(config: Config, padded_vocab: int) -> files.Shapes:
     """Our tensors in the file's order: ln1w of every layer, then ln1b of every layer, and so on."""
     table = shapes(config) | {"wte": (padded_vocab, config.width)}
-    by_role: dict[str, list[str]] = {}
-    for name in table:
-        role = name.split(".")[-1]
-        by_role.setdefault(role, []).append(name)
-    return {name: table[name] for names in by_role.values() for name in names}
+    names = [part + kind for part in PARTS for kind in "wb"]
+    layers = [f"h.{number}.{name}" for name in names for number in range(config.layers)]
+    return {name: table[name] for name in ["wte", "wpe", *layers, "lnfw", "lnfb"]}
 
 
 def load_llmc(path: Path) -> StoredModel:
@@ -64,7 +63,9 @@ def export_llmc(model: StoredModel, path: Path, dtype: str = "fp32") -> None:
     """llm.c's default GPU build reads only bf16; its CPU and fp32 trainers read only fp32."""
     config = model.config
     weights = files.classic_weights(model, "llm.c")
-    if path.exists():
+    order = file_order(config, config.padded_vocab)
+    files.refuse_extra_tensors(weights, order, "llm.c has no place for")
+    if path.exists() or path.is_symlink():
         raise FileExistsError(f"{path} exists; give -o the name of a new .bin file")
     weights["wte"] = np.pad(weights["wte"], [(0, config.padded_vocab - config.vocab), (0, 0)])
 
@@ -73,5 +74,5 @@ def export_llmc(model: StoredModel, path: Path, dtype: str = "fp32") -> None:
     header = struct.pack("<8i", MAGIC, version, *sizes, config.padded_vocab)
     with files.whole_files(path) as [file]:
         file.write(header.ljust(HEADER_BYTES, b"\0"))
-        for name in file_order(config, config.padded_vocab):
+        for name in order:
             file.write(weights[name].astype(DTYPES[version]).tobytes())

@@ -20,6 +20,7 @@ from data.shards import Tokens
 from data.tokenizer import NAMED, load_tokenizer
 from errors import Mistake
 from kernels import open_backend
+from model import parameters
 from model.config import Config
 from model.formats.checkpoint import (
     Checkpoint,
@@ -323,6 +324,50 @@ def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, 
     with pytest.raises(Mistake, match=reason):
         export(random_model(replace(CLASSIC, **change)), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize("name", ["h.1.gatew", "h.0.gate", "h.0.fc.scalew"])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_new_tensor_is_not_left_out_of_an_export(
+    tmp_path, monkeypatch, export, name, is_declared
+):
+    if is_declared:  # as when someone adds a part to the block
+        table = parameters.tensors(CLASSIC) | {name: parameters.Tensor((8, 8), "matrix")}
+        monkeypatch.setattr(parameters, "tensors", lambda config: table)
+    model = random_model()
+    model.weights[name] = np.ones((8, 8), np.float32)
+    with pytest.raises(Mistake, match=f"has no place for.* {name}$"):
+        export(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["weights.h.0.gatew", "weights.wpe", "average.wte"])
+def test_a_checkpoint_with_a_tensor_that_we_do_not_know_is_refused_by_name(tmp_path, name):
+    path = tmp_path / "edited.safetensors"
+    metadata = Checkpoint(FORMAT_1).file.metadata
+    save_file(load_file(FORMAT_1) | {name: np.ones(4, np.float32)}, path, metadata)
+    with pytest.raises(Mistake, match=f"does not know: {name}$"):
+        load_model(str(path))
+
+
+def test_saving_and_exporting_leave_the_users_hidden_files_alone(tmp_path):
+    names = [".config.json.partial", ".model.bin.partial", ".step_000001.safetensors.partial"]
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    export_huggingface(random_model(), tmp_path, {})
+    export_llmc(random_model(), tmp_path / "model.bin")
+    save(tmp_path, 1, resume(FORMAT_1)[1])
+    assert [(tmp_path / name).read_text() for name in names] == ["mine"] * 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_does_not_replace_a_link_whose_file_is_away(tmp_path, export):
+    (tmp_path / "out").symlink_to(tmp_path / "unmounted/model")
+    with pytest.raises(OSError, match="-o"):
+        export(random_model(), tmp_path / "out")
+    assert (tmp_path / "out").is_symlink()
 
 
 def test_the_exports_know_every_setting_of_a_model():

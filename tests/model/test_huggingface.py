@@ -116,7 +116,7 @@ def test_an_export_to_a_full_disk_leaves_nothing_in_the_next_ones_way(monkeypatc
         export_huggingface(model, Path("out"), {})
     assert not list(Path("out").iterdir())
 
-    Path("out/.model.safetensors.partial").write_text("what a killed export leaves")
+    Path("out/.model.safetensors.llmcupy.partial").write_text("what a killed export leaves")
     export_huggingface(model, Path("out"), {})
     assert_same(load_model("out"), model)
     assert not list(Path("out").glob(".*"))
@@ -148,6 +148,44 @@ def test_huggingface_folders_as_others_save_them(tmp_path):
     )
     with pytest.raises(Mistake, match="only tied weights"):
         load_model(str(tmp_path))
+
+
+def folder_with_more(config, names):
+    model = random_model(config)
+    export_huggingface(model, Path("model"), {})
+    tensors = load_file("model/model.safetensors") | {name: np.ones(8, "f4") for name in names}
+    save_file(tensors, "model/model.safetensors")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("rope", "name"),
+    [
+        (False, "transformer.h.1.attn.gate.weight"),
+        (False, "transformer.h.0.crossattention.q_attn.bias"),
+        (False, "transformer.h.0.attn.learned"),
+        (False, "lm_head.bias"),
+        (False, "score.weight"),
+        (False, "ln_f.bias"),  # beside transformer.ln_f.bias
+        (True, "gpt_neox.embed_positions.weight"),
+        (True, "gpt_neox.layers.0.attention.q_norm.weight"),
+    ],
+)
+def test_a_tensor_that_we_do_not_know_is_refused_by_name(rope, name):
+    folder_with_more(replace(CLASSIC, rope=rope), [name])
+    assert refusal("sample -e model").endswith(f"does not know: {name}")
+
+
+@pytest.mark.parametrize(
+    ("rope", "part", "names"),
+    [
+        (False, "transformer.h.0.attn", ["bias", "masked_bias"]),
+        (True, "gpt_neox.layers.1.attention", ["bias", "masked_bias", "rotary_emb.inv_freq"]),
+    ],
+)
+def test_the_constants_that_transformers_used_to_save_are_passed_over(rope, part, names):
+    model = folder_with_more(replace(CLASSIC, rope=rope), [f"{part}.{name}" for name in names])
+    assert_same(load_model("model"), model)
 
 
 @pytest.mark.parametrize(
