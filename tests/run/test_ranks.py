@@ -222,3 +222,37 @@ def test_two_ranks_on_one_gpu_match_one_process(dtype, rtol):
     call(f"{line} -o single")
     launch(f"{line} -o run", ranks(2))
     assert_close_runs("run", "single", rtol)
+
+
+# NCCL refuses two ranks on one card, unless each claims a host of its own. They then talk over
+# the loopback socket. Each rank notes which kind of sum it was given.
+AS_TWO_HOSTS = """if True:
+    import os, signal, socket
+    from kernels.runtime.collective import GradientSum
+    signal.alarm(170)  # ends a rank that hangs
+    host = f"host{os.getpid()}"
+    socket.gethostname = lambda: host
+    os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    set_up = GradientSum.__init__
+    def noted(self, *arguments):
+        set_up(self, *arguments)
+        with open("sums", "a") as file:
+            file.write(f"{type(self).__name__} of {self.ranks}\\n")
+    GradientSum.__init__ = noted
+"""
+
+
+@needs_mpi
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "rtol"),
+    [("--dtype fp32", 1e-4), ("--dtype bf16", 2**-8), ("--dtype fp8 --optimizer muon", 2**-8)],
+)
+def test_two_nccl_ranks_match_one_process_and_exit(flags, rtol):
+    if not pytest.importorskip("cupy.cuda.nccl").available:
+        pytest.skip("needs NCCL")
+    line = f"{FOR_GPU} {flags} -d 768 -u 0 -x 8 -v 4"
+    call(f"{line} -o single")
+    launch(f"{line} -o run", ranks(2), before=AS_TWO_HOSTS, status=0)
+    assert Path("sums").read_text().splitlines() == ["NcclSum of 2"] * 2
+    assert_close_runs("run", "single", rtol)
