@@ -79,6 +79,9 @@ AWKWARD = {
     "ties": {"attention": "(max(a, 1) * s + min(1, a * a) + abs(a - 1) + relu(a - 1)) / n"}
     | LEARN_A,
     "no_key": {"attention": "softmax(a * s + log(j < i))"} | LEARN_A,
+    "infinite_sink": {"attention": "softmax(s, sink=-a / h)"} | LEARN_A,
+    "infinite_mask": {"attention": "sigmoid(s + a * log(same_doc))"} | LEARN_A,
+    "overflow": {"attention": "1 / (1 + exp(-s + (i - j) * 30 * a))"} | LEARN_A,
     "masked_rows": {"attention": "softmax(where(i - j >= 3, s, -1e30))"},
     "large_sink": {"attention": "softmax(1000 + s, sink=1000 + a * h - layer)"} | LEARN_A,
 }
