@@ -26,11 +26,10 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
     config_class = LlmcupyConfig
     _supports_sdpa = _supports_flash_attn = _supports_attention_backend = False
     _can_compile_fullgraph = False
+    _keep_in_fp32_modules_strict = ["learned"]  # noqa: RUF012 (rounded, they could pick other keys)
 
     def __init__(self, config):
         super().__init__(config)
-        if config.llmcupy["learn"]:  # a rounded scalar could pick other keys
-            self._keep_in_fp32_modules_strict = ["learned"]
         if config.llmcupy["rope"]:
             self.transformer.wpe = NoPositions()
         for layer, block in enumerate(self.transformer.h):
@@ -40,6 +39,12 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
         self.transformer.register_forward_pre_hook(prepare_call, with_kwargs=True)
         self.register_forward_pre_hook(name_arguments, with_kwargs=True)
         self.post_init()
+
+    def post_init(self):
+        # transformers 4 refuses to keep in fp32 a weight that the model lacks, or lacks so far.
+        has_learned = any(name.endswith("learned") for name, _ in self.named_parameters())
+        self._keep_in_fp32_modules_strict = ["learned"] if has_learned else []
+        super().post_init()
 
     def _get_static_cache_init_shape(self):
         return None  # the cache then takes its shape from our keys, which have one more channel

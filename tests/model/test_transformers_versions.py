@@ -31,7 +31,9 @@ answers = dict(logits=network(ids).logits[0])
 for cache in (None, "static"):
     tokens = network.generate(ids, max_new_tokens=6, do_sample=False, cache_implementation=cache)
     answers[f"generated_{{cache}}"] = tokens[0, -6:]
-answers["bf16"] = network.bfloat16()(ids).logits[0].float()
+network = AutoModelForCausalLM.from_pretrained("model", trust_remote_code=True, dtype="bfloat16")
+answers["bf16"] = network(ids).logits[0].float()
+answers["learned"] = network.transformer.h[1].attn.learned.float().detach()
 
 importlib.metadata.version = lambda package: "4.50.0"
 try:
@@ -52,6 +54,7 @@ def test_a_formula_export_runs_or_names_the_version_that_it_needs(tmp_path):
     ours = on_cpu(stored)
     np.testing.assert_allclose(theirs["logits"], ours.logits(IDS), atol=2e-5)
     np.testing.assert_allclose(theirs["bf16"], ours.logits(IDS), atol=0.1)
+    np.testing.assert_array_equal(theirs["learned"], stored.weights["h.1.learned"])
     sample = ours.generate(IDS, 6, temperature=0)
     assert theirs["generated_None"].tolist() == theirs["generated_static"].tolist() == sample
     assert "transformers>=4.57.1" in str(theirs["refusal"])
