@@ -17,17 +17,17 @@ if TYPE_CHECKING or not __package__:  # in a clone
     from data import tokenizer
     from kernels import Backend, open_backend
     from model import Mistake, activations, decoder, gpt2, sampling
-    from model.formats import files
+    from model.formats import checkpoint, files
     from model.formats.load import load_model
-    from run import folder, run, session, watch
+    from run import folder, length, run, session, watch
     from train import train as loop
 else:  # installed, as llmcupy
     from .data import tokenizer
     from .kernels import Backend, open_backend
     from .model import Mistake, activations, decoder, gpt2, sampling
-    from .model.formats import files
+    from .model.formats import checkpoint, files
     from .model.formats.load import load_model
-    from .run import folder, run, session, watch
+    from .run import folder, length, run, session, watch
     from .train import train as loop
 
 __all__ = ["Model", "Run", "load", "train"]
@@ -53,10 +53,12 @@ def train(*, callback: Callable[[session.Record], object] | None = None, **setti
             loop(started, signals)
         except session.Stopped as stop:
             stop.__traceback__ = None  # whose frames would keep the GPU's memory
+            log.warning("warning: the callback gave a true answer, which ended the run early")
 
     report: Any = session.Report()
     log = logging.getLogger("llmcupy")
     report.note = lambda text: (log.warning if text[:7].lower() == "warning" else log.info)(text)
+    report.notice = log.warning
     try:
         with session.Session(report):
             return Run(run.carry_out(follow, settings).absolute(), settings.get("device", "auto"))
@@ -69,13 +71,21 @@ class Run:
         self.folder = path
         self.history = folder.read_metrics(path)
         self._device = device
+        # The folder may go on without us, so we remember which checkpoint is this run's.
+        self._saved = None
+        last = checkpoint.latest_checkpoint(path)
+        if last and folder.read_settings(path)["flags"]["save"]:
+            self._saved = last, checkpoint.Checkpoint(last).file.metadata
 
     @cached_property
     def model(self) -> Model:
-        """From the last checkpoint, and only when asked for, as it takes the GPU's memory."""
-        if not folder.read_settings(self.folder)["flags"]["save"]:
+        """From its last checkpoint, and only when asked for, as it takes the GPU's memory."""
+        if not self._saved:
             raise Mistake("this run was trained with save=0, so it has no model: leave that out")
-        return load(self.folder, self._device)
+        path, metadata = self._saved  # which has the checksums of the weights
+        if not path.exists() or checkpoint.Checkpoint(path).file.metadata != metadata:
+            raise Mistake(f"this run's weights are gone: {path} was deleted or replaced since")
+        return load(path, self._device)
 
 
 def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32") -> Model:
@@ -86,14 +96,16 @@ def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32"
     if not isinstance(name, str | os.PathLike):
         raise Mistake(f"name must be a string or a path, not {name!r}")
     stored = load_model(os.fspath(name))
-    return Model(stored, open_backend(device, dtype, stored.config.head_size))
+    seq = length.trained_length(os.fspath(name), stored.config)
+    return Model(stored, open_backend(device, dtype, stored.config.head_size), seq)
 
 
 class Model:
     """Each call computes in buffers of its own, and returns a copy on the host."""
 
-    def __init__(self, stored: files.StoredModel, ops: Backend) -> None:
+    def __init__(self, stored: files.StoredModel, ops: Backend, seq: int | None = None) -> None:
         self.config = stored.config
+        self.seq = seq or self.config.context  # the length of training
         self._ops = ops
         self._network = gpt2.GPT2(stored.config, ops, stored.weights)
         self._description = stored.tokenizer
@@ -141,12 +153,16 @@ class Model:
         top_p: float = 1.0,
         seed: int | None = None,
         stop_at_end: bool = False,
+        seq: int | None = None,
     ) -> str | list[int]:
         """What follows the prompt: text for text, ids for ids. With no seed, calls differ."""
         counts = {"tokens": tokens, "top_k": top_k, "seed": 0 if seed is None else seed}
         for name, count in counts.items():
             if not isinstance(count, Integral) or count < 0:
                 raise Mistake(f"{name} must be a whole number from 0, not {count!r}")
+        seq = self.seq if seq is None else seq
+        if not isinstance(seq, Integral) or seq < 1:
+            raise Mistake(f"seq must be a whole number from 1, not {seq!r}")
         numbers = isinstance(temperature, Real) and isinstance(top_p, Real)
         if not (numbers and temperature >= 0 and 0 <= top_p <= 1):
             raise Mistake("temperature must be a number from 0, and top_p one from 0 to 1")
@@ -158,7 +174,7 @@ class Model:
             prompt_ids = checked(prompt, vocab, at_least=1)
 
         stop = self._tokenizer.end_of_text if stop_at_end else None
-        cache = decoder.Decoder(self._network, min(self.config.context, len(prompt_ids) + tokens))
+        cache = decoder.Decoder(self._network, min(seq, len(prompt_ids) + tokens))
         sampler = sampling.Sampler(vocab, seed, temperature, top_k, top_p)
         sample = list(sampler.generate(cache, prompt_ids, tokens, stop))
         return self.decode(sample) if isinstance(prompt, str) else sample

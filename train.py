@@ -7,6 +7,12 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+
+def not_installed(error: ModuleNotFoundError) -> int:
+    print(f"error: {error}: run `make train`, or first `pip install .`", file=sys.stderr)
+    return 2
+
+
 try:
     if TYPE_CHECKING or not __package__:  # in a clone
         import compat
@@ -18,6 +24,10 @@ try:
         from .run.session import Stopped
 except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
     sys.exit(130)
+except ModuleNotFoundError as error:
+    if __name__ != "__main__":
+        raise
+    sys.exit(not_installed(error))
 
 
 def train(run: Run, signals: list[Exception]) -> None:
@@ -61,13 +71,14 @@ def train(run: Run, signals: list[Exception]) -> None:
         # Now and then: save, validate and sample. None of these counts in a step's time. A CPU
         # comes here after every step, to log it now rather than after the next one's long wait.
         last = step == settings.steps
-        saving = last or stop or due(step, settings.checkpoint_every)
+        asked_to_save = last or stop or due(step, settings.checkpoint_every)
+        saving = asked_to_save or run.saver.is_overdue()
         validating = last or (not stop and due(step, settings.val_every))
         sampling = not stop and (last or due(step, settings.sample_every))
         if saving or validating or sampling or not trainer.ops.is_gpu:
             with run.saved_on_failure(step):
                 if saving:
-                    run.save(step, prune=False)
+                    run.saver.save(step, interim=not asked_to_save)
                 log.flush()
                 if validating:
                     run.validate(step)
@@ -78,7 +89,7 @@ def train(run: Run, signals: list[Exception]) -> None:
             clock = time.perf_counter()
 
     if step == 0 and not run.resumed:  # -x 0 saves the first weights
-        run.save(step)
+        run.saver.save(step)
     log.summary(step)
     if stop and (step < settings.steps or not isinstance(stop, Stopped)):
         raise stop
@@ -97,6 +108,8 @@ def main(words: list[str] | None = None) -> int:
             from .cli import commands
     except KeyboardInterrupt:
         return 130
+    except ModuleNotFoundError as error:
+        return not_installed(error)
     return commands.main(sys.argv[1:] if words is None else words, train)
 
 

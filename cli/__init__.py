@@ -11,7 +11,7 @@ if TYPE_CHECKING or __package__ == "cli":  # in a clone
     from model import gpt2
     from model.formats import huggingface, llmc, load
     from run import check, folder, models, plan, ranks, run, samples, scores, session, settings
-    from run import start
+    from run import length, start
 else:  # installed, as llmcupy.cli
     from .. import compat
     from ..data import prepare, tokenizer
@@ -19,6 +19,6 @@ else:  # installed, as llmcupy.cli
     from ..model import gpt2
     from ..model.formats import huggingface, llmc, load
     from ..run import check, folder, models, plan, ranks, run, samples, scores, session, settings
-    from ..run import start
+    from ..run import length, start
 
 compat.serve(__name__)

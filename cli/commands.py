@@ -1,6 +1,7 @@
 """From a command line to an exit status: training and the subcommands."""
 # ruff: noqa: I001
 
+import json
 import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from . import Mistake, check, compare, flags, gpt2, huggingface, llmc, load, models, plan, prepare
 from . import progress, ranks, run, samples, scores, session, settings, sweep, tokenizer
+from . import folder, length
 from .progress import note, result
 
 Flags = settings.Flags
@@ -16,6 +18,8 @@ Flags = settings.Flags
 def sample_command(given: Flags) -> None:
     s = settings.Settings(**given)
     config, weights, description = models.open_model(s)
+    s.seq = given.get("seq") or length.trained_length(s.model, config)
+    config = models.with_context(config, s.seq)
     model = gpt2.GPT2(config, models.backend(s, config), weights)
     print_sample = samples.sample_printer(s, model, description)
     tokens_per_s = print_sample()
@@ -24,8 +28,9 @@ def sample_command(given: Flags) -> None:
 
 
 def export_command(given: Flags) -> None:
-    model = load.load_model(given["model"])
     path = Path(given["output"])
+    folder.refuse_source(path)
+    model = load.load_model(given["model"])
     if given.get("dtype") == "fp8":
         raise Mistake("--dtype fp8 is for training, whose model is an ordinary one: drop the flag")
     if given["format"] == "llmc":
@@ -33,10 +38,13 @@ def export_command(given: Flags) -> None:
     elif given.get("dtype") == "bf16":
         raise Mistake("--format hf is written in fp32: drop --dtype")
     else:
-        tokenizer_files = {}
+        beside: dict[str, bytes] = {}  # the files that go with the weights
         if model.tokenizer and model.tokenizer["name"]:
-            tokenizer_files = tokenizer.load_tokenizer(model.tokenizer).huggingface_files()
-        huggingface.export_huggingface(model, path, tokenizer_files)
+            beside |= tokenizer.load_tokenizer(model.tokenizer).huggingface_files()
+        seq = length.trained_length(given["model"], model.config)
+        if seq < model.config.context:
+            beside[length.EXPORTED] = json.dumps({"seq": seq}).encode()
+        huggingface.export_huggingface(model, path, beside)
     result(f"wrote {path}")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import Mistake, models, settings
 from . import folder as run_folder
-from .plots import Record, curve, draw_comparison
+from .plots import Record, curve, draw_comparison, is_foreign
 from .progress import note, result
 
 # What sets a run's losses or its speed. Data and first weights count by their fingerprints.
@@ -52,6 +52,7 @@ class Run:
         values |= dict.fromkeys(["device", "dtype"], self.stored["hardware"])
         values["weights"] = self.stored.get("weights")
         values["train_data"] = self.stored["data"]["train"][:8]
+        values["val_data"] = self.stored["data"]["val"]
         return values
 
     def spelled_out(self) -> dict[str, str]:
@@ -69,6 +70,8 @@ class Run:
         if self.stored.get("weights"):
             words["weights"] = f"weights {self.stored['weights']}"
         words["train_data"] = f"data {self.stored['data']['train'][:8]}"
+        fingerprint, _, count = self.stored["data"]["val"].rpartition(":")
+        words["val_data"] = f"scored on {count} of {fingerprint[:8]}"
         return words | {"device": f"on {self.stored['hardware']}"}
 
 
@@ -176,6 +179,8 @@ def print_table(groups: dict[str, list[Run]]) -> None:
 def compare(paths: list[str], picture: str) -> None:
     if Path(picture).suffix not in (".png", ".svg", ".pdf") or not Path(picture).parent.is_dir():
         raise Mistake(f"-o {picture} must name a .png, .svg or .pdf file in a folder that exists")
+    if is_foreign(Path(picture)):
+        raise run_folder.not_ours(Path(picture))
     folders = {run.resolve(): run for path in paths for run in runs_in(Path(path))}.values()
     runs = [read_run(folder) for folder in folders]
     for key, what in [("train", "training data"), ("val", "validation tokens")]:
@@ -187,8 +192,14 @@ def compare(paths: list[str], picture: str) -> None:
     for run, name in zip(runs, names, strict=True):
         if not run.fault:
             groups.setdefault(name, []).append(run)
+
+    # Losses on other tokens are never ranked together, nor subtracted.
+    tables: dict[str, dict[str, list[Run]]] = {}
+    for name, group in groups.items():
+        tables.setdefault(group[0].stored["data"]["val"], {})[name] = group
+    for table in tables.values():
+        print_table(table)
     if groups:
-        print_table(groups)
         curves = {name: [run.validations for run in group] for name, group in groups.items()}
         draw_comparison(curves, Path(picture))
         note(f"± and the bands are one standard deviation over seeds; the curves are in {picture}")

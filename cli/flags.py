@@ -22,7 +22,7 @@ SWEPT = [name for name in settings.TRAINING if name not in ("output", "profile")
 COMMANDS = {  # name: (summary, required flags, other flags)
     "train": ("Train GPT-2", "", " ".join(settings.TRAINING)),
     "prepare": ("Turn a corpus into token shards", "paths output", settings.READING),
-    "sample": ("Continue a prompt", "model", f"{settings.SAMPLING} seed tokenizer {LOADING}"),
+    "sample": ("Continue a prompt", "model", f"{settings.SAMPLING} seq seed tokenizer {LOADING}"),
     "eval": ("Score a model", "model", f"{SCORING} {settings.READING} {LOADING}"),
     "check": ("Check the gradients and the kernels", "", f"model heads width seq {LOADING}"),
     "export": ("Write a model for transformers or llm.c", "model format output", "dtype"),
@@ -42,7 +42,9 @@ OTHER_HELP = {
     "rope_base": "the base of the rotary speeds (default: the model's)",
     "mlp": "gelu, relu, relu2 or a formula of x (default: the model's)",
     "tokenizer": "gpt2, bytes or a tokenizer.json (default: a model's own; for prepare, gpt2)",
-    "seq": "tokens per sequence (default: the model's context)",
+    "seq": "tokens per sequence (default: the length of training)",
+    "sample seq": "the most tokens that the model sees (default: the length of training)",
+    "sample temperature": "with --attention, divides its scores; see --sample-temperature",
     "val_data": "the data to score (default: the run's own validation data)",
     "val_batches": "score N batches (default: -1, which is all)",
     "dtype": "bf16 (where a GPU has it) or fp32",
@@ -180,6 +182,11 @@ def parse(words: list[str]) -> tuple[str, settings.Given]:
         options |= {"required": name in required.split(), "help": help_of(command, name)}
         parser.add_argument(*spellings(name), **options)
     typed: dict[str, str] = {}
-    given = settings.Given(vars(parser.parse_intermixed_args(list(spell_out(words, names, typed)))))
+    words = list(spell_out(words, names, typed))
+    is_clear = typed.keys() & {"attention", "sample_temperature"}
+    if command == "sample" and "temperature" in typed and not is_clear:
+        cure = "for the sample's, use --sample-temperature; for attention's, add --attention"
+        raise Mistake(f"--temperature is ambiguous here: {cure}")
+    given = settings.Given(vars(parser.parse_intermixed_args(words)))
     given.words |= typed
     return command, given

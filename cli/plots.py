@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -16,6 +17,23 @@ Record = dict[str, Any]
 Curve = tuple[Sequence[float], Sequence[float]]
 MAX_POINTS = 2000  # of a training curve: more than the picture has pixels across
 REST = 20  # after a drawing, the script ignores requests for this many times as long
+CREATOR = "Drawn by llmcupy"  # in each picture's metadata, where it can be read as plain bytes
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether something is there that we did not draw."""
+    is_ours = path.is_file() and CREATOR.encode() in path.read_bytes()
+    return os.path.lexists(path) and not is_ours
+
+
+def redraw_file(figure: Any, path: Path) -> None:
+    """A viewer never sees half of it. Releases up to 0.3.0 left no mark but the picture's size."""
+    size = struct.pack(">II", *figure.canvas.get_width_height())
+    if is_foreign(path) and path.read_bytes()[16:24] != size:
+        raise ValueError(f"{path} is not ours to replace")
+    partial = path.with_name(f".{path.name}")
+    figure.savefig(partial, metadata={"Creator": CREATOR})
+    os.replace(partial, path)
 
 
 def curve(records: list[Record], x: str, y: str) -> Curve:
@@ -64,8 +82,7 @@ def draw_run(folder: Path) -> None:
     panel.set_title(json.loads((folder / "settings.json").read_bytes())["attention"], fontsize=10)
     panel.xaxis.get_major_locator().set_params(integer=True)
     panel.legend()
-    figure.savefig(folder / ".loss.png")
-    os.replace(folder / ".loss.png", folder / "loss.png")
+    redraw_file(figure, folder / "loss.png")
     if watched := [record for record in records if "layer" in record]:
         draw_watched(watched, folder)
 
@@ -82,8 +99,7 @@ def draw_watched(records: list[Record], folder: Path) -> None:
         for layer, colour in enumerate(colormaps["viridis"](np.linspace(0, 1, last + 1))):
             own = [record for record in records if record["layer"] == layer]
             panel.plot(*curve(own, "step", name), ".-", color=colour)
-    picture.savefig(folder / ".watch.png")
-    os.replace(folder / ".watch.png", folder / "watch.png")
+    redraw_file(picture, folder / "watch.png")
 
 
 def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
@@ -110,7 +126,7 @@ def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
         columns = max(1, 110 // (max(map(len, groups)) + 8))  # a line holds some 110 letters
         for text in figure.legend(handles=panels[0].lines, ncols=columns, **place).get_texts():
             text.set_parse_math(False)  # a $ in a file name is not TeX
-        figure.savefig(path, bbox_inches="tight", dpi=300)
+        figure.savefig(path, bbox_inches="tight", dpi=300, metadata={"Creator": CREATOR})
 
 
 @contextmanager
@@ -138,7 +154,7 @@ def try_to_draw(folder: Path) -> None:
         draw_run(folder)
     except (OSError, ValueError) as error:
         with suppress(OSError):
-            print(f"warning: loss.png was not redrawn: {error}", file=sys.stderr)
+            print(f"warning: a picture was not redrawn: {error}", file=sys.stderr)
 
 
 def serve(folder: Path) -> None:

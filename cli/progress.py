@@ -70,6 +70,8 @@ def explain(error: BaseException) -> tuple[str, int]:
         return f"error: out of memory ({error}): lower -b or -t", 1
     if isinstance(error, Mistake | OSError):
         return f"error: {error}", 2
+    if isinstance(error, ModuleNotFoundError):
+        return f"error: {error}: run `make train`, or first `pip install .`", 2
     if isinstance(error, FloatingPointError | RuntimeError):
         return f"error: {error}", 1
     return f"error: {error!r}. This is a bug in llmcupy; LLMCUPY_TRACEBACK=1 shows where", 1

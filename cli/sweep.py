@@ -1,4 +1,5 @@
 """`sweep`: a run for each point of a grid, all in one folder, and then their comparison."""
+# ruff: noqa: I001
 
 import csv
 import io
@@ -11,9 +12,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import Mistake, compare, flags, folder, progress, ranks, run, session, settings, start
+from . import Mistake, compare, compat, flags, folder, plots, progress, ranks, run, session
+from . import settings, start
 
 Row = dict[str, Any]  # of results.csv
+LAST_COLUMNS = b"seed,status,val_loss,seconds,folder"
 # Where a value's own flags begin. In a formula, an operator would follow a word such as -b.
 OWN_FLAGS = re.compile(r"\s+(?=--[a-z]|-[a-z]{1,2}\s+(?!(?:and|or|if|else)\b)[\w.])")
 LIKE_A_FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?$)[-+=@]", re.IGNORECASE)  # not a number
@@ -52,28 +55,53 @@ def identity(stored: settings.Flags) -> settings.Flags:
     return compare.Run(stored, [], 0).settings() | own | {n: getattr(s, n) for n in more}
 
 
+def has_other_code(stored: settings.Flags) -> bool:
+    """Whether the trainer was edited since that run. Another release is no edit."""
+    ours = folder.code_checksum()
+    return stored.get("version") == compat.VERSION and stored.get("code", ours) != ours
+
+
+def check(line: list[str], label: str, report: session.Report) -> tuple[settings.Flags, int]:
+    """What an entry's run would store, and the number of tokens that it asks to be scored on."""
+    try:
+        with session.Session(report), folder.RunFolder() as scratch:
+            setup = start.set_up(flags.parse(line)[1], ranks.Ranks(), scratch)
+        if not (setup.data.val and setup.settings.val_every and setup.settings.steps):
+            raise Mistake("a sweep compares losses: it needs -j, and -v and -x above 0")
+    except Mistake as error:
+        raise Mistake(f"with {label}: {error}") from None
+    return setup.stored, setup.settings.val_tokens or len(setup.data.val)
+
+
 def plan(given: settings.Given, report: session.Report) -> list[tuple[Row, str, settings.Given]]:
     """Check every entry, and give it the folder of a run that is just like it, or a new one."""
     study = Path(given["output"])
     places = [path.parent for path in sorted(study.glob("*/settings.json"))]
+    places = [place for place in places if not has_other_code(folder.read_settings(place))]
     known = [identity(folder.read_settings(place)) for place in places]
     fixed = shlex.split(" ".join(["-s 0 --save 1", *given.words.values()]))
-    entries: dict[Path, tuple[Row, str, settings.Given]] = {}
+    points = []
     for row, words in grid(given.get("paths", [])):
         label = shlex.join(words) or "these flags"
-        own = flags.parse([*fixed, *words, "-y", "1", "-o", str(study / ".check")])[1]
-        try:
-            with session.Session(report), folder.RunFolder() as scratch:
-                setup = start.set_up(own, ranks.Ranks(), scratch)
-            if not (setup.data.val and setup.settings.val_every and setup.settings.steps):
-                raise Mistake("a sweep compares losses: it needs -j, and -v and -x above 0")
-        except Mistake as error:
-            raise Mistake(f"with {label}: {error}") from None
-        row["seed"] = int(row.pop("seed", setup.settings.seed))  # after the varied flags
-        wanted = identity(setup.stored)
+        line = [*fixed, *words, "-y", "1", "-o", str(study / ".check")]
+        points.append((row, label, line, *check(line, label, report)))
+
+    # -m counts batches, whose size may vary. So all are scored on the most tokens that any asks
+    # for. Entries that have a run already decide that alone, and a wider grid keeps their runs.
+    begun = [count for *_, stored, count in points if identity(stored) in known]
+    shared = max(begun or [count for *_, count in points])
+
+    entries: dict[Path, tuple[Row, str, settings.Given]] = {}
+    for row, label, line, stored, count in points:
+        if count != shared and not row.keys() & {"val_batches", "val_tokens"}:
+            line += ["--val-tokens", str(shared)]
+            stored, _ = check(line, label, report)
+        own = flags.parse(line)[1]
+        row["seed"] = int(row.pop("seed", stored["flags"]["seed"]))  # after the varied flags
+        wanted = identity(stored)
         if wanted not in known:
             name = "_".join(re.sub(r"[^a-z0-9.]+", "-", str(x).lower()) for x in row.values())
-            checksum = zlib.crc32(repr(setup.stored).encode())
+            checksum = zlib.crc32(repr([stored, folder.code_checksum()]).encode())
             places.append(study / f"{name[:80].strip('-._')}_{checksum:08x}")
             known.append(wanted)
         place = places[known.index(wanted)]
@@ -104,12 +132,25 @@ def write_results(study: Path, rows: list[Row]) -> None:
     folder.replace_text(study / "results.csv", text.getvalue())
 
 
+def refuse_foreign_files(study: Path) -> None:
+    table, picture = study / "results.csv", study / "compare.png"
+    is_study = table.is_file() and table.read_bytes().split(b"\n")[0].strip().endswith(LAST_COLUMNS)
+    if table.exists() and not is_study:
+        raise folder.not_ours(table)
+    # Releases up to 0.3.0 did not mark the picture, but a study whose runs are all theirs has it.
+    runs = [folder.read_settings(path.parent) for path in study.glob("*/settings.json")]
+    is_old = is_study and not any("code" in stored for stored in runs)
+    if plots.is_foreign(picture) and not is_old:
+        raise folder.not_ours(picture)
+
+
 def sweep(given: settings.Given, loop: run.Loop) -> None:
     study = Path(given["output"])
     report: Any = progress.Terminal()
     report.note = cache(progress.note)  # what the runs have in common is said once
     with folder.RunFolder() as lock:
-        lock.claim(given["output"], resume=True)
+        refuse_foreign_files(study)
+        lock.lock(given["output"])
         entries = plan(given, report)
         rows = [row for row, _, _ in entries]
         (study / "compare.png").unlink(missing_ok=True)  # of an earlier line

@@ -67,10 +67,11 @@ class Sampler:
         unseen = min(len(prompt), decoder.capacity)  # tokens at the end that the cache lacks
         decoder.reset()
         for _ in range(count):
-            # A full cache starts again from the text's newer half: its keys have positions in them.
+            # Once the text outgrows the cache, each token moves the window, and all of it is
+            # computed again: its keys and values depend on their positions and on what has left.
             if decoder.length + unseen > decoder.capacity:
                 decoder.reset()
-                unseen = (decoder.capacity + 1) // 2
+                unseen = decoder.capacity
             token = self.pick(decoder.feed(text[-unseen:]))
             if token == stop:
                 return

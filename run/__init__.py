@@ -5,7 +5,8 @@ start.py     set-up, with every check that can come before long work; check.py i
 run.py       what the loop in train.py works on, and `carry_out`, from settings to a finished run
 session.py   the `Report` that hears of all this, and the freeing of memory at the end
 folder.py    a run's folder and logs; saving.py has its checkpoints, watch.py --watch's figures
-scores.py    losses and HellaSwag; samples.py has text; ranks.py the processes of one run
+scores.py    losses and HellaSwag; samples.py has text; length.py the default -t of both
+ranks.py     the processes of one run
 """
 # ruff: noqa: F401
 # mypy: implicit-reexport

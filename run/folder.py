@@ -9,7 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,34 @@ from . import Mistake, checkpoint, compat, files
 from .session import REPORT, Record, note, result
 
 FILES = ["settings.json", "main.log", "metrics.jsonl"]
+ALSO_WRITTEN = ["loss.png", "watch.png", "best", "tensorboard", "DONE_*", ".loss.png", ".watch.png"]
+ROOT = Path(__file__).resolve().parent.parent
+SOURCE = ["cli", "data", "docs", "examples", "formula", "kernels", "model", "run", "tests"]
+
+
+def refuse_source(output: Path) -> None:
+    """In a clone, `-o run` and `-o model` are easy to type."""
+    path = output.resolve()
+    is_ours = path == ROOT or any(path.is_relative_to(ROOT / name) for name in SOURCE)
+    if is_ours or (path / "__init__.py").exists():
+        raise Mistake(f"-o {output} lies among source files: choose another, as runs/NAME")
+
+
+def not_ours(path: Path) -> Mistake:
+    return Mistake(
+        f"{path} is in the way, and is not ours to replace: move it, or choose another -o"
+    )
+
+
+@cache
+def code_checksum() -> str:
+    """Of the code that computes a step, so that a sweep notices an edit to it."""
+    paths = [ROOT / "train.py"]
+    for name in ("formula", "kernels", "model"):
+        paths += [
+            path for end in ("py", "cu", "cuh") for path in (ROOT / name).rglob(f"[!.]*.{end}")
+        ]
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(paths))):08x}"
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -88,13 +119,29 @@ class RunFolder(ExitStack):
         if not output:
             output = os.path.join("runs", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
         self.path = Path(output)
+        if not self.holds_run():
+            for path in sorted(self.path.glob("*")):
+                if any(fnmatch(path.name.lower(), name.lower()) for name in ALSO_WRITTEN):
+                    raise not_ours(path)
+        self.lock(output)
+        if self.holds_run() and not resume:
+            cure = "add -y 1 to go on with it, or choose another -o"
+            raise Mistake(f"{output} already holds a run: {cure}")
+
+    def lock(self, output: str) -> None:
+        self.path = Path(output)
+        lock = self.path / ".lock"
+        if not self.holds_run():
+            refuse_source(self.path)
         self.claimed = True
         try:
+            if lock.is_file() and lock.stat().st_size:  # locking would empty it
+                raise not_ours(lock)
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
                 self.callback(self.remove_if_unused)
             tempfile.TemporaryFile(dir=output).close()
-            self.enter_context(FileLock(self.path / ".lock", timeout=0))
+            self.enter_context(FileLock(lock, timeout=0))
         except Timeout:
             self.pop_all()
             cure = "wait for it to end, or choose another -o"
@@ -103,9 +150,6 @@ class RunFolder(ExitStack):
             self.pop_all()
             cause = f"cannot write to {output} ({error.strerror})"
             raise Mistake(f"{cause}: choose another -o") from None
-        if self.holds_run() and not resume:
-            cure = "add -y 1 to go on with it, or choose another -o"
-            raise Mistake(f"{output} already holds a run: {cure}")
 
     def holds_run(self) -> bool:
         patterns = [*FILES, "*.safetensors", "best/*.safetensors"]
@@ -118,9 +162,12 @@ class RunFolder(ExitStack):
                 self.path.rmdir()
 
     def require_room(self, needed: int) -> None:
+        """`needed` is for one checkpoint. The one before it goes only once it is whole."""
+        if not checkpoint.latest_checkpoint(self.path):
+            needed *= 2
         if self.claimed and needed > (free := shutil.disk_usage(self.path).free):
             raise Mistake(
-                f"a checkpoint needs {needed / 2**20:,.0f} MiB, and {self.path} has "
+                f"saving a checkpoint needs {needed / 2**20:,.0f} MiB, and {self.path} has "
                 f"{free / 2**20:,.0f} MiB free: make room, or choose another -o"
             )
 
@@ -132,7 +179,11 @@ class RunFolder(ExitStack):
 
     def begin(self, stored: dict[str, Any], start: int | None) -> None:
         """Open the logs, cut back to the checkpoint of step `start` and its validation, if any."""
-        self.record = stored | {"version": compat.VERSION}
+        # Beside a copied checkpoint, it may be anyone's. A damaged one is simply written anew.
+        with suppress(OSError, json.JSONDecodeError, UnicodeDecodeError):
+            json.loads((self.path / "settings.json").read_bytes())
+            read_settings(self.path)
+        self.record = stored | {"version": compat.VERSION, "code": code_checksum()}
         self.flags = stored["flags"]
         history = []
         if start is not None:

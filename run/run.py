@@ -84,7 +84,7 @@ class Run:
         if all(map(math.isfinite, values.values())):
             return
         self.folder.flush()
-        self.save_best()
+        self.saver.save_best()
         self.folder.mark_diverged(step)
         shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
         cure = self.cause_and_cure(step)
@@ -108,11 +108,6 @@ class Run:
             cures.append(f"check that the weights of {s.model} are finite and suit this attention")
         return ", or ".join(cures) or "attention's scores overflow: raise --temperature"
 
-    def save(self, step: int, prune: bool = True) -> None:
-        self.saver.save(step)
-        if prune:
-            self.saver.prune()
-
     @contextmanager
     def saved_on_failure(self, step: int) -> Iterator[None]:
         """Between two steps the weights are whole, so whatever goes wrong ends in a checkpoint."""
@@ -125,9 +120,6 @@ class Run:
                 self.saver.save(step)
             self.folder.summary(step)
             raise
-
-    def save_best(self) -> None:
-        self.saver.save_best()
 
     def sample(self) -> None:
         if self.settings.sample_every and self.world.rank == 0:

@@ -33,11 +33,10 @@ def sample_printer(
         note(f"warning: sampling token ids in place of text, as {error}")
 
     prompt = encode_prompt(s.prompt, words)
-    context = model.config.context
-    if len(prompt) > context:
-        seen = f"the last {context:,} of the prompt's {len(prompt):,} tokens"
-        note(f"warning: the model sees only {seen}")
-    cached = decoder.Decoder(model, min(context, len(prompt) + s.sample_tokens))
+    if len(prompt) > s.seq:
+        seen = f"the last {s.seq:,} of the prompt's {len(prompt):,} tokens"
+        note(f"warning: the model sees only {seen}; -t sets that number")
+    cached = decoder.Decoder(model, min(s.seq, len(prompt) + s.sample_tokens))
     vocab = words.vocab if words else model.config.vocab
     sampler = sampling.Sampler(vocab, s.seed, s.sample_temperature, s.top_k, s.top_p)
     end = words.end_of_text if words and s.stop_at_end else None

@@ -1,12 +1,24 @@
 """When a run's weights reach the disk: its checkpoints, and the best weights so far in best/."""
 
+import json
 import math
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from . import Trainer, checkpoint, compat, parameters
+from . import Mistake, Trainer, checkpoint, compat, parameters
 from .folder import RunFolder, read_metrics
 from .settings import Flags
 from .start import Setup, whole_best
+
+# After this long without a checkpoint comes an interim one, which lasts only until the next.
+INTERIM_SECONDS = 600
+
+
+def is_interim(path: Path) -> bool:
+    with suppress(Mistake, OSError, KeyError):  # a file that cannot be read is left alone
+        return "interim" in json.loads(checkpoint.CheckedFile(path).metadata["state"])
+    return False
 
 
 def done_file(folder: Path, step: int) -> Path:
@@ -21,6 +33,9 @@ class Saver:
         self.folder = folder
         self.writes = bool(setup.settings.save and folder.claimed)
         self.saved_step = setup.saved.step if setup.saved else None
+        self.saved_at = time.monotonic()
+        found = checkpoint.checkpoints(folder.path) if self.writes else {}
+        self.interims = {step for step, path in found.items() if is_interim(path)}
 
         # The best weights wait on the device, and reach the disk only along with a checkpoint.
         self.best = None
@@ -62,7 +77,11 @@ class Saver:
             if step == self.saved_step:
                 self.save_best()
 
-    def save(self, step: int) -> None:
+    def is_overdue(self) -> bool:
+        """Only rank 0 writes, and it needs no other rank for that, so its clock alone decides."""
+        return self.writes and time.monotonic() - self.saved_at >= INTERIM_SECONDS
+
+    def save(self, step: int, interim: bool = False) -> None:
         """The logs and best/ go first, but their failure must not cost the checkpoint."""
         if not self.writes:
             return
@@ -74,9 +93,13 @@ class Saver:
         finally:
             s = self.setup.settings
             state = self.setup.stored | {"position": step * s.step_tokens // s.seq}  # in sequences
+            if interim:
+                state["interim"] = True
+                self.interims.add(step)
             groups = {"weights": self.trainer.model.master, **self.trainer.state()}
             self.write(self.folder.path, step, state, **groups)
             self.saved_step = step
+            self.saved_at = time.monotonic()
             done_file(self.folder.path, step).touch()
 
     def write(self, place: Path, step: int, state: Flags, **groups: checkpoint.Group) -> Path:
@@ -85,12 +108,18 @@ class Saver:
         return checkpoint.save_checkpoint(place, step, config, tokenizer, state, **groups)
 
     def prune(self) -> None:
-        """Delete what -nk and -nm do not keep."""
+        """Delete earlier interim checkpoints, and what -nk and -nm do not keep."""
         if not self.writes:
             return
         self.folder.move_if_lost()
         s = self.setup.settings
-        for step in checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every):
+        found = checkpoint.checkpoints(self.folder.path)
+        deleted = [step for step in found if step in self.interims and step != self.saved_step]
+        for step in deleted:
+            found[step].unlink()
+        if self.saved_step not in self.interims:  # which pushes out none that was asked for
+            deleted += checkpoint.prune_checkpoints(self.folder.path, s.keep, s.keep_every)
+        for step in deleted:
             done_file(self.folder.path, step).unlink(missing_ok=True)
 
     def save_best(self) -> None:
@@ -98,7 +127,8 @@ class Saver:
         place = self.folder.path / "best"
         if not self.best or self.best_step is None or self.best_saved_in == place:
             return
-        newest = self.write(place, self.best_step, {"val_loss": self.best_loss}, weights=self.best)
+        state = {"val_loss": self.best_loss, "seq": self.setup.settings.seq}
+        newest = self.write(place, self.best_step, state, weights=self.best)
         for path in checkpoint.checkpoints(place).values():
             if path != newest:
                 path.unlink()

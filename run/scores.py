@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from . import Mistake, dataset, gpt2, hellaswag, loader, shards, tokenizer, training_bytes
 from .folder import read_settings
+from .length import trained_length
 from .models import backend, open_model, with_context
 from .plan import count_validation, reading, require_memory
 from .ranks import Ranks
@@ -152,7 +153,7 @@ def report_recall(scorer: gpt2.Scorer, tokens: shards.Tokens, passages: int = 64
 def evaluate(given: Flags) -> None:
     s = replace(Settings(val_batches=-1), **given)
     config, weights, description = open_model(s)
-    s.seq = given.get("seq", config.context)
+    s.seq = given.get("seq") or trained_length(s.model, config)
     config = with_context(config, s.seq)
     ops = backend(s, config)
     tokens = None

@@ -25,6 +25,10 @@ class Report:
     def note(self, text: str) -> None:
         """A setting, a notice or a warning."""
 
+    def notice(self, text: str) -> None:
+        """Of something in the data that the user may not expect."""
+        self.note(text)
+
     def result(self, text: str) -> None:
         """A line of what was asked for."""
 
@@ -67,7 +71,7 @@ class Session(ExitStack):
         self.callback(BACKENDS.reset, BACKENDS.set(self.backends))
         self.callback(OPENED.reset, OPENED.set(OPENED.get({})))
         self.callback(REPORT.reset, REPORT.set(report))
-        self.callback(LISTENER.reset, LISTENER.set(report.note))
+        self.callback(LISTENER.reset, LISTENER.set(report.notice))
         self.enter_context(np.errstate(all="ignore"))  # what is not finite gets our own message
         self.push(self.free)
 

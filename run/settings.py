@@ -90,7 +90,7 @@ class Settings:
     top_p: float = flag("", FRACTION, 1.0, "keep the likeliest tokens that sum to X")
 
     output: str | None = flag("-o", DESTINATION, None, "where to write (runs go under runs/)")
-    checkpoint_every: int = flag("-n", WHOLE, 0, "checkpoint every N steps; 0 is at the end only")
+    checkpoint_every: int = flag("-n", WHOLE, 0, "keep a checkpoint every N steps, and the last")
     keep: int = flag("-nk", WHOLE, 0, "keep the last N checkpoints; 0 keeps all")
     keep_every: int = flag("-nm", WHOLE, 0, "keep for good the checkpoints at multiples of N steps")
     save: int = flag("", SWITCH, 1, "0 writes no checkpoint at all, for sweeps")

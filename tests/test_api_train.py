@@ -111,6 +111,42 @@ def test_warnings_are_logged(caplog):
     assert record.name == "llmcupy" and "inside the warm-up" in record.message
 
 
+def test_the_notices_of_the_data_are_warnings(caplog):
+    Path("books").mkdir()
+    Path("text.txt").rename("books/text.txt")
+    Path("books/cover.png").write_bytes(b"\x89PNG")
+    train(train_data="books")
+    assert any("cover.png" in r.message and r.levelname == "WARNING" for r in caplog.records)
+
+
+def test_a_stop_by_the_callback_is_a_warning(caplog):
+    train(callback=lambda row: None)
+    assert not caplog.records
+    train(callback=lambda row: True)
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and "callback" in record.message
+
+
+def test_a_run_keeps_its_own_weights_when_its_folder_goes_on():
+    early = train(output="run")
+    expected = api.load("run", "cpu").logits([1, 2])
+    later = train(output="run", resume=1, steps=9)
+    np.testing.assert_array_equal(early.model.logits([1, 2]), expected)
+    assert not np.allclose(later.model.logits([1, 2]), expected)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_weights_that_are_gone_are_an_error(replaced):
+    early = train(output="run")
+    if replaced:
+        Path("run").rename("moved")
+        train(output="run", seed=2)
+    else:
+        train(output="run", resume=1, steps=9, keep=1)
+    with pytest.raises(ValueError, match="are gone"):
+        early.model  # noqa: B018
+
+
 def test_learned_scalars_go_by_name_layer_and_head():
     run = train(attention="sigmoid(a * s + b)", learn="b=-2,a=1", layers=3)
     learned = run.model.learned

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from cli import compare
+from cli import compare, plots
 from cli.flags import parse
 from cli.sweep import grid
 from compat import VERSION
@@ -38,7 +38,7 @@ SWEEP = f"sweep {TINY} -x 4 -v 2 -o study"
 @pytest.fixture(autouse=True)
 def no_picture(monkeypatch):
     """Drawing takes longer than these runs."""
-    monkeypatch.setattr(compare, "draw_comparison", lambda groups, path: path.touch())
+    monkeypatch.setattr(compare, "draw_comparison", lambda _, path: path.write_text(plots.CREATOR))
 
 
 def sweep(line="", status=0):
@@ -207,6 +207,61 @@ def test_changed_settings_or_data_never_pass_for_old_results(change):
     assert results("folder") != [old[0]["folder"]]
     Path("text.txt").write_bytes(text)
     assert trained(sweep()) == 0 and results() == old
+
+
+@pytest.mark.parametrize("axis", ["batch 1 4", "seq 8 32", "attention relu 'relu2 -b 1'"])
+def test_the_runs_of_a_sweep_are_scored_on_the_same_tokens(axis):
+    shown = sweep(f"-d 64 -m 1 --vary {axis}")
+    first, second = (compare.read_run(Path("study", name)) for name in results("folder"))
+    assert first.stored["data"] == second.stored["data"] and "warning" not in shown.stderr
+    if axis.startswith("batch"):  # which changes only the rounding
+        assert first.losses() == pytest.approx(second.losses(), abs=1e-4)
+    assert trained(sweep(f"-d 64 -m 1 --vary {axis}")) == 0
+
+
+def test_a_larger_batch_joins_a_study_on_the_tokens_that_it_has():
+    sweep("-d 64 -m 1 --vary batch 1 2")
+    assert trained(sweep("-d 64 -m 1 --vary batch 4 1 2")) == 1
+    losses = [float(loss) for loss in results("val_loss")]
+    assert losses == pytest.approx(losses[:1] * 3, abs=1e-4)
+
+
+def test_losses_on_other_tokens_get_a_table_of_their_own():
+    Path("other.txt").write_text("other words " * 90)
+    lines = sweep("--vary -j text.txt other.txt --vary -l 1e-3 1e-2").stdout.splitlines()
+    assert [line.startswith("settings") for line in lines] == [True, False, False] * 2
+    assert all("text.txt" in line for line in lines[1:3])
+    assert sum(line.endswith("(first)") for line in lines) == 2
+
+
+def test_an_edit_to_the_trainer_never_passes_for_old_results(monkeypatch):
+    sweep()
+    old = results("folder")
+    with monkeypatch.context() as edited:
+        edited.setattr("run.folder.code_checksum", lambda: "edited")
+        assert trained(sweep()) == 1 and results("folder") != old
+    assert trained(sweep()) == 0 and results("folder") == old
+
+
+@pytest.mark.parametrize("begun", [False, True])
+@pytest.mark.parametrize("name", ["results.csv", "compare.png"])
+def test_a_sweep_replaces_no_file_of_the_users(name, begun):
+    Path("study").mkdir()
+    if begun:
+        sweep()
+    Path("study", name).write_text("name,mark\nmine,1\n")
+    before = contents("study")
+    assert name in refusal(SWEEP) and contents("study") == before
+
+
+def test_a_study_from_before_pictures_were_marked_goes_on():
+    sweep()
+    (path,) = Path("study").glob("*/settings.json")
+    stored = json.loads(path.read_text())
+    del stored["code"]
+    path.write_text(json.dumps(stored))
+    Path("study/compare.png").write_bytes(b"\x89PNG")
+    assert trained(sweep()) == 0
 
 
 def test_runs_that_were_not_saved_are_trained_again_only_to_be_saved():
