@@ -125,7 +125,7 @@ class Model:
     def logits(self, ids: Ids) -> Floats:
         """(T, vocabulary): row t predicts the token after ids[t]."""
         acts = self._forward(ids, keep_layers=False)
-        logits = self._ops.zeros((len(ids), self.config.padded_vocab), self._ops.dtype)
+        logits = self._ops.zeros((len(ids), self.config.padded_vocab), self._ops.wide)
         self._ops.matmul_forward(logits, acts.lnf, self._network.params.wte)
         return np.array(self._ops.read(logits)[:, : self.config.vocab], np.float32)
 

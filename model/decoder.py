@@ -30,6 +30,7 @@ class Decoder:
         self.document = 0  # the last token's
         # Sampling feeds one token at a time, so that case has lasting buffers and a graph.
         self.single = Activations(config, ops, 1, 1, training=False)
+        self.logits = ops.zeros((1, config.padded_vocab), ops.wide)  # too coarse in bf16
         self.replay_single = ops.graph(partial(self.advance, self.single))
 
     def reset(self) -> None:
@@ -38,7 +39,7 @@ class Decoder:
     def advance(self, acts: Activations) -> None:
         acts.documents = self.documents  # of the whole cache
         self.model.forward(acts, self.cache)
-        self.model.ops.matmul_forward(self.single.logits, acts.lnf[-1:], self.model.params.wte)
+        self.model.ops.matmul_forward(self.logits, acts.lnf[-1:], self.model.params.wte)
 
     def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Append tokens, and return the logits of the one to follow."""
@@ -67,4 +68,4 @@ class Decoder:
             else:
                 self.advance(acts)
             self.length += piece.size
-        return ops.read(self.single.logits)[0, : config.vocab].astype(np.float32)
+        return ops.read(self.logits)[0, : config.vocab].astype(np.float32)

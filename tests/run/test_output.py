@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from run import folder, saving
 from ..helpers.running import (
     ROOT,
     TINY,
+    assert_close_runs,
     assert_same_run,
     before_each_call,
     call,
@@ -128,6 +130,7 @@ def test_an_interim_checkpoint_comes_every_ten_minutes(flags, on_disk, kept, mon
     assert len(list(Path("run").glob("DONE_*"))) == len(kept)
 
 
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 KILLED_AT_STEP_5 = """
 import os, run.run, run.saving
 run.saving.INTERIM_SECONDS = 0
@@ -144,6 +147,18 @@ def test_a_killed_run_goes_on_from_its_interim_checkpoint():
     assert "going on from step 5" in call(f"{line} -o run").stderr
     call(f"{line} -o unbroken")
     assert_same_run("run", "unbroken")
+    assert saved_steps("run") == [8]
+
+
+@pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
+def test_killed_ranks_go_on_from_their_interim_checkpoint():
+    line = f"{TINY} -x 8 -v 0 -d 64 -y 1"
+    env = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    launch(f"{line} -o run", [MPIEXEC, "-n", "2"], None, before=KILLED_AT_STEP_5, env=env)
+    assert saved_steps("run")[-1] in (4, 5)  # rank 1 may end rank 0 in the middle of a save
+    call(f"{line} -o run")
+    call(f"{line} -o unbroken")
+    assert_close_runs("run", "unbroken")
     assert saved_steps("run") == [8]
 
 
