@@ -8,7 +8,7 @@ model/ and kernels/ both stand on this folder, and it imports neither.
 from .mlp import activation_of, usual_spelling
 from .names import NAMED, Learned, default_temperature, formula_of, parse_learned
 from .parser import parse, parse_activation
-from .slopes import slope
+from .slopes import is_finite, slope
 from .tiles import always_holds, can_skip, is_dead
 from .tree import Formula, Node
 from .values import evaluate

@@ -1,78 +1,111 @@
-"""A tree's derivative, as another tree, by the rules of calculus."""
+"""A tree's derivative, as another tree, by the chain rule.
 
+It works from the root down, as backpropagation does. So the small outer derivative of
+1 / (1 + exp(x)) is known before it meets the huge inner one, and their product does not overflow.
+"""
+
+import math
 from functools import cache
 
+from . import tree
 from .tree import COMPARISONS, ONE, ZERO, Node, apply, negative, number, over, plus, times, where
+
+TINY = number(2**-126)  # fp32's least normal number. The reciprocal of a smaller one overflows
+# Of finite arguments, these give a finite result.
+STAY_FINITE = ("+", "-", "*", "negative", "relu", "abs", "min", "max", "where", "softplus")
 
 
 @cache
-def slope(node: Node, leaf: Node) -> Node:
-    """The derivative of `node` with respect to `leaf`: the score, or a learned scalar."""
-    if node == leaf:
-        return ONE
-    if not node.uses(leaf) or node.op in (*COMPARISONS, "//"):
-        return ZERO
+def slope(root: Node, leaf: Node) -> Node:
+    """The derivative of `root` with respect to `leaf`: the score, or a learned scalar."""
+    outer = {root: ONE}  # the root's derivative with respect to each branch
+    for node in reversed(tree.branches(root)):
+        if node not in outer or not node.args:
+            continue
+        for arg, share in backward(node, outer[node], leaf):
+            if arg.uses(leaf):
+                outer[arg] = plus(outer.get(arg, ZERO), share)
+    return outer.get(leaf, ZERO)
 
-    # The node is a function of a, or of a and b, whose own slopes are da and db.
-    slopes = [slope(arg, leaf) for arg in node.args]
+
+def backward(node: Node, outer: Node, leaf: Node) -> list[tuple[Node, Node]]:
+    """From the derivative with respect to a function of a, or of a and b, to those of a and b."""
+
+    def chain(*inners: Node) -> Node:
+        """An outer derivative of 0 wins over an infinite inner one."""
+        product = outer
+        for inner in inners:
+            can_be_flat = product.uses(leaf) or has_a_choice(product)
+            is_at_risk = can_be_flat and not is_finite(inner)
+            product = where(product if is_at_risk else ONE, times(product, inner), ZERO)
+        return product
+
     a = node.args[0]
     b = node.args[-1]
-    da = slopes[0]
-    db = slopes[-1]
+    if node.op in (*COMPARISONS, "//"):
+        return []
     match node.op:
         case "+":
-            return plus(da, db)
+            return [(a, outer), (b, outer)]
         case "-":
-            return plus(da, negative(db))
+            return [(a, outer), (b, negative(outer))]
         case "negative":
-            return negative(da)
+            return [(a, negative(outer))]
         case "*":
-            return plus(times(da, b), times(a, db))
+            return [(a, chain(b)), (b, chain(a))]
         case "/":
-            return over(plus(da, negative(times(node, db))), b)
+            return [(a, chain(over(ONE, b))), (b, negative(chain(node, over(ONE, b))))]
         case "%":
-            return plus(da, negative(times(apply("//", a, b, exact=node.exact), db)))
+            return [(a, outer), (b, negative(chain(apply("//", a, b, exact=node.exact))))]
+        case "**" if b.op == "number" and b.value >= 1:
+            lower = a if b.value == 2 else apply("**", a, number(b.value - 1))
+            # The lower power of a ReLU is already 0 where the ReLU is flat.
+            return [(a.args[0] if a.op == "relu" and b.value > 1 else a, chain(b, lower))]
         case "**":
-            by_exponent = where(node, times(node, apply("log", a)), ZERO)
-            return plus(power_slope(a, b, leaf, da), times(by_exponent, db))
+            lower = away_from_zero(a, apply("**", a, apply("-", b, ONE)))
+            return [(a, chain(b, lower)), (b, chain(node, where(node, apply("log", a), ZERO)))]
         case "relu":
-            return times(apply(">", a, ZERO), da)
+            return [(a, chain(apply(">", a, ZERO)))]
         case "abs":
-            return times(apply("-", apply(">", a, ZERO), apply("<", a, ZERO)), da)
+            return [(a, chain(apply("-", apply(">", a, ZERO), apply("<", a, ZERO))))]
         case "exp":
-            return times(node, da)
+            return [(a, chain(node))]
         case "log":
-            return steep(over(ONE, a), da)
+            return [(a, chain(away_from_zero(a, over(ONE, a))))]
         case "sqrt":
-            return steep(over(number(0.5), node), da)
+            return [(a, chain(away_from_zero(a, over(number(0.5), node))))]
         case "tanh":
-            return times(apply("-", ONE, times(node, node)), da)
+            return [(a, chain(apply("-", ONE, times(node, node))))]
         case "sigmoid":
-            return times(times(node, apply("-", ONE, node)), da)
+            return [(a, chain(times(node, apply("-", ONE, node))))]
         case "softplus":
-            return times(apply("sigmoid", a), da)
-        case "min":
-            return where(apply("<", a, b), da, db)
-        case "max":
-            return where(apply(">", a, b), da, db)
+            return [(a, chain(apply("sigmoid", a)))]
+        case "min" | "max":
+            is_a = apply("<" if node.op == "min" else ">", a, b)
+            return [(a, where(is_a, outer, ZERO)), (b, where(is_a, ZERO, outer))]
         case "where":
-            return where(a, slopes[1], slopes[2])
+            return [(node.args[1], where(a, outer, ZERO)), (b, where(a, ZERO, outer))]
     raise NotImplementedError(f"{node.op} has no slope")
 
 
-def power_slope(base: Node, exponent: Node, leaf: Node, dbase: Node) -> Node:
-    """The part of a power's slope that comes through its base."""
-    if exponent.op != "number" or exponent.value < 1:
-        lower = apply("**", base, apply("-", exponent, ONE))
-        return steep(times(exponent, lower), dbase)
-    if base.op == "relu" and exponent.value > 1:  # the lower power is already 0 where ReLU is flat
-        dbase = slope(base.args[0], leaf)
-    lower = base if exponent.value == 2 else apply("**", base, number(exponent.value - 1))
-    return times(times(exponent, lower), dbase)
+def away_from_zero(a: Node, derivative: Node) -> Node:
+    """A derivative with a pole where a is 0 counts as 0 there, as a ReLU's does at its kink."""
+    return where(apply("<", apply("abs", a), TINY), ZERO, derivative)
 
 
-def steep(outer: Node, inner: Node) -> Node:
-    """outer * inner, but 0 where inner is, though outer be infinite: sqrt(relu(s)) at s < 0."""
-    if inner.op == "number":
-        return times(outer, inner)
-    return where(inner, times(outer, inner), ZERO)
+@cache
+def has_a_choice(node: Node) -> bool:
+    return node.op == "where" or any(map(has_a_choice, node.args))
+
+
+@cache
+def is_finite(node: Node) -> bool:
+    """Whether it cannot be infinite for scores and scalars of a usual size."""
+    if not node.args:
+        return math.isfinite(node.value)
+    if node.op in (*COMPARISONS, "tanh", "sigmoid"):
+        return True
+    if node.op in ("/", "**"):
+        a, b = node.args
+        return is_finite(a) and b.op == "number" and b.value > 0
+    return node.op in STAY_FINITE and all(map(is_finite, node.args))

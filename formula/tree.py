@@ -124,7 +124,7 @@ def times(a: Node, b: Node) -> Node:
 
 
 def where(condition: Node, a: Node, b: Node) -> Node:
-    return a if a == b else apply("where", condition, a, b)
+    return a if a == b or condition == ONE else apply("where", condition, a, b)
 
 
 def over(a: Node, b: Node) -> Node:

@@ -1,5 +1,6 @@
 """A tree's value in NumPy: what each function of the language means."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from .tree import SCORE, Node
 
 Values = NDArray[Any]
+PIECE = 2**16  # scores
 MEANINGS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -39,6 +41,22 @@ MEANINGS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(tree: Node, variables: Mapping[str, Any], learned: Sequence[Any] = ()) -> Values:
+    """Every branch of a tree takes an array, so large scores go a few rows at a time."""
+    scores = variables["s"]
+    names = [leaf.name for leaf in tree.leaves if leaf.op == "variable"]
+    by_row = [name for name in names if np.shape(variables[name])[-2:-1] > (1,)]
+    if scores.size <= PIECE or not tree.args or not by_row:
+        return evaluate_at_once(tree, variables, learned)
+    count = math.ceil(scores.size / PIECE)
+    pieces = {name: np.array_split(variables[name], count, axis=-2) for name in by_row}
+    results = []
+    for index in range(count):
+        rows = {name: pieces[name][index] for name in by_row}
+        results.append(evaluate_at_once(tree, {**variables, **rows}, learned))
+    return np.concatenate(results, axis=-2)
+
+
+def evaluate_at_once(tree: Node, variables: Mapping[str, Any], learned: Sequence[Any]) -> Values:
     """In the type of the scores, variables["s"]. What they take no part in is done in float64.
 
     An exact node has its arguments and its result rounded to fp32, as in the kernels.
@@ -65,4 +83,6 @@ def evaluate(tree: Node, variables: Mapping[str, Any], learned: Sequence[Any] = 
         return meaning(*(np.asarray(arg, dtype) for arg in args))
 
     with np.errstate(all="ignore"):  # a future key's weight may be anything, as it is masked later
-        return np.asarray(value(tree), score_type)
+        result = np.asarray(value(tree), score_type)
+    known.clear()  # which `value` would keep until the next garbage collection
+    return result

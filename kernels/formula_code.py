@@ -150,13 +150,13 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
         factor = tree.ONE
         rest = body
 
-    # The slopes of F and of G are added up, so beside a sum(G) they get no factors. Nor may a
-    # factor be computed outside its mask, as 1 / i is infinite in the row that j < i leaves empty.
+    # The slopes of F and of G are added up, so beside a sum(G) they get no factors. Nor does a
+    # softmax's slope get one that may be infinite: only beside a weight of 0 is that harmless.
     def slope_of(leaf: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[Node, Node]:
         slope = language.slope(body, leaf)
         factor, rest = split(slope, changing)
-        is_guarded = visible != tree.ONE and factor.args
-        return (tree.ONE, slope) if own_term or is_guarded else (factor, rest)
+        is_at_risk = softmax and not language.is_finite(factor)
+        return (tree.ONE, slope) if own_term or is_at_risk else (factor, rest)
 
     slope_factor, slope = slope_of(tree.SCORE, tree.WITHIN_A_HEAD if softmax else tree.ALONG_A_ROW)
     ends_in_relu = rest.op == slope.op == "relu" and not softmax and not own_term

@@ -70,6 +70,13 @@ class AttentionWeights:
         """Whatever a formula gives for a future key is dropped, NaN too."""
         return np.where(self.past, np.broadcast_to(values, self.variables["s"].shape), future)
 
+    def chain(self, gradient: Array, part: tree.Node, leaf: tree.Node) -> Array:
+        """A gradient of 0, such as a hidden key's, stays 0 where the part's slope is infinite."""
+        slope = self.value(language.slope(part, leaf))
+        if not np.isfinite(slope).all():
+            slope = np.where(gradient == 0, 0, slope)
+        return np.asarray(gradient * slope)
+
     def backward(self, dw: Array) -> tuple[Array, Array]:
         """From the weights' gradient (B, H, T, T) to the scores' and the learned scalars'."""
         formula = self.formula
@@ -90,19 +97,14 @@ class AttentionWeights:
         def along(leaf: tree.Node) -> Array:
             total = np.zeros_like(dw)
             for part, gradient in gradients.items():
-                slope = self.value(language.slope(part, leaf))
-                if formula.form == "softmax" and not np.isfinite(slope).all():
-                    slope = np.where(self.w == 0, 0, slope)  # a hidden key has no gradient
-                total += gradient * slope
+                total += self.chain(gradient, part, leaf)
             return self.of_the_past(total)
 
         dlearned = np.zeros((len(formula.learned), dw.shape[1]), dw.dtype)
         for index, gradient in enumerate(dlearned):
             scalar = tree.learned(index)
             gradient += along(scalar).sum((0, 2, 3))
-            gradient += (doffset * self.value(language.slope(formula.offset, scalar))).sum(
-                (0, 2, 3)
-            )
+            gradient += self.chain(doffset, formula.offset, scalar).sum((0, 2, 3))
         return along(tree.SCORE), dlearned
 
 

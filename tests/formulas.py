@@ -44,6 +44,7 @@ PIECES = [
     "X * (j >= 2) + Y * (h <= 0) * (i > 3)",
     "X if (i - j) % 3 == 0 or i // 7 != j // 7 else Y",
     "X + (not same_doc and j > 1) * Y",
+    "X * tanh(1 / (i - j)) + Y * sigmoid(2 / j - 1 / n)",
 ]
 # These may overflow, or have poles and NaNs.
 WILD = ["X + Y", "X - Y", "X * Y", "X / Y", "X**Y", "X**2", "X**-3", "X // Y", "X % Y", "-X"]

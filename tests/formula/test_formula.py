@@ -3,6 +3,7 @@
 import math
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -59,7 +60,9 @@ def test_a_tree_means_what_python_means(form):
                 ours /= offset + 2.5 + term
             if form == "sum" and parsed.term == parsed.body:
                 names["sum"] = 2.5 + body
-            assert ours == pytest.approx(eval(text, names), rel=1e-12, abs=1e-14), text
+            names |= {name: np.float64(names[name]) for name in "ij"}  # so that 1 / 0 is inf
+            with np.errstate(divide="ignore"):
+                assert ours == pytest.approx(eval(text, names), rel=1e-12, abs=1e-14), text
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -100,6 +103,10 @@ def test_the_random_formulas_use_the_whole_language():
         ("relu(s)**3", 2, 8, 12),
         ("sqrt(relu(s))", -1, 0, 0),
         ("relu(s)**0.5", -1, 0, 0),
+        ("sqrt(s + abs(s))", -1, 0, 0),
+        ("tanh(exp(s))", 1000, 1, 0),
+        ("s + 1 / (1 + exp(s))", 1000, 1000, 1),
+        ("where(s < 5, exp(s), 0)", 1000, 0, 0),
         ("where(s > 0, log(s), 0)", -1, 0, 0),
         ("-s**2", 3, -9, -6),
         ("2**-s", 1, 0.5, -0.5 * math.log(2)),
@@ -120,6 +127,29 @@ def test_edges(text, s, expected, slope):
     body = formula.parse(text).body
     assert value(body, {"s": s}) == pytest.approx(expected)
     assert value(formula.slope(body, tree.SCORE), {"s": s}) == pytest.approx(slope)
+
+
+@pytest.mark.parametrize("text", ["x / (1 + exp(-1.702 * x))", "x * (1 + exp(-3 * x))**-1"])
+def test_a_slope_is_right_in_fp32_where_exp_overflows(text):
+    slope = formula.slope(formula.parse_activation(text), tree.SCORE)
+    x = np.linspace(-120, 120, 2401)
+    narrow = formula.evaluate(slope, {"s": x.astype(np.float32)})
+    np.testing.assert_allclose(narrow, formula.evaluate(slope, {"s": x}), atol=1e-5)
+
+
+def test_a_long_formula_takes_no_more_memory_for_more_scores():
+    slope = formula.slope(
+        formula.parse(" * ".join(["tanh(s + j)", "(s - i)"] * 15)).body, tree.SCORE
+    )
+    s = np.random.default_rng(0).normal(size=(2, 1000, 1000)).astype(np.float32)
+    variables = {"s": s, "i": np.arange(1000)[:, None] / 999, "j": np.arange(1000) / 999}
+    tracemalloc.start()
+    values = formula.evaluate(slope, variables)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * s.nbytes
+    last_rows = variables | {"s": s[:, -9:], "i": variables["i"][-9:]}
+    np.testing.assert_array_equal(values[:, -9:], formula.evaluate(slope, last_rows))
 
 
 @pytest.mark.parametrize("text", ["relu(s)", "min(s, 1)", "max(0, s)", "softplus(s)"])

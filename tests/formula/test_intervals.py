@@ -79,7 +79,7 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
         ("relu(s - (i - j)) / (1 + sum(relu(s - (i - j) / 4)))", True),
         ("relu(s - (i - j)) / (1e-6 + sum(abs(exp(s) - 1)))", False),  # zero weights feed the sum
         ("softmax(where(i - j >= 400, s, -1e30))", False),  # all of a row's keys weigh the same
-        ("(a - a) * s * (j >= 0)", True),
+        ("a * s * (j < 0)", True),
     ],
 )
 def test_a_dead_tile_adds_nothing(text, some_die):

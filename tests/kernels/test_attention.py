@@ -14,6 +14,7 @@ from kernels.weights import AttentionWeights
 from model.activations import rotary_table
 
 from ..formulas import GALLERY, SOFTPICK, kind_of, random_documents, randoms
+from ..helpers.harness import assert_close
 from ..helpers.twins import FP32, Twins, dtypes
 
 attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
@@ -118,8 +119,7 @@ def in_plain_bf16(case):
         if parsed.form != "bare":
             chain = exact.w if parsed.form == "softmax" else 1 / exact.divisor
             by_expected = (chain * slope(leaf, parsed.term)).sum(-1, keepdims=True)
-            of_offset = exact.value(formula.slope(parsed.offset, leaf))
-            by_expected += of_offset * exact.offset_share / exact.divisor
+            by_expected += exact.chain(exact.offset_share / exact.divisor, parsed.offset, leaf)
             squares += by_expected**2 * ((dy * y) ** 2).sum(-1, keepdims=True)
         sizes.append(np.sqrt(squares.sum((0, 2, 3))))
     return y.swapaxes(1, 2).reshape(case.dout.exact.shape), rounded(dqkv), np.array(sizes)
@@ -201,6 +201,53 @@ def test_plain_and_cached_with_whole_rows_masked(device, attention):
 def test_an_infinity_that_the_formula_hides_stays_hidden(device, attention):
     check_fused(device, attention, 1, 70, 2, 16, False)
     check_plain(device, attention, 1, 20, 2, 6, False)
+
+
+@pytest.mark.parametrize(
+    "attention", ["softmax(s + tanh(1 / (i - j)))", "sigmoid(s - 1 / (j - i))"]
+)
+def test_the_diagonals_distance_is_plus_0(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 1, 70, 1, 64, False)
+
+
+@pytest.mark.parametrize(
+    "attention", ["softmax(s + a * j)", "softmax(s + a * (j - 5), sink=b)", "exp(s + 30 * a) / sum"]
+)
+def test_a_slope_that_a_row_shares_does_not_magnify_rounding(tensor_cores, attention):
+    t = Twins(tensor_cores, BF16)
+    case = forward_and_backward(t, attention, 1, 200, 2, 64, False)
+    # The size of the gradient's terms, once what a row shares has cancelled.
+    size = np.linalg.norm(case.dqkv.exact[:, :, 0])
+    assert abs(t.arena.get(case.dlearned.device) - case.dlearned.exact).max() < 2**-10 * size
+
+
+# An outer derivative of 0, or nearly 0, meets an inner one that overflows fp32.
+SATURATING = [
+    "1 / (1 + exp(-s + (i - j) * 2.9))",
+    "relu(s) / (20 * a)**(i - j)",
+    "sigmoid(s + a * log(same_doc))",
+    "softmax(s, sink=-a / h)",
+    "softmax(log(sigmoid(s - 2 * (i - j))))",
+    "sigmoid(a * where(i - j < 9, s, -inf))",
+    "softmax(s - a * softplus(s) / h)",
+]
+
+
+@pytest.mark.parametrize("attention", SATURATING)
+def test_a_saturated_formula_keeps_its_gradient(device, attention):
+    check_fused(device, attention, 1, 70, 2, 16, False)
+    check_plain(device, attention, 1, 70, 2, 6, False)
+
+    kind = kind_of(attention, 2, 6)
+    q, k, dw = np.random.default_rng(0).normal(size=(3, 1, 2, 70, 70))
+    learned = np.full((len(kind.learn), 2), 0.8)
+    site = Site(documents=np.arange(70)[None] // 30)
+    narrow, wide = (
+        AttentionWeights(q.astype(dtype), k.astype(dtype), kind, learned, site).backward(dw)
+        for dtype in (np.float32, np.float64)
+    )
+    for ours, exact in zip(narrow, wide, strict=True):
+        assert_close(ours, exact, 1e-4)
 
 
 @pytest.mark.parametrize(("attention", "D"), [(SOFTPICK, 64), ("softmax(s, sink=b)", 80)])

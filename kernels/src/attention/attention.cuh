@@ -40,7 +40,8 @@ INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T) {
     at.i = ROWS_ARE_KEYS ? column : row;
     at.j = ROWS_ARE_KEYS ? row : column;
     const float below = 64 * (row_tile - column_tile) + row_of(0) - column_of(0);
-    at.distance = (ROWS_ARE_KEYS ? -1 : 1) * (below - float(across(i)));
+    // The diagonal's distance must be +0. Negating it would turn the sign of 1 / (i - j).
+    at.distance = ROWS_ARE_KEYS ? float(across(i)) - below : below - float(across(i));
     if constexpr (DOCUMENTS) {
         auto document = [&](int t) { return at.documents[RAGGED ? min(t, T - 1) : t]; };
         at.same_doc =

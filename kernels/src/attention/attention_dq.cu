@@ -15,11 +15,14 @@
 struct Query {
     Place at;
     bool exists;
-    float kept;                   // a softmax's log-sum-exp, or its peak
-    float total;                  // if KEEPS_PEAK, the row's sum of exp(F - peak)
-    float inverse;                // 1 / Z, unless the log-sum-exp has seen to that
-    float expected;               // E
-    float dlearned[LEARNED + 1];  // this thread's share, before the row's factors
+    float kept;      // a softmax's log-sum-exp, or its peak
+    float total;     // if KEEPS_PEAK, the row's sum of exp(F - peak)
+    float inverse;   // 1 / Z, unless the log-sum-exp has seen to that
+    float expected;  // E
+
+    // This thread's share of three sums over the keys, before the row's factors: of f dw, and for
+    // each learned scalar of dw df/dtheta and of dg/dtheta.
+    float weighted_dw, by_numerator[LEARNED + 1], by_divisor[LEARNED + 1];
 };
 
 INLINE Query read_query(const Place& head, const float* divisors, int t, int T) {
@@ -70,19 +73,41 @@ INLINE void write_notes(Single* notes, const Query& query) {
     }
 }
 
+// Adds one key's share to a query's sums for the learned scalars. `chain` is a softmax's weight,
+// and else 1. Where it is 0 the key is hidden, and its slopes may be anything.
+INLINE void add_key(Query& query, float x, const Place& at, float chain, float dw) {
+    float f = numerator(x, at);
+    if (PACKED) f = language::relu(f);  // which the numerator leaves to pair.cuh
+    query.weighted_dw += dw * (FORM == SOFTMAX ? chain : chained(chain, f * numerator_factor(at)));
+    float of_f[LEARNED + 1], of_g[LEARNED + 1];
+    learned_slopes(of_f, x, at);
+    learned_term_slopes(of_g, x, at);
+    UNROLL for (int n = 0; n < LEARNED; n++) {
+        const float through_f = chained(chain, of_f[n]);
+        query.by_numerator[n] += through_f * dw;
+        query.by_divisor[n] += OWN_TERM ? chained(chain, of_g[n]) : through_f;
+    }
+}
+
 // Writes a warp's share of each learned scalar's gradient, H floats apart.
 INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
     float sums[LEARNED + 1] = {};
     UNROLL for (const Query& query : queries) {
+        // E again, from the keys. What dy . y has from the rounding of y would be magnified by a
+        // slope that is large for the whole row, as that of a * j is.
+        float expected = query.expected;
+        if (BODY_LEARNS && FORM != BARE)
+            expected = warp_reduce<4>(query.weighted_dw) * query.inverse;
+
         float factors[LEARNED + 1], of_offset[LEARNED + 1];
         learned_factors(factors, query.at);
         learned_offset_slopes(of_offset, query.at);
         UNROLL for (int n = 0; n < LEARNED; n++) {
-            sums[n] += over_divisor(query.dlearned[n] * factors[n], query);
+            const float by_divisor = FORM == BARE ? 0 : expected * query.by_divisor[n];
+            sums[n] += over_divisor((query.by_numerator[n] - by_divisor) * factors[n], query);
             // The offset's gradient is -E / Z times its share, once for each row.
-            if (of_offset[n] != 0 && lane() % 4 == 0 && query.exists) {
-                sums[n] -= query.expected * offset_share(query) * of_offset[n] * query.inverse;
-            }
+            const float doffset = over_divisor(-expected * offset_share(query), query);
+            if (lane() % 4 == 0 && of_offset[n] != 0) sums[n] += chained(doffset, of_offset[n]);
         }
     }
     UNROLL for (int n = 0; n < LEARNED; n++) {
@@ -165,10 +190,8 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
                     dx[i] = slope(x[i], at);
                     if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_slope(x[i], at) * query.expected;
 
-                    const bool counts =
-                        w[i] != 0 && visible(at) && (key_tile < tile || is_past<false>(i));
-                    if (BODY_LEARNS && counts)
-                        add_dlearned(query.dlearned, x[i], at, w[i], dw[i], query.expected);
+                    const bool counts = visible(at) & (key_tile < tile | is_past<false>(i));
+                    if (BODY_LEARNS) add_key(query, x[i], at, counts ? w[i] : 0, dw[i]);
                 }
                 Block& masked = FORM == SOFTMAX ? w : dx;
                 if (MASKED && is_edge) mask(w, [&](int i) { return visible(place(i)); });

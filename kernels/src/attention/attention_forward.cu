@@ -76,6 +76,7 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
         HeadOperand q;
         stream.take_own(q);
         HeadBlock y = {};
+        if (HOPPER) pin(y);  // zeros that are written inside the loop would serialise its wgmma
         // This thread's share of each row's sum. A softmax's starts with a quarter of the sink.
         float peak[2] = {sink_level(head), sink_level(head)};
         constexpr float QUARTER = FORM == SOFTMAX ? 0.25f : 0;

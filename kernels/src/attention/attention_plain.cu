@@ -81,7 +81,13 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
             const float factor = slope_factor(at) * chain;
             dx = factor * (dw[j] - expected) * slope(x, at);
             if (OWN_TERM) dx = factor * (dw[j] * slope(x, at) - expected * term_slope(x, at));
-            add_dlearned(dlearned, x, at, chain, dw[j], expected);
+            float of_f[LEARNED + 1], of_g[LEARNED + 1];
+            learned_slopes(of_f, x, at);
+            learned_term_slopes(of_g, x, at);
+            UNROLL for (int n = 0; n < LEARNED; n++) {
+                if (OWN_TERM) dlearned[n] += chain * (dw[j] * of_f[n] - expected * of_g[n]);
+                if (!OWN_TERM) dlearned[n] += chain * (dw[j] - expected) * of_f[n];
+            }
         }
         dw[j] = dx;
     }
@@ -90,7 +96,7 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
     learned_offset_slopes(of_offset, row.at);
     UNROLL for (int n = 0; n < LEARNED; n++) {
         float sum = warp_reduce(dlearned[n]) * factors[n];
-        if (of_offset[n] != 0) sum -= expected * row.offset_share * of_offset[n] / row.divisor;
+        sum += chained(-expected * row.offset_share / row.divisor, of_offset[n]);
         if (lane == 0) learned_sums[(row.i * LEARNED + n) * H + index / T] = sum;
     }
 }

@@ -77,15 +77,5 @@ INLINE void learned_offset_slopes(float* out, const Place& at) { LEARNED_OFFSET_
 // where it matters only to a row with no other key: that row then gives 0, and not 0 / 0.
 INLINE float clamped(float sink) { return language::min(language::max(sink, LOWEST), -LOWEST); }
 
-// Adds one pair's share to the learned scalars' gradients, before the row's factors. `chain` is
-// the weight under a softmax.
-INLINE void add_dlearned(float* sums, float x, const Place& at, float chain, float dw,
-                         float expected) {
-    float of_f[LEARNED + 1], of_g[LEARNED + 1];
-    learned_slopes(of_f, x, at);
-    learned_term_slopes(of_g, x, at);
-    UNROLL for (int n = 0; n < LEARNED; n++) {
-        if constexpr (OWN_TERM) sums[n] += chain * (dw * of_f[n] - expected * of_g[n]);
-        if constexpr (!OWN_TERM) sums[n] += chain * (dw - expected) * of_f[n];
-    }
-}
+// A gradient of 0 stays 0, though the slope be infinite, as that of a sink at -inf may be.
+INLINE float chained(float gradient, float slope) { return gradient == 0 ? 0 : gradient * slope; }
