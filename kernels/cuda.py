@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import attention, embedding, interface, matmul, muon, qk_norm, residual, rotary
+from . import head as head_kernels
 from .dropout import threshold
 from .fp8.cuda import CudaFp8
 from .gelu import backward as gelu_backward
@@ -28,8 +29,6 @@ from .sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
 LAYERNORM_RESIDENT = 384  # threads of the backward that a multiprocessor has registers for
-LOSS_THREADS = 512  # in a block, which takes one row of logits
-LOSS_BLOCKS = 2  # that share a multiprocessor, so that one computes while the other loads
 UPDATE_THREADS = 512  # in a block of the optimizer's kernels
 UPDATE_VEC = 4  # weights that such a thread takes at a time
 
@@ -69,13 +68,20 @@ class CudaBackend:
         """Whether matmul.cu runs, which takes whole tiles of the width."""
         return self.hopper and width % TILE == 0
 
-    def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
+    def working_bytes(self, batch: int, seq: int, heads: int, width: int, vocab: int) -> int:
         hidden = batch * seq * interface.MLP_RATIO * width
         dgelu = 0 if self.fuses_matmuls(width) else hidden * self.dtype.itemsize
         plan = batch * heads * ceil_div(seq, TILE) ** 2 * 4  # in case the formula skips tiles
         scores = plan if self.fused else 2 * heads * seq * seq * 4
+        logits = (
+            0
+            if self.fuses_matmuls(width)
+            else min(batch * seq, head_kernels.LOGIT_ROWS) * vocab * 4
+        )
         partial_sums = batch * seq * width
-        return dgelu + scores + partial_sums + (384 << 20)  # cuBLASLt's code and workspaces
+        return (
+            dgelu + scores + logits + partial_sums + (384 << 20)
+        )  # cuBLASLt's code and workspaces
 
     def encoder_forward(
         self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
@@ -271,36 +277,12 @@ class CudaBackend:
     ) -> None:
         attention.cached(self.device, out, cache, qkv, start, kind, learned, site)
 
-    def cross_entropy(
-        self,
-        losses: Array,
-        logits: Array,
-        targets: Array,
-        vocab: int,
-        scale: float,
-        codes: Array | None = None,
-    ) -> None:
-        """Given `codes`, the gradient goes there, in FP8."""
-        rows, padded = logits.shape
-        # As much of a row as fits waits in the block's part of shared memory, in whole lines of 128
-        # logits. 2 KiB stay free for CUDA's own use and the block's sums.
-        room = self.device.shared_bytes // LOSS_BLOCKS - 2048
-        kept = min(padded, room // logits.itemsize // 128 * 128)
-        sizes = {"THREADS": LOSS_THREADS, "BLOCKS": LOSS_BLOCKS, "FP8": codes is not None}
-        # The keywords become #defines. The launch checks the arguments against the C signature.
-        module = self.device.module("cross_entropy", floatX=self.dtype, **sizes)
-        arguments = (losses, logits, codes, targets, rows, vocab, padded, kept, scale)
-        shared = kept * logits.itemsize
-        traffic = logits.nbytes + (logits if codes is None else codes).nbytes
-        module.launch(
-            "cross_entropy", rows, LOSS_THREADS, *arguments, shared=shared, traffic=traffic
-        )
+    def head_forward(self, head: Head) -> None:
+        head_kernels.forward(self.device, head, self.fuses_matmuls(head.x.shape[1]))
 
     def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
-        if self.fuses_matmuls(head.x.shape[1]):
-            return matmul.head_backward(self.device, head, dx, dweight, add)
-        head.score(self)
-        self.matmul_backward(dx, dweight, head.logits, head.x, head.weight, add)
+        factors = head_kernels.forward(self.device, head, self.fuses_matmuls(head.x.shape[1]))
+        head_kernels.backward(self.device, head, factors, dx, dweight, add)
 
     def total(self, out: Array, values: Array, add: bool) -> None:
         column_sums(self.device, [out], values.reshape(-1, 1), add)

@@ -79,19 +79,15 @@ class Fp8(NamedTuple):
 
 
 class Head(NamedTuple):
-    """Some rows at the model's head, with the arguments of cross_entropy."""
+    """Some rows at the model's head. A target of -1, and a logit from `vocab` on, take no part."""
 
     losses: Array
-    logits: Array  # x @ weight.T, or whatever the back end keeps in their place
+    logits: Array  # room for x @ weight.T, or whatever the back end keeps in their place
     targets: Array
     vocab: int
     scale: float
     x: Array
     weight: Array
-
-    def score(self, ops: "Matmuls") -> None:
-        ops.matmul_forward(self.logits, self.x, self.weight)
-        ops.cross_entropy(self.losses, self.logits, self.targets, self.vocab, self.scale)
 
 
 class Fp8Operations(Protocol):
@@ -197,16 +193,11 @@ class Matmuls(Protocol):
     ) -> None:
         """qkv (B, T, 3, H, D) = x @ weight.T + bias, with q and k turned by the rotary table."""
 
-    def cross_entropy(
-        self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
-    ) -> None:
-        """Each row's loss. The logits become the gradient of scale * sum(losses).
-
-        Columns from `vocab` on, and rows whose target is -1, take no part.
-        """
+    def head_forward(self, head: Head) -> None:
+        """Each row's cross-entropy."""
 
     def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
-        """head.score, and then matmul_backward from the logits' gradient."""
+        """The losses, and the gradients of scale * sum(losses)."""
 
     def attention_backward(
         self,
@@ -258,7 +249,7 @@ class Backend(Matmuls, Protocol):
     def close(self) -> None:
         """Give back the scratch memory, and that of all arrays and graphs that are gone."""
 
-    def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
+    def working_bytes(self, batch: int, seq: int, heads: int, width: int, vocab: int) -> int:
         """What the operations take for themselves at their peak."""
 
     def encoder_forward(

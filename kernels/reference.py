@@ -108,7 +108,7 @@ class NumpyBackend:
     def close(self) -> None:
         """NumPy keeps no memory of its own."""
 
-    def working_bytes(self, batch: int, seq: int, heads: int, width: int) -> int:
+    def working_bytes(self, batch: int, seq: int, heads: int, width: int, vocab: int) -> int:
         per_row = max(8 * heads * seq, 5 * MLP_RATIO * width)  # attention's, or the MLP's
         return batch * seq * per_row * self.dtype.itemsize
 
@@ -282,6 +282,7 @@ class NumpyBackend:
     def cross_entropy(
         self, losses: Array, logits: Array, targets: Array, vocab: int, scale: float
     ) -> None:
+        """Each row's loss. The logits become the gradient of scale * sum(losses)."""
         rows = np.arange(len(targets))
         scored = targets >= 0
         real = logits[:, :vocab]  # all that follows is in place, as this is the largest tensor
@@ -294,8 +295,12 @@ class NumpyBackend:
         real[rows, targets] -= scale * scored
         logits[:, vocab:] = 0
 
+    def head_forward(self, head: Head) -> None:
+        self.matmul_forward(head.logits, head.x, head.weight)
+        self.cross_entropy(head.losses, head.logits, head.targets, head.vocab, head.scale)
+
     def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
-        head.score(self)
+        self.head_forward(head)
         self.matmul_backward(dx, dweight, head.logits, head.x, head.weight, add)
 
     def total(self, out: Array, values: Array, add: bool) -> None:

@@ -177,13 +177,13 @@ class Fp8Matmuls:
             block.mlp.down = cast("Matmuls", down)
         acts.head = {count: cast("Matmuls", matmul(-1, count)) for count in acts.head}
 
-    def prepare(self, ranks: int) -> None:
-        """Choose a step's scales from the last step's amax, which the ranks have summed.
+    def prepare(self) -> None:
+        """Choose a step's scales from the last step's amax.
 
         A scale is a power of two, so it changes no rounding except at the ends of the range.
         """
         rows = self.acts.rows
-        amax = self.ops.read(self.amax) / ranks
+        amax = self.ops.read(self.amax)
         known = (amax > 0) & np.isfinite(amax)
         amax = np.where(known, amax, ASSUMED_AMAX / [1, 1, rows])
         scales = 2 ** np.ceil(np.log2(amax / AMAX_CODES)).clip(-60, 60)  # two multiply within fp32

@@ -58,7 +58,7 @@ class GPT2:
                 acts.head[len(logits)].head_backward(head, acts.dln[rows], grads.wte, add)
                 add = True  # later rows add to the gradient of the first
             else:
-                head.score(self.ops)
+                self.ops.head_forward(head)
 
     def backward(
         self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]

@@ -113,7 +113,7 @@ class Trainer(Scorer):
         self.share = 1 / (count * ranks)
         self.optimizer.prepare(step, lr, lr if muon_lr is None else muon_lr, self.share)
         if self.fp8:
-            self.fp8.prepare(ranks)
+            self.fp8.prepare()
         for index in range(count):
             rows = slice(index * self.batch, (index + 1) * self.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
@@ -128,6 +128,8 @@ class Trainer(Scorer):
         If that norm is not finite, no weight has changed.
         """
         loss_sum, norm = self.ops.read(self.result).tolist()
+        if self.fp8 and self.across_ranks:  # the mean suits any number of ranks that may resume
+            self.ops.write(self.fp8.amax, self.ops.read(self.fp8.amax) / self.across_ranks.ranks)
         return loss_sum * self.share / len(self.acts.losses), norm
 
     def tile_share(self) -> float | None:
@@ -170,4 +172,4 @@ def training_bytes(
     # Every layer takes the same, so a model of any depth is counted at once.
     shallow = count(1)
     buffers = shallow + (config.layers - 1) * (count(2) - shallow)
-    return buffers + ops.working_bytes(batch, seq, config.heads, config.width)
+    return buffers + ops.working_bytes(batch, seq, config.heads, config.width, config.padded_vocab)

@@ -119,7 +119,7 @@ def check(given: Flags) -> None:
     own = models.new_config(s, 1) if s.model in models.SIZES else models.open_model(s).config
     config = replace(own, layers=2, heads=2, width=2 * own.head_size, vocab=101, end_of_text=0)
     config = replace(config, context=max(s.seq, 16))
-    plan.require_memory(s, lambda batch: EXACT.working_bytes(2, s.seq, 2, config.width), EXACT)
+    plan.require_memory(s, lambda batch: EXACT.working_bytes(2, s.seq, 2, config.width, 128), EXACT)
     checks = {f"the gradients of {config.formula}": wrong_gradients(config)}
     backends = [models.backend(s, config)]
     if not s.dtype and backends[0].dtype != np.float32:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import attention, gelu, matmul, rotary
+from ..head import forward as head_forward
 from ..interface import Array, Fp8, Head
 from ..runtime.cublas import FAST_DEPTH
 from ..runtime.device import TILE, Device, ceil_div, fp8_arguments
@@ -21,7 +22,6 @@ class Launchers(Protocol):
 
     def fuses_matmuls(self, width: int) -> bool: ...
     def residual_layernorm_forward(self, *args: Any, **keywords: Any) -> None: ...
-    def cross_entropy(self, *args: Any, **keywords: Any) -> None: ...
 
 
 class CudaFp8:
@@ -114,17 +114,10 @@ class CudaFp8:
             self.launch("GELU_BACKWARD", out, hidden, spare, sums, mlp=mlp)
         column_sums(self.device, [dbias], sums, add)
 
-    def cross_entropy(
-        self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
-    ) -> None:
-        self.ops.cross_entropy(losses, logits, targets, vocab, scale, out.codes)
-        self.transpose(out)
-
     def head(self, head: Head, out: Fp8, x: Fp8, weight: Fp8) -> None:
-        if self.fuses(x):
-            return matmul.head_fp8(self.device, head, out, x, weight)
-        self.matmul(head.logits, x, weight)
-        self.cross_entropy(head.losses, out, head.logits, head.targets, head.vocab, head.scale)
+        factors = head_forward(self.device, head, self.fuses(x), (x, weight))
+        arguments = *fp8_arguments(out), head.logits, factors, head.targets
+        self.over_tiles("head_to_fp8", "CAST", out, *arguments)
 
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False

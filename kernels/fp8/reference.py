@@ -74,16 +74,10 @@ class NumpyFp8:
         dbias[...] = dhidden.sum(0) + (dbias if add else 0)
         self.cast(out, dhidden)
 
-    def cross_entropy(
-        self, losses: Array, out: Fp8, logits: Array, targets: Array, vocab: int, scale: float
-    ) -> None:
-        self.ops.cross_entropy(losses, logits, targets, vocab, scale)
-        keys = np.where(np.isfinite(losses), np.arange(len(targets)) + targets, 0)
-        encode(out, dithered(logits, keys))
-
     def head(self, head: Head, out: Fp8, x: Fp8, weight: Fp8) -> None:
-        self.matmul(head.logits, x, weight)
-        self.cross_entropy(head.losses, out, head.logits, head.targets, head.vocab, head.scale)
+        self.ops.head_forward(head._replace(x=decode(x), weight=decode(weight)))
+        keys = np.where(np.isfinite(head.losses), np.arange(len(head.targets)) + head.targets, 0)
+        encode(out, dithered(head.logits, keys))
 
     def matmul(
         self, out: Array, a: Fp8, b: Fp8, bias: Array | None = None, add: bool = False

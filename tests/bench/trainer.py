@@ -208,26 +208,6 @@ def encoder(bench):
     return Work(lambda: ops.encoder_forward(out, tokens, wte, None, start), traffic, peer=peer)
 
 
-@case(f"cross-entropy with its gradient, {HEAD_ROWS} rows")
-def cross_entropy(bench):
-    ops, bf16, fp32 = tools(bench)
-    losses, logits, targets = (
-        fp32(HEAD_ROWS),
-        bf16(HEAD_ROWS, PADDED),
-        bench.put(bench.text[:HEAD_ROWS], np.int32),
-    )
-
-    def peer(torch, tensor):
-        x, y = tensor(logits).requires_grad_(), tensor(targets).long()
-        return lambda: torch.autograd.grad(torch.nn.functional.cross_entropy(x, y), x)
-
-    return Work(
-        lambda: ops.cross_entropy(losses, logits, targets, VOCAB, 1 / N),
-        2 * logits.nbytes,
-        peer=peer,
-    )
-
-
 @case("adamw with clipping, 33M weights")
 def adamw(bench, size=2**25):
     ops, bf16, fp32 = tools(bench)

@@ -20,6 +20,7 @@ from model.gpt2 import GPT2
 from model.optimizer import Recipe, Trainer
 from model.parameters import shapes
 
+from ..formulas import attention_of
 from ..sim import Sim
 
 pytest.importorskip("cupy")
@@ -47,7 +48,7 @@ def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
     """What training and sampling compile at GPT-2's width."""
     device = DryRun(hopper)
     for attention, count in itertools.product(attentions, heads):
-        config = Config(1, count, 768, vocab=100, attention=attention)
+        config = Config(1, count, 768, vocab=100, **attention_of(attention))
         model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
         Trainer(model, 1, 64, 0.0).micro_step(True, True)
         with np.errstate(all="ignore"):
@@ -141,6 +142,16 @@ def test_the_other_names_compile_without_spills():
     names = list(DEFAULT_TEMPERATURE)[2:]
     modules = modules_of(BF16, True, [12], names) + modules_of(BF16, True, [8, 24], ["softmax"])
     assert_clean([module for module in modules if "FORM" in module[1]], 90)
+
+
+def test_no_wgmma_is_serialised():
+    """.ci/lowest runs this with the lowest NVRTC that pyproject.toml allows."""
+    modules = modules_of(BF16, True, [12], ["softmax", "softmax(a * log(n) * s)"])
+    modules += modules_of_the_recipe(BF16, fp8=True, hopper=True)
+    on_tensor_cores = [module for module in modules if "STAGES" in module[1]]
+    assert {"matmul", "matmul_fp8", "matmul_exp", "attention_dq"} <= dict(on_tensor_cores).keys()
+    for name, defines in on_tensor_cores:
+        assert "serialized" not in compiled(name, defines, 90)[1], (name, defines)
 
 
 @pytest.mark.parametrize("arch", [60, 75, 80, 89, 90, 120])

@@ -148,19 +148,32 @@ def train_head(t, x, weight, targets, vocab, add):
     return losses, dx, dweight
 
 
-def check_head(device, rows, C, vocab, add):
-    t = Twins(device, BF16)
+def assert_head(t, losses, dx, dweight):
+    """P and the result are each rounded, and so is x on its way to dweight."""
+    np.testing.assert_allclose(t.arena.get(losses.device), losses.exact, rtol=1e-5, atol=1e-4)
+    for twin in dx, dweight:
+        error = np.linalg.norm(t.arena.get(twin.device) - twin.exact)
+        assert error < TOLERANCE[t.dtype] * np.linalg.norm(twin.exact)
+
+
+def check_head(device, rows, C, vocab, add, dtype=BF16):
+    t = Twins(device, dtype)
     x, weight = t.random(rows, C), t.random(-(-vocab // 128) * 128, C, scale=C**-0.5)
     targets = t.rng.integers(0, vocab, rows)
     targets[:3] = 0, -1, vocab - 1
     losses, dx, dweight = train_head(t, x, weight, targets, vocab, add)
-    t.check(losses=losses)
-    # The logits, their gradient and the result are each rounded.
-    for twin in dx, dweight:
-        error = np.linalg.norm(t.arena.get(twin.device) - twin.exact)
-        assert error < TOLERANCE[BF16] * np.linalg.norm(twin.exact)
+    assert_head(t, losses, dx, dweight)
     assert not t.arena.get(dx.device)[1].any()
     assert add or not t.arena.get(dweight.device)[vocab:].any()
+    total = t.given([5], FP32)
+    t.run("total", total, losses, True)
+    t.check(total=total)
+
+
+@pytest.mark.parametrize("vocab", [2, 256, 20001])
+def test_head_in_fp32(device, vocab, monkeypatch):
+    monkeypatch.setattr("kernels.head.LOGIT_ROWS", 3)
+    check_head(device, 4, 37, vocab, add=False, dtype=FP32)
 
 
 @pytest.mark.parametrize(("rows", "vocab", "add"), [(70, 600, False), (300, 131, True)])
@@ -173,43 +186,19 @@ def test_head_at_full_size(card):
     check_head(card, 777, 768, 50257, add=False)
 
 
-def test_head_with_extreme_logits(tensor_cores):
-    """All are near -200, as OpenAI's are. The targets are certain, or have a loss of 96 or 224."""
+@pytest.mark.parametrize("added", [0, 8])
+def test_head_with_logits_far_from_0(tensor_cores, added):
+    """Each row's lie around a level of its own, down to -250, as OpenAI's do. But those of tokens
+    that were added lie near 0, and make the others' losses as large as that level."""
     t = Twins(tensor_cores, BF16)
-    x, weight = np.zeros((3, 64)), np.zeros((128, 64))
-    x[:, :2] = [[16, 32], [16, -96], [16, -224]]
-    weight[:, 0] = -12.5
-    weight[5, 1] = 1
-    losses, dx, _ = train_head(t, t.given(x), t.given(weight), [5, 5, 5], 128, add=False)
-    ours = t.arena.get(losses.device)
-    np.testing.assert_allclose(ours[:2], losses.exact[:2], atol=2**-7)
-    assert 130 < ours[2] < losses.exact[2] + 2**-7
-    np.testing.assert_allclose(t.arena.get(dx.device), dx.exact, atol=12.5 * 0.25 * 2**-7)
-
-
-@dtypes
-@pytest.mark.parametrize("vocab", [1, 131, 256, 50257, 70001])
-def test_cross_entropy(device, dtype, vocab):
-    t = Twins(device, dtype)
-    losses, logits = (
-        t.poisoned(4, dtype=FP32),
-        t.random(4, -(-vocab // 128) * 128, scale=3, mean=10),
-    )
-    t.run(
-        "cross_entropy",
-        losses,
-        logits,
-        t.given([0, -1, vocab - 1, vocab // 2], np.int32),
-        vocab,
-        0.25,
-    )
-    np.testing.assert_allclose(t.arena.get(losses.device), losses.exact, rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(
-        t.arena.get(logits.device), logits.exact, rtol=TOLERANCE[dtype], atol=1e-6 / vocab
-    )
-    total = t.given([5], FP32)
-    t.run("total", total, losses, True)
-    t.check(total=total)
+    x, weight = t.rng.normal(size=(70, 64)), t.rng.normal(0, 0.4, (384, 64))
+    x[:, 0] = np.linspace(-100, 500, 70)
+    weight[:, 0] = -0.5
+    weight[300 - added :] = t.rng.normal(0, 0.02, (84 + added, 64))
+    targets = t.rng.integers(0, 300, 70)
+    losses, dx, dweight = train_head(t, t.given(x), t.given(weight), targets, 300, add=False)
+    assert (losses.exact.max() > 200) == bool(added)
+    assert_head(t, losses, dx, dweight)
 
 
 @dtypes

@@ -159,7 +159,7 @@ def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
 
 def test_the_plan_counts_as_memory_that_grows_with_the_square(device):
     ops = CudaBackend(device, BF16)
-    sizes = [ops.working_bytes(1, 320 * n, 1, 16) for n in range(3)]
+    sizes = [ops.working_bytes(1, 320 * n, 1, 16, 0) for n in range(3)]
     assert np.diff(sizes, 2) == 2 * 4 * 5**2  # a word for each of 5 x 5 tiles
 
 

@@ -101,7 +101,7 @@ def test_the_plain_path_launches_each_source_kernel_on_its_own(device, monkeypat
     monkeypatch.setattr(device, "graph", lambda work: work)
     trainer = Trainer(model_on(device, np.float32, config)[0], 1, 7, 0.0)
     step(trainer, *random_batch(config, 1, 7))
-    turn = launched.index("cross_entropy")
+    turn = launched.index("head_losses")
     for names, wanted in [
         (launched[:turn], {"relu_forward": 2, "residual_forward": 4, "rotary_qkv": 2}),
         (launched[turn:], {"relu_backward": 2, "residual_backward": 4, "rotary_qkv": 2}),

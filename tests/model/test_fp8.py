@@ -248,22 +248,6 @@ def test_attentions_backward_writes_the_cast_of_its_bf16_result(both_paths, name
     np.testing.assert_array_equal(arena.get(dbias), arena.get(its_dbias))
 
 
-def test_cross_entropy_writes_its_gradient_in_fp8(ops, arena):
-    logits, targets = 3 * normal(32, 384), np.arange(32, dtype=np.int32) * 9 - 1
-    ours, losses = empty_fp8(arena.put, "e5m2", 32, 384), arena.poisoned(32, np.float32)
-    ops.fp8.cross_entropy(losses, ours, arena.put(logits, BF16), arena.put(targets), 300, 2**15)
-    exact, exact_losses = logits.astype(BF16).astype(np.float64), np.zeros(32)
-    REFERENCE.ops.cross_entropy(exact_losses, exact, targets, 300, 2**15)
-    assert_close(arena.get(losses), exact_losses, 1e-5)
-
-    # Each code is the reference's, for a gradient within 1e-5 of the exact one.
-    keys = np.arange(32) + targets
-    low, high = (abs(dithered(exact * factor, keys)) for factor in (1 - 1e-5, 1 + 1e-5))
-    values = decode(on_host(ops.device, ours)) * np.sign(exact)
-    assert ((low - 2**-17 <= values) & (values <= high + 2**-17)).all()  # 2**-16 is the least code
-    assert not decode(on_host(ops.device, ours))[exact == 0].any()
-
-
 def operands_in_fp8(arena, *matrices):
     """Each in e4m3, on the device and on the host."""
     on_both = []
@@ -310,30 +294,21 @@ def test_qkv_with_its_bias_and_rotation(tensor_cores, C):
     assert_close(arena.get(qkv), exact, 2**-6)  # two roundings, where the rotation is a pass
 
 
-@pytest.mark.parametrize("on", ["reference", "device"])
-def test_the_logits_gradient_is_right_on_average(ops, arena, on):
+def test_the_references_gradient_of_the_logits_is_right_on_average():
     """Rounded to the nearest, the target's 0.03 - 1 would be -1 in every row."""
-    rows = 256
-    probabilities = np.array([0.03, 0.56, 0.17, 0.14] + [0.1 / 124] * 124)
-    logits = np.tile(np.log(probabilities), (rows, 1)).astype(BF16)
-    targets = np.zeros(rows, np.int32)
-    exact = logits.astype(np.float64)
-    REFERENCE.ops.cross_entropy(np.zeros(rows), exact, targets, 128, 2**15)
-
-    fp8, put = (ops.fp8, arena.put) if on == "device" else (REFERENCE, np.array)
-    ours = empty_fp8(put, "e5m2", rows, 128)
-    given = put(logits if on == "device" else logits.astype(np.float64)), put(targets)
-    fp8.cross_entropy(put(np.zeros(rows, np.float32)), ours, *given, 128, 2**15)
-    values = decode(on_host(ops.device, ours) if on == "device" else ours)
+    exact = np.array([0.03 - 1, 0.56, 0.17, 0.14])
+    values = dithered(np.tile(exact, (256, 1)), np.arange(256))
     assert (abs(values - exact) < abs(exact) / 4).all()  # one of the two neighbouring codes
-    np.testing.assert_allclose(values.mean(0), exact[0], rtol=2**-9)
+    np.testing.assert_allclose(values.mean(0), exact, rtol=2**-9)
 
 
-def test_a_nan_logit_stays_nan_in_its_gradient(ops, arena):
-    logits = normal(16, 128)
-    logits[5, 9] = np.nan
+def test_a_nan_logit_stays_nan_in_its_gradient(both_paths):
+    ops, arena = both_paths
+    (x, weight), _ = operands_in_fp8(arena, normal(16, 64).astype(float), np.ones((128, 64)))
+    x.codes[5, 9] = 0x7F
     ours, losses = empty_fp8(arena.put, "e5m2", 16, 128), arena.poisoned(16, np.float32)
-    ops.fp8.cross_entropy(losses, ours, arena.put(logits), arena.put(np.ones(16, np.int32)), 128, 1)
+    room, targets = arena.poisoned((16, 128), BF16), arena.put(np.ones(16, np.int32))
+    ops.fp8.head(Head(losses, room, targets, 128, 1, x.codes, weight.codes), ours, x, weight)
     nans = np.isnan(decode(on_host(ops.device, ours)))
     assert nans[5].all() and nans.sum() == 128
 
@@ -509,6 +484,16 @@ def test_ranks_keep_the_same_amax_and_weights():
 
     first, second = ranks_in_threads(2, train)
     np.testing.assert_equal(first, second)
+
+
+def test_the_stored_amax_does_not_depend_on_the_number_of_ranks():
+    def train(comm):
+        model = exact_model(SMALL)
+        trainer = Trainer(model, 1, 16, 0.1, GradientSum(model.ops, comm), FP8)
+        step(trainer, *random_batch(SMALL, 1, 16))
+        return trainer.state()["fp8"].read()["peaks"]
+
+    np.testing.assert_allclose(ranks_in_threads(3, train)[0], ranks_in_threads(1, train)[0])
 
 
 @pytest.mark.gpu

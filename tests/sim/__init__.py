@@ -122,7 +122,7 @@ class Sim(Device):
 
     def matmul(self, out, a, b, bias=None, add=False, scale=1.0, plus=None, fp8=None):
         if fp8:
-            a, b = decode(fp8[0]), decode(fp8[1]).T
+            a, b = decode(fp8[0]._replace(codes=a)), decode(fp8[1]._replace(codes=b))
         product = np.float32(scale) * (a.astype(np.float32) @ b.astype(np.float32))
         if plus is not None:
             factor, array = plus

@@ -70,3 +70,28 @@ transpose_fp8(u8* transposed /* columns, rows */, const u8* __restrict__ codes /
         store(reinterpret_cast<u32*>(transposed + (column + i) * rows + row), words);
     }
 }
+
+// The logits' gradient, from head.cuh's P and the rows' factors, which have the scale in them.
+KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
+head_to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */,
+            const float* scale /* 4 */, float* amax /* 1 */,
+            const bf16* __restrict__ p /* rows, columns */,
+            const float* __restrict__ factors /* rows */,
+            const int* __restrict__ targets /* rows */, i64 rows, i64 columns) {
+    const Fp8 out = {codes, transposed, scale, amax, rows, columns};
+    auto cast = share_of_tile<true>(out, tile_row(), tile_column());
+    if (!cast.inside) return;
+    cast.per_scale = 1;
+    Pack<bf16, 8> stored[16];
+    UNROLL for (int r = 0; r < 16; r++) {
+        stored[r] = load<8>(p + (cast.row + r) * columns + cast.column);
+    }
+    const auto own_factors = load<16>(factors + cast.row);
+    const auto own_targets = load<16>(targets + cast.row);
+    UNROLL for (int r = 0; r < 16; r++) {
+        Pack<float, 8> values;
+        UNROLL for (int i = 0; i < 8; i++) values[i] = stored[r][i] * own_factors[r];
+        cast.take(r, dithered(values, own_factors[r] > 0 ? cast.row + r + own_targets[r] : 0));
+    }
+    cast.store_transposed();
+}

@@ -1,5 +1,5 @@
 // Hopper's own matrix product, for the places where an elementwise pass would otherwise follow
-// cuBLASLt's. matmul.cu has those in bf16, and matmul_fp8.cu those in FP8. head.cu and
+// cuBLASLt's. matmul.cu has those in bf16, and matmul_fp8.cu those in FP8. matmul_exp.cu and
 // muon_product.cu use it too.
 //
 // The result is cut into patches of 128 x 128, four Blocks each. These products are only C deep, so
@@ -156,7 +156,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
 
             // Wait for the tensor cores, which warpgroup 0 has first, and multiply stage by stage.
             // The last step hands them on.
-            float sums[DOWN][32 * ACROSS];
+            float sums[DOWN][32 * ACROSS] = {};  // with no first value, NVRTC 12.8 serialises wgmma
             barrier_wait(turn_barrier(group), lap ^ group ^ 1);
 #pragma unroll 1
             for (int step = 0; step < STEPS; step++) {
