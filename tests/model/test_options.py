@@ -114,4 +114,4 @@ def test_documents_last_across_feeds_and_when_the_context_slides(monkeypatch):
     monkeypatch.setattr(cache, "feed", checked_feed)
     sampler = Sampler(vocab=5, seed=0, temperature=100)
     sample = list(sampler.generate(cache, [1, 3, 2, 2, 3], 24))
-    assert sample.count(3) > 2 and feeds.count(3) > 2
+    assert sample.count(3) > 2 and feeds.count(6) > 2

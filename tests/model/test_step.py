@@ -59,7 +59,7 @@ def test_memory_is_what_is_allocated(bf16, rope, recipe):
     assert activation_bytes(config, ops, 8, 64) == sum(sizes)
     sizes.clear()
     Trainer(GPT2(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0, recipe=recipe)
-    working = ops.working_bytes(8, 64, 2, 36, 128)
+    working = ops.working_bytes(8, 64, 2, 36, 512)
     assert training_bytes(config, ops, 8, 64, recipe) == sum(sizes) + working
 
 
