@@ -19,7 +19,7 @@ RUNTIME = "collective compiler cublas device driver gpu host profile"
 RUN = "folder models plan ranks run samples saving scores start utilisation"
 MODELS = "backend new_config open_model with_attention with_context"
 COMMANDS = "compare_command export_command prepare_command sample_command"
-RECORDS = "documents first_bytes json_records open_text"
+RECORDS = "documents first_bytes open_text"
 SETTINGS = "Settings flag flag_name long_name"
 
 # From the old to the new. A row is a module, a `module:name`, or a `module:Class.attribute`, whose
@@ -38,7 +38,6 @@ MOVED = {
     "cli.progress:counted": "compat:counted",
     "cli.released": "compat",
     "cli.sizes": "run.models",
-    "data.text:find_files": "data.files:find_files",
     "model.activations:Activations.last": "final_norm.x",
     "model.activations:Activations.lnf_stats": "final_norm.stats",
     "model.block:Block.x": "norm1.x",
@@ -141,11 +140,6 @@ def counted(items: Sequence[Any]) -> Any:
 
 
 # Runs that release 0.1.0 stored.
-
-
-def reads_as_released(record: dict[str, Any]) -> bool:
-    """A run that it began goes on turning files into tokens as it did."""
-    return bool(record.get("old_reading", "text_field" not in record["flags"]))
 
 
 def lacks_its_loss(best: Any) -> bool:

@@ -51,6 +51,7 @@ def export_command(given: Flags) -> None:
 def prepare_command(given: Flags) -> None:
     s = settings.Settings(**given)
     output = given["output"]
+    folder.refuse_source(Path(output))
     description = models.choose_tokenizer(s, None)
     train, val = prepare.prepare(s.paths, output, description, plan.reading(s))
     result(f"{train:,} training and {val:,} validation tokens; train on them with -i {output}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Mistake, models, settings
+from . import Mistake, models, plan, settings
 from . import folder as run_folder
 from .plots import Record, curve, draw_comparison, is_foreign
 from .progress import note, result
@@ -51,7 +51,7 @@ class Run:
             values |= dict.fromkeys(["model", *SIZE], (s.layers, s.heads, s.width))
         values |= dict.fromkeys(["device", "dtype"], self.stored["hardware"])
         values["weights"] = self.stored.get("weights")
-        values["train_data"] = self.stored["data"]["train"][:8]
+        values["train_data"] = self.stored["data"]["train"]
         values["val_data"] = self.stored["data"]["val"]
         return values
 
@@ -69,7 +69,8 @@ class Run:
         words = settings.Given(own).words
         if self.stored.get("weights"):
             words["weights"] = f"weights {self.stored['weights']}"
-        words["train_data"] = f"data {self.stored['data']['train'][:8]}"
+        train = self.stored["data"]["train"]
+        words["train_data"] = f"data {train[:8]}{train[16:]}"  # the fingerprint, and any checksum
         fingerprint, _, count = self.stored["data"]["val"].rpartition(":")
         words["val_data"] = f"scored on {count} of {fingerprint[:8]}"
         return words | {"device": f"on {self.stored['hardware']}"}
@@ -183,6 +184,8 @@ def compare(paths: list[str], picture: str) -> None:
         raise run_folder.not_ours(Path(picture))
     folders = {run.resolve(): run for path in paths for run in runs_in(Path(path))}.values()
     runs = [read_run(folder) for folder in folders]
+    for run in runs:
+        run.stored = plan.with_checksums(run.stored, [other.stored for other in runs])
     for key, what in [("train", "training data"), ("val", "validation tokens")]:
         if len({run.stored["data"][key] for run in runs}) > 1:
             note(f"warning: these runs saw different {what}, so their losses do not compare")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Mistake, compare, compat, flags, folder, plots, progress, ranks, run, session
+from . import plan as planning
 from . import settings, start
 
 Row = dict[str, Any]  # of results.csv
@@ -78,13 +79,15 @@ def plan(given: settings.Given, report: session.Report) -> list[tuple[Row, str, 
     study = Path(given["output"])
     places = [path.parent for path in sorted(study.glob("*/settings.json"))]
     places = [place for place in places if not has_other_code(folder.read_settings(place))]
-    known = [identity(folder.read_settings(place)) for place in places]
     fixed = shlex.split(" ".join(["-s 0 --save 1", *given.words.values()]))
     points = []
     for row, words in grid(given.get("paths", [])):
         label = shlex.join(words) or "these flags"
         line = [*fixed, *words, "-y", "1", "-o", str(study / ".check")]
         points.append((row, label, line, *check(line, label, report)))
+    wanted_data = [stored for *_, stored, _ in points]
+    records = [folder.read_settings(place) for place in places]
+    known = [identity(planning.with_checksums(record, wanted_data)) for record in records]
 
     # -m counts batches, whose size may vary. So all are scored on the most tokens that any asks
     # for. Entries that have a run already decide that alone, and a wider grid keeps their runs.

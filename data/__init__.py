@@ -1,7 +1,8 @@
 """From text to tokens, shards and batches.
 
-files.py      which files a name stands for, and which of them are for validation
-records.py    the documents in a file, whatever its format; tables.py reads CSV and TSV
+files.py      which files a name stands for; roles.py tells which of them are for validation
+records.py    the documents in a file, whatever its format; see tables.py and json_files.py
+copies.py     leaves out the documents that were read before
 tokenizer.py  text to ids and back; download.py fetches GPT-2's vocabulary
 text.py       documents to tokens, on all cores; prepare.py saves those as shards
 shards.py     token files, as one long stream
@@ -27,6 +28,10 @@ __all__ = ["Mistake"]
 compat.serve(__name__)
 
 LISTENER: ContextVar[Callable[[str], None]] = ContextVar("listener")  # takes this thread's notices
+
+
+class Damaged(Mistake):
+    """A file cannot be read, so what it holds is not known."""
 
 
 def notice(message: str) -> None:

@@ -6,13 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from . import Mistake, files, notice
+from .copies import Copies, Sieve
 from .download import fetch
-from .files import SHARDS, Roles, find_files, folder_shards
-from .prepare import held_out
+from .files import SHARDS
+from .prepare import NOTHING_LEFT, held_out
 from .records import USUAL, Reading
+from .roles import TRAINING
 from .shards import HEADER_BYTES, Shard, Tokens, open_shard
-from .text import tokenize
-from .tokenizer import NAMED, Description, Ids, Tokenizer, can_read, load_tokenizer
+from .text import separator_of, tokenize
+from .tokenizer import GPT2_FILES, NAMED, Description, Ids, Tokenizer, can_read, load_tokenizer
 
 CHAR_RNN = "https://raw.githubusercontent.com/karpathy/char-rnn/master"
 SHAKESPEARE_URL = f"{CHAR_RNN}/data/tinyshakespeare/input.txt"
@@ -27,6 +29,7 @@ class Data:
     val: Tokens | None  # None for shards without any for validation
     tokenizer: Description | None  # None if the ids cannot be turned into text
     vocab: int
+    text: Tokens | None = None  # all of both, if `val` is the start of the same text
 
 
 def open_data(
@@ -34,32 +37,62 @@ def open_data(
     val: str | None,
     tokenizer: Description | None = None,
     vocab: int | None = None,
-    found: Found | None = None,
     reading: Reading = USUAL,
 ) -> Data:
     """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's; None leaves
-    them to the data. `found` is accepted from callers of `find_training`, and not needed."""
+    them to the data."""
     train_paths, val_paths = choose_files(train, val, reading)
     name = train or ""
     val_name = val or name
-    train_shards, train_texts = open_files(name, train_paths, reading)
-    val_shards, val_texts = open_files(val_name, val_paths, reading)
+    train_shards, train_texts = open_files(name, train_paths)
+    val_shards, val_texts = open_files(val_name, val_paths)
+    if not (train or val or tokenizer or vocab):
+        tokenizer = default_tokenizer()
     has_text = bool(train_texts or val_texts or not train)
     tokenizer, vocab, encoder = agree(train_shards + val_shards, has_text, tokenizer, vocab)
 
-    # Text becomes a shard in memory. With no other validation data, its start is held out.
+    # Text becomes a shard in memory. Validation comes first, so that its copies are known.
+    copies = Copies()
     if encoder and val_texts:
-        val_shards = [in_memory(val_name, encode_files(val_name, val_texts, encoder, reading))]
-    if encoder and not train_shards:
+        ids = encode_files(val_name, val_texts, encoder, reading, copies.hold_out)
+        val_shards = [in_memory(val_name, ids)]
+    if not train_shards and encoder:
         if train:
-            ids = encode_files(name, train_texts, encoder, reading)
+            is_own = {path.resolve() for path in val_texts} >= {p.resolve() for p in train_texts}
+            sieve = None if is_own else copies.leave_out
+            ids = encode_files(name, train_texts, encoder, reading, sieve)
+            if val and not len(ids):  # -j names a copy of this very text
+                is_own = True
+                ids = encode_files(name, train_texts, encoder, reading)
+            if is_own:
+                notice(f"Warning: {name} is both training and validation data")
         else:
-            name, ids = default_text(encoder)
-        cut = 0 if val_shards else held_out(len(ids), name)
-        train_shards = [in_memory(name, ids[cut:])]
-        val_shards = val_shards or [in_memory(name, ids[:cut])]
+            name, ids = default_text(encoder, reading)
+        train_shards = [in_memory(name, ids)]
+    elif not reading.earlier:
+        unseen = [shard for shard in train_shards if not is_among(shard, val_shards)]
+        if val and not unseen:
+            notice(f"Warning: {train_shards[0].name} is both training and validation data")
+        else:
+            train_shards = unseen
+    if not sum(shard.count for shard in train_shards):
+        raise Mistake(f"{name} {NOTHING_LEFT}")
+
+    # With no other validation data, a text's start is held out.
+    training = Tokens(name, train_shards, vocab)
+    if not val_shards and not train_shards[0].layout:
+        return cut_at(training, reading.held_out or held_out(len(training), name), tokenizer)
     validation = scorable(val or name, val_shards, vocab) if val_shards else None
-    return Data(Tokens(name, train_shards, vocab), validation, tokenizer, vocab)
+    return Data(training, validation, tokenizer, vocab)
+
+
+def cut_at(text: Tokens, cut: int, tokenizer: Description | None) -> Data:
+    """A text in memory as validation tokens, up to `cut`, and training tokens."""
+    ids = text.shards[0].load()
+    cut = min(cut, len(ids) - 1)
+    train = Tokens(text.name, [in_memory(text.name, ids[cut:])], text.vocab)
+    val = scorable(text.name, [in_memory(text.name, ids[:cut])], text.vocab)
+    return Data(train, val, tokenizer, text.vocab, text)
 
 
 def open_validation(
@@ -67,63 +100,57 @@ def open_validation(
 ) -> Tokens:
     """All of -j, for scoring a loaded model."""
     _, paths = choose_files(None, val, reading)
-    shards, texts = open_files(val, paths, reading)
+    shards, texts = open_files(val, paths)
     _, _, encoder = agree(shards, bool(texts), tokenizer, vocab)
     if encoder:
         shards = [in_memory(val, encode_files(val, texts, encoder, reading))]
     return scorable(val, shards, vocab)
 
 
-def survey(pattern: str, validation: bool, reading: Reading) -> Roles:
-    """The role of each file, today or in an old run. That never had its own logs to read."""
-    if not reading.old_run:
-        return files.survey([pattern], reading)
-    paths = folder_shards(pattern, validation) or folder_shards(pattern, not validation)
-    log = Path(reading.old_run, "metrics.jsonl").resolve()
-    paths = paths or [path for path in find_files(pattern) if path.resolve() != log]
-    return dict.fromkeys(paths, files.TRAINING)
-
-
 def choose_files(train: str | None, val: str | None, reading: Reading) -> files.Split:
     """The training files and the validation files. Those that are neither get a notice."""
-    roles = survey(train, False, reading) if train else {}
-    train_paths, val_paths = files.split(roles) if train else ([], [])
-    if val:
-        val_roles = survey(val, True, reading)
-        val_paths = files.choose(val_roles, validation=True)
-        roles |= val_roles
-    elif train and reading.old_run:
-        val_paths = folder_shards(train, validation=True)
+    roles = files.survey([train], reading) if train else {}
+    val_roles = files.survey([val], reading) if val else {}
+    train_paths: list[Path] = []
+    val_paths = files.choose_validation(val_roles) if val else []
+    if train:
+        train_paths, val_paths = files.split(roles, val_paths)
 
     # A file that is validated on is not trained on, unless there is nothing else.
     validated = {path.resolve() for path in val_paths}
-    unseen = [path for path in train_paths if path.resolve() not in validated]
-    if train_paths and not unseen:
-        notice(f"Warning: {train_paths[0]} is both training and validation data")
-    elif not reading.old_run:
-        train_paths = unseen
-    files.report(roles, train_paths + val_paths)
+    train_paths = [path for path in train_paths if path.resolve() not in validated] or train_paths
+    files.report(roles | val_roles, train_paths + val_paths)
     return train_paths, val_paths
 
 
-def find_training(pattern: str | None, reading: Reading = USUAL) -> Found:
+def has_shards(pattern: str | None, reading: Reading = USUAL) -> bool:
     """A quick look at -i: whether it is there, and whether it is shards or text."""
-    return find_data(pattern, False, reading) if pattern else ([], [])
+    if not pattern:
+        return False
+    roles = files.survey([pattern], reading)
+    shards, _ = open_files(pattern, files.having(roles, TRAINING))
+    return bool(shards)
 
 
-def find_data(pattern: str, validation: bool, reading: Reading = USUAL) -> Found:
-    paths = files.choose(survey(pattern, validation, reading), validation)
-    return open_files(pattern, paths, reading)
-
-
-def open_files(pattern: str, paths: list[Path], reading: Reading) -> Found:
+def open_files(pattern: str, paths: list[Path]) -> Found:
     texts = [path for path in paths if path.suffix.lower() not in SHARDS]
     if not texts:
-        return [open_shard(path, reading) for path in paths], []
+        return [open_shard(path) for path in paths], []
     if len(texts) < len(paths):
         raise Mistake(f"{pattern} matches both token shards and {texts[0]}; narrow it")
     check_size(pattern, sum(path.stat().st_size for path in texts if path.is_file()))
     return [], texts
+
+
+def is_among(shard: Shard, others: list[Shard]) -> bool:
+    """Whether one of them has the same tokens. Their starts nearly always tell."""
+    start = min(shard.count, 4096)
+    return any(
+        shard.count == other.count
+        and np.array_equal(shard.read(0, start), other.read(0, start))
+        and np.array_equal(shard.load(), other.load())
+        for other in others
+    )
 
 
 def check_size(name: str, size: int) -> None:
@@ -174,30 +201,39 @@ def in_memory(name: str, ids: Ids) -> Shard:
 
 
 def encode_files(
-    name: str, paths: list[Path], tokenizer: Tokenizer, reading: Reading = USUAL
+    name: str, paths: list[Path], tokenizer: Tokenizer, reading: Reading, sieve: Sieve | None = None
 ) -> Ids:
     parts = []
     count = 0
     try:
-        for part in tokenize(paths, tokenizer, reading=reading):
+        for part in tokenize(paths, tokenizer, reading=reading, sieve=sieve):
             parts.append(part)
             count += len(part)
             check_size(name, count)  # a compressed file or a pipe shows its size only now
     except UnicodeError as error:
         raise Mistake(f"{name}: {error}") from None
-    if not parts:
-        raise Mistake(f"{name} is empty; give a file with text in it")
-    return np.concatenate(parts)
+    return np.concatenate(parts) if parts else np.empty(0, tokenizer.dtype)
 
 
 def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
     tokens = Tokens(name, shards, vocab)
     if len(tokens) < 2:
-        raise Mistake(f"{name} has {len(tokens)} validation tokens, and a loss needs two; add more")
+        found = "has one validation token" if len(tokens) else "is empty"
+        raise Mistake(f"{name} {found}, and a loss needs two tokens; add more")
     return tokens
 
 
-def default_text(tokenizer: Tokenizer) -> tuple[str, Ids]:
+def default_tokenizer() -> Description:
+    """For the bare command, which is only a demonstration and must run offline."""
+    try:
+        fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True)
+    except ConnectionError as error:
+        notice(f"Using the byte tokenizer in place of GPT-2's: {error}")
+        return NAMED["bytes"]
+    return NAMED["gpt2"]
+
+
+def default_text(tokenizer: Tokenizer, reading: Reading) -> tuple[str, Ids]:
     try:
         name = "Tiny Shakespeare"
         text = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL).decode()
@@ -210,4 +246,8 @@ def default_text(tokenizer: Tokenizer) -> tuple[str, Ids]:
         # The topics repeat whole paragraphs, which would leak into validation.
         paragraphs = "\n".join(topics.values()).split("\n\n")
         text = "\n\n".join(dict.fromkeys(paragraphs))
-    return name, np.array([tokenizer.start, *tokenizer.encode(text)], tokenizer.dtype)
+    documents = [text]
+    if reading.separator and not reading.earlier:
+        documents = [part for part in text.split(separator_of(reading)) if part.strip()]
+    ids = [token for part in documents for token in [tokenizer.start, *tokenizer.encode(part)]]
+    return name, np.array(ids, tokenizer.dtype)

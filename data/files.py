@@ -3,20 +3,18 @@ it is left out."""
 
 import glob
 import os
-import re
 from pathlib import Path
 
-from . import Mistake, notice
+from . import Damaged, Mistake, notice
 from .records import JSON_LINES, STDIN, TABLES, Reading, open_documents, suffix
+from .roles import TEST, TRAINING, UNKNOWN, VALIDATION, assign, is_label, is_pair
 
 SHARDS = (".bin", ".npy")
 TEXT = (".txt", ".md", ".jsonl", ".ndjson")
+ABOUT = ("readme", "license")
+METADATA = 1 << 16  # bytes. A larger table without documents may have them under another name.
 BESIDE_SHARDS = ("shards.json", "meta.pkl")  # read with the shards, for their tokenizer
 RUN_FILES = ("settings.json", "metrics.jsonl")  # those of a run that are named like data
-TRAINING = "named as training data"
-VALIDATION = "named as validation data"
-TEST = "named as test data"
-ROLE_WORDS = {TRAINING: "train|training", VALIDATION: "val|valid|validation|dev", TEST: "test"}
 Split = tuple[list[Path], list[Path]]  # training files and validation files
 Roles = dict[Path, str]  # each file's role, or why it has none
 
@@ -45,15 +43,32 @@ def why_not_data(path: Path, folder: Path, has_shards: bool, reading: Reading) -
         return None if is_shard else "the folder has token shards, and only those are read"
     if suffix(path) not in (*TEXT, *JSON_LINES, *TABLES, ".parquet"):
         return "not named as text, JSON, CSV or Parquet"
-    if path.parent == folder and path.stem.lower() in ("readme", "license"):
+    if path.parent == folder and path.stem.lower() in ABOUT:
         return "it describes the data"
     if suffix(path) in (".json", *TABLES) and path.is_file():  # often metadata, so try it
         try:
             with open_documents(path, reading) as documents:
                 next(documents, None)
         except Mistake as error:
+            may_be_data = is_label(path.name.partition(".")[0]) or path.stat().st_size > METADATA
+            if (may_be_data or isinstance(error, Damaged)) and not reading.earlier:
+                raise
             return str(error)
     return None
+
+
+def refuse_a_mixture(folder: Path, paths: list[Path]) -> None:
+    """Beside train.bin a text is its source. Beside labels.npy it may well be the data."""
+    shards = [path for path in paths if path.parent == folder and path.suffix.lower() in SHARDS]
+    texts = [path for path in paths if suffix(path) in (*TEXT, ".parquet")]
+    texts = [path for path in texts if path.stem.lower() not in ABOUT and not is_of_a_run(path)]
+    if texts and not any("train" in path.name.lower() for path in shards):
+        cure = f"name those to read, as in '{folder / '*'}{texts[0].suffix}'"
+        raise Mistake(f"{folder} has both {shards[0].name} and {texts[0].name}; {cure}")
+
+
+def is_of_a_run(path: Path) -> bool:
+    return path.name in RUN_FILES and all(path.with_name(name).exists() for name in RUN_FILES)
 
 
 def survey(patterns: list[str], reading: Reading, shards: bool = True) -> Roles:
@@ -64,11 +79,13 @@ def survey(patterns: list[str], reading: Reading, shards: bool = True) -> Roles:
         named = Path(os.path.expanduser(pattern))
         paths = matches(pattern)
         has_shards = shards and any(p.parent == named and p.suffix.lower() in SHARDS for p in paths)
+        if has_shards and not reading.earlier:
+            refuse_a_mixture(named, paths)
         for path in paths:
             reason = None
             if path != named and not path.is_file():
                 reason = "a broken link, a pipe or a device"
-            elif path.name in RUN_FILES and all(path.with_name(n).exists() for n in RUN_FILES):
+            elif is_of_a_run(path):
                 reason = "the record of a run"
             elif named.is_dir():
                 reason = why_not_data(path, named, has_shards, reading)
@@ -76,34 +93,40 @@ def survey(patterns: list[str], reading: Reading, shards: bool = True) -> Roles:
                 reason = "another name for a file that is read"
             reasons[path] = reasons.get(path, reason) and reason  # once wanted, it stays wanted
 
-    # Only the part of a path that tells the files apart says what each is for.
-    wanted = [os.path.abspath(path) for path in first_names.values()]
-    shared = len(os.path.commonpath(wanted or ["."]))
-    return {path: why or role(os.path.abspath(path)[shared:]) for path, why in reasons.items()}
+    roles = assign(list(first_names.values()), reading.earlier)
+    return {path: why or roles[path] for path, why in reasons.items()}
 
 
-def role(name: str) -> str:
-    """What a file is for, by the words in its name. With no such word, it is for training."""
-    for found, words in ROLE_WORDS.items():
-        if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()):
-            return found
-    return TRAINING
+def having(roles: Roles, role: str) -> list[Path]:
+    return [path for path in roles if roles[path] == role]
 
 
-def choose(roles: Roles, validation: bool) -> list[Path]:
-    """The files for -j, or those for -i. Where none is named for that, the nearest will do."""
-    for wanted in [VALIDATION, TEST, TRAINING] if validation else [TRAINING, TEST, VALIDATION]:
-        if paths := [path for path in roles if roles[path] == wanted]:
+def choose_validation(roles: Roles) -> list[Path]:
+    """The files for -j. Where none is named for that, the nearest will do."""
+    for wanted in (VALIDATION, TEST, UNKNOWN, TRAINING):
+        if paths := having(roles, wanted):
             return paths
     report(roles, [])
     raise FileNotFoundError(f"found no data in {min(roles).parent}; name the files themselves")
 
 
-def split(roles: Roles) -> Split:
-    """The training files, and the validation files beside them."""
-    train = choose(roles, validation=False)
-    val = [path for path in roles if roles[path] == VALIDATION]
-    return train, [] if val == train else val
+def split(roles: Roles, given: list[Path] | None = None) -> Split:
+    """The training files, and the validation files: those `given` by -j, else those beside them."""
+    train = having(roles, TRAINING)
+    val = having(roles, VALIDATION)
+    if not train:
+        names = ", ".join(map(str, choose_validation(roles)[:3]))
+        raise Mistake(f"{names} and all beside it are named as held out; name a file to train on")
+
+    # Beside a whole split, a further file is none of it. Otherwise it may be either part.
+    settled = {path.resolve() for path in given or []}
+    unknown = [path for path in having(roles, UNKNOWN) if path.resolve() not in settled]
+    if unknown and not (val and is_pair(train[0], val[0])):
+        raise Mistake(
+            f"{train[0]} is named as training data, and {unknown[0]} does not say what it is for; "
+            'put "train" or "val" in its name, or take "train" out of the other'
+        )
+    return train, given or val
 
 
 def report(roles: Roles, used: list[Path]) -> None:
@@ -115,25 +138,3 @@ def report(roles: Roles, used: list[Path]) -> None:
     for reason, names in left_out.items():
         more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
         notice(f"Leaving out {', '.join(names[:10])}{more}: {reason}")
-
-
-# The two functions below are how release 05678d2 chose files, for the runs that it began.
-
-
-def find_files(pattern: str) -> list[Path]:
-    """A file, a glob's matches, or the texts under a folder."""
-    paths = matches(pattern)
-    if Path(pattern).expanduser().is_dir():
-        paths = [path for path in paths if path.suffix.lower() in TEXT]
-    if not paths:
-        raise FileNotFoundError(f"{pattern} holds no {', '.join(TEXT)} files; name the files")
-    return [path for path in paths if path.exists()]
-
-
-def folder_shards(pattern: str, validation: bool) -> list[Path]:
-    """The shards directly in a folder, told apart by "train" and "val" in their names."""
-    visible = sorted(Path(pattern).expanduser().glob("[!.]*"))
-    paths = [path for path in visible if path.suffix.lower() in SHARDS]
-    val = [p for p in paths if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", p.stem.lower())]
-    rest = [path for path in paths if path not in val]
-    return val if validation else [path for path in rest if "train" in path.stem.lower()] or rest

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake
+from . import Mistake, json_files
 from .loader import IGNORED, Batch
-from .records import first_bytes, json_records, open_text
+from .records import first_bytes, open_text
 from .shards import HEADER_BYTES
 from .tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
 
@@ -116,7 +116,7 @@ def from_llmc(path: Path) -> Iterator[Example]:
 
 def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
     with open_text(path) as file:
-        for where, record in json_records(path, file):
+        for where, record in json_files.lines(path, file):
             endings = record.get("endings")
             texts = [record.get("ctx"), *endings] if isinstance(endings, list) else [None]
             if not all(isinstance(text, str) for text in texts):

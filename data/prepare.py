@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
@@ -12,6 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from . import Mistake, files
+from .copies import Copies
 from .records import USUAL, Reading, open_documents
 from .shards import TOKENIZER_FILE, shard_header
 from .text import tokenize
@@ -19,6 +21,9 @@ from .tokenizer import NAMED, Description, Ids, load_tokenizer
 
 SHARD_TOKENS = 100_000_000  # as llm.c cuts FineWeb
 VAL_TOKENS = 1 << 20
+NOTHING_LEFT = "is empty, or only a copy of the validation data; give other text"
+LOCK = ".llmcupy-preparing"
+SCRATCH = ".llmcupy-partial-"
 
 
 def held_out(total: int, name: str) -> int:
@@ -40,15 +45,17 @@ def hold_out(stream: Iterator[Ids], name: str) -> tuple[Iterator[Ids], Iterator[
     return chain([ids[cut:]], stream), iter([ids[:cut]])
 
 
-def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
+def write_shards(folder: Path, split: str, parts: Iterable[Ids], checksums: dict[str, int]) -> int:
     """Append each part to the split's last shard, starting another when that one is full."""
     total = 0
     for part in parts:
         while len(part):
             index, filled = divmod(total, SHARD_TOKENS)
             ids = part[: SHARD_TOKENS - filled]
+            name = f"{split}_{index:06d}.bin"
+            checksums[name] = zlib.crc32(ids.tobytes(), checksums.get(name, 0))
             try:
-                with (folder / f"{split}_{index:06d}.bin").open("r+b" if filled else "wb") as file:
+                with (folder / name).open("r+b" if filled else "wb") as file:
                     file.write(shard_header(filled + len(ids), wide=ids.itemsize == 4))
                     file.seek(0, os.SEEK_END)
                     file.write(ids.tobytes())
@@ -59,24 +66,32 @@ def write_shards(folder: Path, split: str, parts: Iterable[Ids]) -> int:
     return total
 
 
+def refuse_to_replace(folder: Path) -> None:
+    if any(path.suffix.lower() in files.SHARDS for path in folder.iterdir()):
+        raise FileExistsError(f"-o {folder} already holds shards; name a new folder")
+    record = folder / TOKENIZER_FILE
+    is_ours = record.is_file() and record.read_bytes().startswith(b'{"written_by": "llmcupy"')
+    if os.path.lexists(record) and not is_ours:
+        raise FileExistsError(f"-o {folder} would replace {record}; name a new folder")
+
+
 def claim(folder: Path, stack: ExitStack) -> Path:
     """Lock the folder until `stack` closes, and give a hidden one in it for unfinished shards."""
     from filelock import FileLock, Timeout
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(folder / ".preparing", timeout=0))
+        stack.enter_context(FileLock(folder / LOCK, timeout=0))
         if os.name == "posix":  # on Windows, the lock removes its own file
-            stack.callback((folder / ".preparing").unlink, missing_ok=True)
-        for remains in folder.glob(".partial-*"):  # of a `prepare` that was killed
+            stack.callback((folder / LOCK).unlink, missing_ok=True)
+        for remains in folder.glob(SCRATCH + "*"):  # of a `prepare` that was killed
             shutil.rmtree(remains)
-        scratch = stack.enter_context(TemporaryDirectory(prefix=".partial-", dir=folder))
+        scratch = stack.enter_context(TemporaryDirectory(prefix=SCRATCH, dir=folder))
     except Timeout:
         raise Mistake(f"another `prepare` is writing to {folder}; choose another -o") from None
     except OSError as error:
         raise OSError(f"cannot write to {folder} ({error.strerror}); choose another -o") from None
-    if any(folder.glob("*.bin")):
-        raise FileExistsError(f"-o {folder} already holds shards; name a new folder")
+    refuse_to_replace(folder)
     return Path(scratch)
 
 
@@ -104,18 +119,22 @@ def prepare(
     with ExitStack() as stack:
         scratch = claim(folder, stack)
         bar = stack.enter_context(tqdm(total=size or None, unit="B", unit_scale=True, disable=None))
-        train = tokenize(train_paths, encoder, bar.update, reading)
-        val = tokenize(val_paths, encoder, bar.update, reading)
+        copies = Copies()
+        train = tokenize(train_paths, encoder, bar.update, reading, copies.leave_out)
+        val = tokenize(val_paths, encoder, bar.update, reading, copies.hold_out)
         if not val_paths:
             train, val = hold_out(train, ", ".join(paths))
-        val_count = write_shards(scratch, "val", val)
-        train_count = write_shards(scratch, "train", train)
+        checksums: dict[str, int] = {}
+        val_count = write_shards(scratch, "val", val, checksums)
+        train_count = write_shards(scratch, "train", train, checksums)
         if not train_count:
-            raise Mistake(f"{train_paths[0]} is empty; give more text")
+            raise Mistake(f"{train_paths[0]} {NOTHING_LEFT}")
 
         # The shards appear under their names only now that all are whole.
         recorded = encoder.name if encoder.name in NAMED else encoder.describe()
-        (folder / TOKENIZER_FILE).write_text(json.dumps({"tokenizer": recorded}) + "\n")
+        record = {"written_by": "llmcupy", "tokenizer": recorded, "checksums": checksums}
+        (scratch / TOKENIZER_FILE).write_text(json.dumps(record) + "\n")
+        refuse_to_replace(folder)  # something may have come meanwhile
         for shard in sorted(scratch.iterdir()):
-            shard.rename(folder / shard.name)
+            shard.replace(folder / shard.name)
     return train_count, val_count

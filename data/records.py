@@ -8,17 +8,18 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from . import Mistake, import_extra, notice, tables
+from . import Damaged, Mistake, import_extra, json_files, notice, tables
+from .json_files import Records, is_turn
 
 TextFile: TypeAlias = "io.TextIOWrapper[Any]"
-Records: TypeAlias = Iterator[tuple[object, Any]]  # where each record is, and the record
 Documents: TypeAlias = Iterator[io.TextIOBase]
 Advance: TypeAlias = Callable[[int], object]  # is told of the bytes read, for a progress bar
 
@@ -27,14 +28,10 @@ CHUNK = 1 << 20  # bytes or characters read at a time
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv")
 COMPRESSED = (".gz", ".zst", ".zstd", ".xz")
-JSON_START = r'\s*(\[\s*\{?|\{)\s*"'
 SAVE_AS_UTF8 = "save it as UTF-8 (iconv -f cp1252, or -f utf-16le for UTF-16 that lacks its mark)"
 PARQUET_TEXT = "(large_|dictionary<values=)*(string|binary|null)"  # as Arrow names the types
-PATIENCE = 100_000  # records to look through for a first one that has the field
-CONVERSATIONS = (
-    'holds conversations, not documents; join the turns of each into one "text", as with '
-    """jq -c '{text: (.messages | map(.content) | join("\\n"))}'"""
-)
+PATIENCE = 100_000  # records between two looks at how many lack the field
+CONVERSATIONS = 'holds conversations, not documents; join the turns of each into one "text"'
 IMPOSTORS = {  # by their first bytes
     rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed; unpack it first",
@@ -50,11 +47,14 @@ IMPOSTORS = {  # by their first bytes
 
 @dataclass(frozen=True)
 class Reading:
-    """The user's choices of how files are read."""
+    """How files become tokens: the user's choices, and what a stored run keeps."""
 
     field: str | None = None  # --text-field: the key or column of a document; None is "text"
     separator: str | None = None  # --separator: the text that stands between documents
-    old_run: str | None = None  # the folder of a run begun by release 05678d2, to read as it did
+    # Runs begun by releases up to 0.3.0 go on reading as they did: <|endoftext|> is text, a name
+    # alone tells JSON, copies count twice, and a file's role is as roles.py says.
+    earlier: bool = False
+    held_out: int | None = None  # the tokens at a text's start that are validation, if settled
 
 
 USUAL = Reading()
@@ -153,46 +153,25 @@ def open_text(path: Path, advance: Advance = int) -> Iterator[TextFile]:
         except UnicodeDecodeError as error:
             offset = stream.tell() - len(error.object) + error.start
             name = encoding.upper().removesuffix("-SIG")
-            raise Mistake(f"{path} is not {name} text at byte {offset:,}; {SAVE_AS_UTF8}") from None
+            cure = encoding_cure(error)
+            raise Damaged(f"{path} is not {name} text at byte {offset:,}; {cure}") from None
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             if "too much memory" in str(error):  # zstd's words for a window over 128 MiB
                 raise Mistake(f"{path} has a long window; unpack it: zstd -d --long=31") from None
-            raise Mistake(f"{path} is cut short or damaged ({error}); download it again") from None
+            raise Damaged(f"{path} is cut short or damaged ({error}); download it again") from None
 
 
-def json_records(path: Path, file: Iterable[str]) -> Records:
-    """Each line's object."""
-    for number, line in enumerate(file, 1):
-        if line := line.lstrip("\ufeff").strip():  # joined files repeat the byte-order mark
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise Mistake(f"{where} is not a JSON object; give one a line, or one array")
-            yield where, record
-
-
-def json_items(path: Path, file: TextFile, field: str) -> Records:
-    """The records of JSON Lines, as a stream; or of one value, which is read whole."""
-    top = file.readline()
-    while top.isspace() and (line := file.readline()):
-        top += line
-    more = file.readlines(CHUNK)
-    is_object = top.strip().startswith("{") and top.rstrip().endswith("}")
-    if not top.strip() or (is_object and "".join(more).strip()):
-        return json_records(path, chain(io.StringIO(top), more, file))
-    try:
-        value = json.loads("".join([top, *more, file.read()]))
-    except (ValueError, RecursionError) as error:
-        cure = "give one value, or an object a line"
-        raise Mistake(f"{path} is not JSON ({error}); {cure}") from None
-    listed = value.get(field) if isinstance(value, dict) else None
-    if isinstance(listed, list) and not is_conversation(listed):  # as in {"data": [...]}
-        value = [{field: one.get("text", one)} if isinstance(one, dict) else one for one in listed]
-    items = value if isinstance(value, list) else [value]
-    return ((f"{path}, item {number}", item) for number, item in enumerate(items, 1))
+def encoding_cure(error: UnicodeDecodeError) -> str:
+    """In another encoding, bad bytes outnumber the good characters of several bytes."""
+    text = error.object.decode(errors="replace")
+    bad = text.count("\ufffd")
+    good = len(text) - len(text.encode("ascii", "ignore")) - bad
+    drop = "drop what is left of it with iconv -c -f utf-8 -t utf-8"
+    if error.encoding != "utf-8":
+        return SAVE_AS_UTF8
+    if good > bad or error.reason == "unexpected end of data":
+        return f"a character is cut there, as when a file is split by bytes: {drop}"
+    return f"{SAVE_AS_UTF8}, or if a character was cut there, {drop}"
 
 
 def table_records(path: Path, file: TextFile, field: str) -> Records:
@@ -230,42 +209,86 @@ def parquet_records(path: Path, field: str, advance: Advance) -> Records:
         raise Mistake(f"{path} is cut short or not Parquet ({error}); download it again") from None
 
 
-def is_conversation(value: Any) -> bool:
-    turns = value if isinstance(value, list) else []
-    return any(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+def refuse_conversation(path: Path, record: Any) -> None:
+    """With a jq line for the keys of this record, at whatever depth the file has them."""
+    for key, turns in record.items() if isinstance(record, dict) else [(None, record)]:
+        if isinstance(turns, list) and any(map(is_turn, turns)):
+            turn = next(filter(is_turn, turns))
+            said = [
+                name for name in ("content", "value", "text") if isinstance(turn.get(name), str)
+            ]
+            line = ""
+            if key and said:
+                key = json.dumps(key)
+                joined = f'.{key} | map(.{said[0]}) | join("\\n")'
+                line = f", as with jq -c '.. | objects | select(has({key})) | {{text: ({joined})}}'"
+            raise Mistake(f"{path} {CONVERSATIONS}{line}")
 
 
-def record_texts(path: Path, records: Records, field: str) -> Documents:
-    """The document of each record: the record itself if it is a string, else its `field`."""
-    gaps = 0
-    keyless = None  # the first record without the field, while no record has had it
-    for count, (where, record) in enumerate(records):
+class Gaps:
+    """Counts the records without a text. A few are left out; many mean that it is elsewhere."""
+
+    def __init__(self, path: Path, field: str) -> None:
+        self.path = path
+        self.field = field
+        self.records = 0
+        self.count = 0
+        self.first: Any = None  # record without a text
+        self.keys: Counter[str] = Counter()  # of the records without a text
+        self.strings: Counter[str] = Counter()  # those of the keys that hold a string there
+        self.usual: set[str] | None = None  # the keys that do in the first record with a text
+
+    def add(self, record: Any, has_text: bool) -> None:
+        self.records += 1
+        self.count += not has_text
+        if isinstance(record, dict) and not (has_text and self.usual is not None):
+            strings = {key for key, value in record.items() if isinstance(value, str)}
+            if has_text:
+                self.usual = strings
+            else:
+                self.first = self.first or record
+                self.keys.update(record.keys())
+                self.strings.update(strings)
+
+    def check(self, earlier: bool) -> None:
+        keys = f"{list(self.keys)!s:.500}"
+        if self.keys and self.field not in self.keys and self.count == self.records:
+            refuse_conversation(self.path, self.first)
+            raise Mistake(f'{self.path} has no "{self.field}", only {keys}; use --text-field')
+        others = [count for key, count in self.strings.items() if key not in (self.usual or ())]
+        is_elsewhere = max(others, default=0) > max(1, self.records / 100)
+        is_rare = self.count > max(9, self.records / 2)
+        if (is_elsewhere or is_rare) and not earlier:
+            found = f", and have {keys}" if self.keys else ""
+            raise Mistake(
+                f'{self.path}: {self.count:,} of {self.records:,} records lack a "{self.field}"'
+                f"{found}; use --text-field, give all their texts one key, or take those out"
+            )
+
+
+def record_texts(path: Path, records: Records, reading: Reading) -> Documents:
+    """The document of each record: the record itself if it is a string, else its field."""
+    field = reading.field or "text"
+    gaps = Gaps(path, field)
+    for count, (where, record) in enumerate(records, 1):
         text = record.get(field) if isinstance(record, dict) else record
-        if not isinstance(record, dict) or field in record:
-            keyless = None
-        elif count == 0:
-            keyless = record
-        if keyless is not None and count == PATIENCE:
-            break
         if isinstance(text, bytes):  # Parquet's binary type
             try:
                 text = text.decode()
             except UnicodeDecodeError:
-                raise Mistake(f"{where}, row {count + 1} is not UTF-8 text; decode it") from None
+                raise Mistake(f"{where}, row {count} is not UTF-8 text; decode it") from None
+        gaps.add(record, has_text=isinstance(text, str))
         if isinstance(text, str):
             yield io.StringIO(text)
-        elif text is None or text != text:  # NaN is how pandas writes a gap
-            gaps += 1
-        elif is_conversation(text):
-            raise Mistake(f"{path} {CONVERSATIONS}")
-        else:
+        elif text is not None and text == text:  # NaN is how pandas writes a gap
+            refuse_conversation(path, record)
             raise Mistake(f"{where} gives {text!r:.40}, not a string; use another --text-field")
-    if keyless is not None and any(map(is_conversation, keyless.values())):
-        raise Mistake(f"{path} {CONVERSATIONS}")
-    if keyless is not None:
-        raise Mistake(f'{path} has no "{field}", only {list(keyless)!s:.500}; use --text-field')
-    if gaps:
-        notice(f'Leaving out {gaps:,} record(s) of {path}: their "{field}" is null or missing')
+        if count % PATIENCE == 0:
+            gaps.check(reading.earlier)
+    gaps.check(reading.earlier)
+    if gaps.count:
+        cause = f'their "{field}" is null or missing'
+        notice(f"Leaving out {gaps.count:,} record(s) of {path}: {cause}")
 
 
 def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Documents:
@@ -275,32 +298,22 @@ def documents(path: Path, file: TextFile, reading: Reading = USUAL) -> Documents
     kind = suffix(path)
     is_pipe = not path.is_file()
 
-    # A name tells the format. Without one, or against it with --text-field, the content does.
-    if kind not in JSON_LINES + TABLES and (is_pipe or reading.field):
-        if re.match(JSON_START, start):
+    # A name tells the format. Without one, the content does.
+    if kind not in JSON_LINES + TABLES and (is_pipe or reading.field or not reading.earlier):
+        if json_files.looks_like_json(start):
             kind = ".json"
         elif reading.field and is_pipe:
             kind = ".csv"
 
     if kind in JSON_LINES:
-        yield from record_texts(path, json_items(path, file, field), field)
-    elif reading.old_run:
-        yield file
+        limit = 1 << 40 if reading.earlier else json_files.LONGEST
+        yield from record_texts(path, json_files.records(path, file, field, limit), reading)
     elif kind in TABLES:
-        yield from record_texts(path, table_records(path, file, field), field)
+        yield from record_texts(path, table_records(path, file, field), reading)
+    elif start.startswith("{\\rtf") and not reading.earlier:
+        raise Mistake(f"{path} is RTF, which is mostly markup; save it as plain text")
     else:
-        check_plain_text(path, start, reading)
         yield file
-
-
-def check_plain_text(path: Path, start: str, reading: Reading) -> None:
-    """Speak up if the start of a file looks like more than the one document that it is read as."""
-    if re.match(JSON_START, start):
-        notice(f"{path} looks like JSON but is read as text; for its records add --text-field text")
-    elif start.startswith("{\\rtf"):
-        notice(f"{path} is RTF, and its markup is read as text; save it as plain text")
-    elif "<|endoftext|>" in start and not reading.separator:
-        notice(f"{path} has <|endoftext|> as text; to cut there, add --separator '<|endoftext|>'")
 
 
 @contextmanager
@@ -308,7 +321,7 @@ def open_documents(path: Path, reading: Reading, advance: Advance = int) -> Iter
     """The documents of a file in any format, to be read one after the other."""
     if path.suffix.lower() == ".parquet":
         field = reading.field or "text"
-        yield record_texts(path, parquet_records(path, field, advance), field)
+        yield record_texts(path, parquet_records(path, field, advance), reading)
     else:
         with open_text(path, advance) as file:
             yield documents(path, file, reading)

@@ -5,10 +5,11 @@ import json
 import pickle
 import re
 import struct
+import zlib
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NoReturn
@@ -16,13 +17,15 @@ from typing import NoReturn
 import numpy as np
 
 from . import Mistake
-from .records import USUAL, Reading, first_bytes
-from .tokenizer import NAMED, Description, Ids, describe_tokenizer
+from .records import first_bytes
+from .tokenizer import LLAMA3_VOCAB, NAMED, Description, Ids, describe_tokenizer
 
 HEADER_BYTES = 1024
 GPT2_SHARD = (20240520, 1)  # llm.c's magic number and version, for ids of two bytes
 LLAMA3_SHARD = (20240801, 7)  # and for ids of four
-TOKENIZER_FILE = "shards.json"  # where `prepare` records its tokenizer
+TOKENIZER_FILE = "shards.json"  # where `prepare` records its tokenizer, and each shard's checksum
+WINDOW = 1 << 16  # tokens; a fingerprint covers 64 such windows
+QUICK = 1 << 26  # tokens that can be read from shards without delaying the start
 AGAIN = "download or prepare it again"
 parse_json = lru_cache(maxsize=1)(json.loads)  # a folder's shards share one shards.json
 
@@ -83,7 +86,7 @@ def open_npy(path: Path) -> np.memmap:
     return array
 
 
-def open_shard(path: Path, reading: Reading = USUAL) -> Shard:
+def open_shard(path: Path) -> Shard:
     """Tell the format by the first bytes, and check the size against it."""
     head = first_bytes(path)
     size = path.stat().st_size
@@ -105,7 +108,7 @@ def open_shard(path: Path, reading: Reading = USUAL) -> Shard:
         dtype = np.dtype("<u4")
         tokenizer = recorded_tokenizer(path.parent / TOKENIZER_FILE)
         if not tokenizer or "json" not in tokenizer:
-            tokenizer = {"name": None, "vocab": 128256}
+            tokenizer = {"name": None, "vocab": LLAMA3_VOCAB}
     elif 20240000 < magic < 20250000 or fits_header:
         # llm.c's magic numbers are dates, and no pair of GPT-2 ids looks like one.
         cure = "give it to --hellaswag" if magic == 20240522 else AGAIN
@@ -116,7 +119,7 @@ def open_shard(path: Path, reading: Reading = USUAL) -> Shard:
             "Download it again if that is an HTML error page; to train on it as text, name it .txt"
         )
     else:
-        dtype = np.dtype("<u2" if reading.old_run else bare_dtype(head, size))
+        dtype = np.dtype(bare_dtype(head, size))
         offset = 0
         count = (size + 1) // dtype.itemsize
         tokenizer = nanogpt_tokenizer(path.parent / "meta.pkl")
@@ -140,6 +143,14 @@ def recorded_tokenizer(path: Path) -> Description | None:
     except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
         example = '{"tokenizer": "gpt2"}'
         raise Mistake(f"{path} is damaged ({error}); it reads like {example}") from None
+
+
+def recorded_checksum(shard: Path) -> int | None:
+    path = shard.with_name(TOKENIZER_FILE)
+    try:
+        return int(parse_json(path.read_bytes())["checksums"][shard.name])
+    except (OSError, ValueError, LookupError, TypeError):  # `prepare` did not write this shard
+        return None
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -181,9 +192,36 @@ class Tokens:
         digest = hashlib.sha256(str(len(self)).encode())
         stride = len(self) // 64 + 1
         for start in range(0, len(self), stride):
-            window = self.read(start, min(stride, 1 << 16, len(self) - start))
+            window = self.read(start, min(stride, WINDOW, len(self) - start))
             digest.update(window.astype("<u4").tobytes())
         self.fingerprint = digest.hexdigest()[:16]
+
+    @cached_property
+    def checksum(self) -> str:
+        """Of the tokens that the fingerprint passes over; "" if there are none, or no quick way."""
+        if len(self) < 64 * WINDOW:
+            return ""
+        total = 0
+        if len(self) <= QUICK or not self.shards[0].layout:
+            for part in self.parts(len(self)):
+                total = zlib.crc32(part.astype("<u4").data, total)
+            return f"+{total:08x}"
+        recorded = [recorded_checksum(Path(shard.name)) for shard in self.shards]
+        return f"+{zlib.crc32(repr(recorded).encode()):08x}" if any(recorded) else ""
+
+    def parts(self, end: int) -> Iterator[Ids]:
+        """The tokens before `end`, a few at a time."""
+        for start in range(0, min(end, len(self)), 16 * WINDOW):
+            yield self.read(start, min(16 * WINDOW, end - start, len(self) - start))
+
+    def has(self, token: int) -> bool:
+        """Whether it stands anywhere but at the very start, as far as can be seen quickly."""
+        count = -int(self.read(0, 1)[0] == token)
+        for part in self.parts(QUICK):
+            count += int(np.count_nonzero(part == token))
+            if count > 0:
+                return True
+        return False
 
     def __len__(self) -> int:
         return self.starts[-1]

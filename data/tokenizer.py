@@ -1,7 +1,8 @@
-"""Text to token ids and back. A literal <|endoftext|> is text, never the end-of-text token."""
+"""Text to token ids and back. To a tokenizer, a literal <|endoftext|> is ordinary text."""
 
 import json
 import re
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake, import_extra, notice
+from . import Mistake, import_extra
 from .download import fetch
 
 # What a checkpoint keeps of a tokenizer: "name" and "vocab"; for nanoGPT's also "characters", and
@@ -21,6 +22,9 @@ NAMED: dict[str, Description] = {
     "bytes": {"name": "bytes", "vocab": 257},
 }
 
+LLAMA3_VOCAB = 128256
+LLAMA3_BEGIN = 128000  # llm.c puts it before each document. The next id is end-of-text.
+
 OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
 VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
@@ -30,6 +34,9 @@ GPT2_FILES = {
 }
 GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 END_OF_TEXT = "<|endoftext|>"
+# How other tokenizers spell a token that ends a document, and one that begins it.
+ENDS = r"(?i)[<\[]\W?(eos|eod|eot|/s|sep|end.?of.?(text|sentence|document))\W?[>\]]"
+BEGINS = r"(?i)[<\[]\W?(bos|sos|s|cls|(begin|start).?of.?(text|sentence|document))\W?[>\]]"
 # vocab.json spells a visible byte as itself, and the other bytes as the characters from 256 on.
 INVISIBLE = [*range(33), *range(127, 161), 173]
 SPELLING = {byte: 256 + index for index, byte in enumerate(INVISIBLE)}
@@ -202,12 +209,49 @@ def parse_tokenizer(text: str, end_of_text: int | None) -> Any:
         raise Mistake(f"not a tokenizer.json ({error}); give --tokenizer a whole one") from None
 
 
+def delimiter(vocab: dict[str, int], config: str) -> int | None:
+    """The token to put before each document: one that ends a text, else one that begins it."""
+
+    def configured(key: str) -> list[str]:
+        found = re.search(rf'"{key}":\s*(\{{[^}}]*"content":\s*)?("(\\.|[^"])*")', config)
+        return [json.loads(found[2])] if found else []
+
+    choices = [configured("eos_token"), [END_OF_TEXT], ["<|end_of_text|>"], ["</s>"]]
+    choices += [configured("bos_token"), spelled_like(ENDS, vocab), spelled_like(BEGINS, vocab)]
+    return next(
+        (vocab[words[0]] for words in choices if len(words) == 1 and words[0] in vocab), None
+    )
+
+
+def spelled_like(pattern: str, words: Iterable[str]) -> list[str]:
+    return list(filter(re.compile(pattern).fullmatch, words))
+
+
+def with_end_of_text(description: Description | None) -> Description | None:
+    """A model's tokenizer.json may have come without one, as its loader knows few spellings."""
+    if not description or "json" not in description or description["end_of_text"] is not None:
+        return description
+    return description | {"end_of_text": describe_json(description["json"], "")["end_of_text"]}
+
+
+def document_marks(description: Description | None, vocab: int) -> list[int]:
+    """The tokens that may stand between documents in shards, the tokenizer's own first."""
+    if not (description and description["name"]):
+        return [LLAMA3_BEGIN, LLAMA3_BEGIN + 1] if vocab == LLAMA3_VOCAB else []
+    if description["name"] in NAMED:
+        return [description["vocab"] - 1]
+    if "json" not in description:
+        return []
+    ids = parse_tokenizer(description["json"], None).get_vocab()
+    marks = [ids[word] for word in spelled_like(BEGINS, ids) + spelled_like(ENDS, ids)]
+    own = description["end_of_text"]
+    return marks if own is None else [own, *marks]
+
+
 @lru_cache(maxsize=1)  # every shard of a folder asks for the same one
 def describe_json(text: str, config: str) -> Description:
     vocab = parse_tokenizer(text, None).get_vocab()
-    eos = re.search(r'"eos_token":\s*(\{[^}]*"content":\s*)?("(\\.|[^"])*")', config)
-    names = [eos and json.loads(eos[2]), END_OF_TEXT, "<|end_of_text|>", "</s>"]
-    end_of_text = next((vocab[name] for name in names if name in vocab), None)
+    end_of_text = delimiter(vocab, config)
     size = max(vocab.values(), default=0) + 1
     return {"name": JsonTokenizer.name, "vocab": size, "json": text, "end_of_text": end_of_text}
 
@@ -248,7 +292,7 @@ def words_of(text: str) -> Any:
 
 
 def load_tokenizer(description: Description | None) -> Tokenizer:
-    """The described tokenizer. None is for new data: GPT-2's if it can be had, else bytes."""
+    """The described tokenizer. None is for new data, which gets GPT-2's."""
     name = description["name"] if description else "gpt2"
     if description and name == "characters":
         return CharacterTokenizer(description["characters"])
@@ -261,7 +305,5 @@ def load_tokenizer(description: Description | None) -> Tokenizer:
     try:
         return GPT2Tokenizer()
     except ConnectionError as error:
-        if description:
-            raise ConnectionError(f"GPT-2's tokenizer is needed: {error}") from None
-        notice(f"Using the byte tokenizer in place of GPT-2's: {error}")
-        return Tokenizer()
+        other = "" if description else "; or give --tokenizer bytes, which needs no download"
+        raise ConnectionError(f"GPT-2's tokenizer is needed: {error}{other}") from None

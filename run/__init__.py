@@ -3,6 +3,7 @@
 settings.py  every setting, checked; plan.py completes them, models.py makes a model's Config
 start.py     set-up, with every check that can come before long work; check.py is a subcommand
 run.py       what the loop in train.py works on, and `carry_out`, from settings to a finished run
+held_out.py  keeps a text's validation as it was, for a run from another run's weights
 session.py   the `Report` that hears of all this, and the freeing of memory at the end
 folder.py    a run's folder and logs; saving.py has its checkpoints, watch.py --watch's figures
 scores.py    losses and HellaSwag; samples.py has text; length.py the default -t of both

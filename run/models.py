@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import USUAL, Backend, Config, Mistake, files, formula, load, open_backend, parameters
-from . import tokenizer
+from . import shards, tokenizer
 from .session import BACKENDS, note
 from .settings import Flags, Settings
 
@@ -71,13 +71,27 @@ def with_documents(config: Config, description: Description | None) -> Config:
     """A formula that reads same_doc gets the tokenizer's end-of-text."""
     if config.end_of_text is not None or not config.reads_documents:
         return config
-    known = description or {"name": None}
-    named = {"gpt2": tokenizer.GPT2Tokenizer.end_of_text, "bytes": tokenizer.Tokenizer.end_of_text}
-    token = known.get("end_of_text", named.get(known["name"]))
-    if token is None:
-        cause = "the tokenizer has none" if known["name"] else "none is known: give --tokenizer"
+    marks = tokenizer.document_marks(description, config.vocab)
+    if not marks:
+        is_known = description and description["name"]
+        cause = "the tokenizer has none" if is_known else "none is known: give --tokenizer"
         raise Mistake(f"same_doc needs an end-of-text token, and {cause}")
-    return replace(config, end_of_text=token)
+    return replace(config, end_of_text=marks[0])
+
+
+def with_delimiter(config: Config, description: Description | None, data: shards.Tokens) -> Config:
+    """same_doc looks for the token that really stands between the documents of this data."""
+    if not config.reads_documents:
+        return config
+    config = with_documents(config, description)
+    marks = [config.end_of_text, *tokenizer.document_marks(description, config.vocab)]
+    for token in dict.fromkeys(marks):
+        if token is not None and data.has(token):
+            return replace(config, end_of_text=token)
+    raise Mistake(
+        f"same_doc would do nothing, as no end-of-text token (id {config.end_of_text}) parts the "
+        f"documents of {data.name}: give data with several, or cut a text with --separator"
+    )
 
 
 def with_formula(config: Config, attention: str, learn: str | None) -> Config:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from . import USUAL, Backend, Config, Mistake, compat, dataset, records, tokenizer
+from . import USUAL, Backend, Config, Mistake, dataset, records, tokenizer
 from .models import ANY_SIZE, fixed_scalars, with_attention, with_options
 from .ranks import Ranks
 from .session import note
@@ -24,8 +24,12 @@ CPU_SCHEDULE = SHORT_RUN | {"learning_rate": 5e-3, "warmup": 10}
 MUON_SCHEDULE: Flags = {"learning_rate": 1e-2, "muon_lr": 1e-2, "beta1": 0.8, "beta2": 0.99}
 MUON_SCHEDULE |= {"warmup": 20, "schedule": "trapezoid", "final_fraction": 0.0}
 
+# Those rates would undo what a loaded model has learned.
+MUON_FINE_TUNING: Flags = MUON_SCHEDULE | {"learning_rate": 3e-4, "muon_lr": 1e-3}
+
 DEFAULTS = {"on a GPU": GPU_SIZE | GPU_SCHEDULE, "on a CPU": CPU_SIZE | CPU_SCHEDULE}  # for -h
 DEFAULTS["with Muon"] = MUON_SCHEDULE
+DEFAULTS["with Muon on a loaded model"] = MUON_FINE_TUNING
 
 
 def preset(given: Flags, is_gpu: bool, is_text: bool) -> Flags:
@@ -75,8 +79,24 @@ def resumed(stored: Flags, given: Flags, step: int) -> Flags:
 
 def reading(s: Settings, before: Flags | None = None) -> records.Reading:
     """How files become tokens, in a new run or in the one with the record `before`."""
-    is_old = before and compat.reads_as_released(before)
-    return records.Reading(s.text_field, s.separator, s.output if is_old else None)
+    kept = before.get("reading", {"earlier": True}) if before else {}
+    return records.Reading(s.text_field, s.separator, **kept)
+
+
+def same_data(one: Flags, other: Flags) -> bool:
+    """Of two records' "data". A checksum follows a +, and counts only where both have one."""
+    pairs = [(one[key].split("+"), other[key].split("+")) for key in ("train", "val")]
+    return all(a == b for ours, theirs in pairs for a, b in zip(ours, theirs, strict=False))
+
+
+def with_checksums(record: Flags, others: list[Flags]) -> Flags:
+    """Releases up to 0.3.0 stored no checksum. Such a record takes that of the others' data."""
+    data = dict(record["data"])
+    for key, own in record["data"].items():
+        found = {one["data"][key] for one in others if one["data"][key].startswith(own + "+")}
+        if len(found) == 1:
+            data[key] = found.pop()
+    return record | {"data": data}
 
 
 def show_changes(before: Flags, after: Flags) -> None:
@@ -196,14 +216,19 @@ def scored_tokens(s: Settings, data: dataset.Data) -> int:
     return min(len(data.val) - 1, s.val_tokens or len(data.val)) if data.val else 0
 
 
-def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks) -> Flags:
+def to_store(
+    s: Settings, before: Flags | None, data: dataset.Data, how: records.Reading, world: Ranks
+) -> Flags:
     """What settings.json and each checkpoint record. Data goes by fingerprint, so it may move."""
-    val = data.val.fingerprint if data.val else None
-    ours = {"train": data.train.fingerprint, "val": f"{val}:{scored_tokens(s, data)}"}
+    ours = {"train": data.train.fingerprint + data.train.checksum, "val": "None:0"}
+    if data.val:
+        ours["val"] = f"{data.val.fingerprint}:{scored_tokens(s, data)}{data.val.checksum}"
     if any(theirs != ours for theirs in world.gather(ours)):
         raise Mistake("-i and -j give the ranks different tokens: put the same files on every node")
-    if before and before["data"] != ours:
-        cure = "name its data, or a new -o (also if 0.2.0 misread a table, JSON or .xz among them)"
+    if before and not same_data(before["data"], ours):
+        cure = f"name its data, or start a new run from it with -e {s.output} and another -o"
+        if how.earlier:
+            cure += " (also if its release misread a file, or trained on a held-out one)"
         raise Mistake(f"-i and -j give other tokens than the run in {s.output} had: {cure}")
     if s.tensorboard and not find_spec("tensorboardX"):
         raise Mistake("--tensorboard 1 needs an extra: pip install '.[tensorboard]'")
@@ -213,7 +238,8 @@ def to_store(s: Settings, before: Flags | None, data: dataset.Data, world: Ranks
     for name in ("train_data", "val_data", "hellaswag"):
         if flags[name] and flags[name] != "-":
             flags[name] = os.path.abspath(os.path.expanduser(flags[name]))
-    return {"flags": flags, "data": ours, "old_reading": bool(reading(s, before).old_run)}
+    kept = {"earlier": how.earlier, "held_out": len(data.val) if data.text and data.val else None}
+    return {"flags": flags, "data": ours, "reading": kept}
 
 
 def show(

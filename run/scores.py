@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from . import Mistake, dataset, gpt2, hellaswag, loader, shards, tokenizer, training_bytes
 from .folder import read_settings
 from .length import trained_length
-from .models import backend, open_model, with_context
+from .models import backend, open_model, with_context, with_delimiter
 from .plan import count_validation, reading, require_memory
 from .ranks import Ranks
 from .session import note, result
@@ -105,7 +105,9 @@ def own_validation(
         tokens = dataset.open_validation(run.val_data, description, vocab, how)
     else:
         tokens = dataset.open_data(run.train_data, None, description, vocab, reading=how).val
-    if not tokens or not stored["data"]["val"].startswith(tokens.fingerprint):
+    own, plus, checksum = stored["data"]["val"].partition("+")
+    is_same = tokens and own.startswith(tokens.fingerprint)
+    if not (tokens and is_same) or (plus and tokens.checksum not in ("", plus + checksum)):
         raise Mistake(f"{folder} had no validation data, or that has changed since: give -j DATA")
     note(f"scoring the run's own validation data, from {tokens.name}")
     return tokens
@@ -158,9 +160,12 @@ def evaluate(given: Flags) -> None:
     ops = backend(s, config)
     tokens = None
     if s.val_data:
+        description = tokenizer.with_end_of_text(description)
         tokens = dataset.open_validation(s.val_data, description, config.vocab, reading(s))
     elif s.by_position or s.recall or not s.hellaswag:
         tokens = own_validation(s, description, config.vocab)
+    if tokens and s.attention:
+        config = with_delimiter(config, description, tokens)
     examples = open_hellaswag(s, description)
     model = gpt2.GPT2(config, ops, weights)
 

@@ -4,13 +4,15 @@
 import math
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from . import Backend, Config, Mistake, Trainer, checkpoint, collective, compat, dataset, files
 from . import formula, gpt2, gpu_count, models, open_backend, optimizer, parameters, plan
-from . import hellaswag, samples, scores, tokenizer, training_bytes
+from . import held_out, hellaswag, records, samples, scores, tokenizer, training_bytes
 from .folder import RunFolder
 from .ranks import Ranks
 from .session import OPENED, note
@@ -58,17 +60,22 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     if world.size > 1 and "-" in (asked.train_data, asked.val_data):
         raise Mistake("standard input reaches only one rank: run `prepare -` on it first")
     reading = plan.reading(asked, before)
-    shards, _ = dataset.find_training(asked.train_data, reading)
+    shards = dataset.has_shards(asked.train_data, reading)
     loaded = None
     if saved:
         loaded = saved.model()
     elif asked.model not in models.SIZES:
         loaded = models.open_model(asked)
     description = models.choose_tokenizer(asked, loaded.tokenizer if loaded else None)
+    if not reading.earlier:
+        description = tokenizer.with_end_of_text(description)
     vocab = loaded.config.vocab if loaded else None
-    sources = asked.train_data, asked.val_data, description, vocab
-    opened, key = OPENED.get({}), repr((sources, reading))  # a sweep tokenizes its text once
-    data = opened[key] = opened.get(key) or dataset.open_data(*sources, reading=reading)
+    if loaded and not before and not asked.val_data:
+        data, reading = held_out.keep_cut(
+            asked, reading, partial(open_data, asked, description, vocab)
+        )
+    else:
+        data = open_data(asked, description, vocab, reading)
 
     # Together they settle what the flags left open.
     if loaded:
@@ -76,14 +83,17 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     else:
         defaults = plan.preset(chosen, is_gpu, is_text=not shards)
     if asked.optimizer == "muon":
-        defaults = defaults | plan.MUON_SCHEDULE
+        defaults = defaults | (plan.MUON_FINE_TUNING if loaded else plan.MUON_SCHEDULE)
     settings = Settings(**defaults | chosen)
     plan.fit_step(settings, given, world.size, len(data.train), resuming=bool(before))
     if loaded:
         config = models.with_context(loaded.config, settings.seq)
     else:
-        config = models.with_documents(models.new_config(settings, data.vocab), data.tokenizer)
+        config = models.new_config(settings, data.vocab)
         models.warn_of_unused_alpha(Settings(**given), config)
+    # A model that came with same_doc may well go on to a single text.
+    if not saved and (shards or asked.attention or not loaded):
+        config = models.with_delimiter(config, data.tokenizer, data.train)
     settings = models.spelled_out(settings, config, data.tokenizer)
     if settings.steps < first_step:
         raise Mistake(
@@ -92,7 +102,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         )
 
     ops = models.backend(settings, config, world.local_rank)
-    stored = plan.to_store(settings, before, data, world)
+    stored = plan.to_store(settings, before, data, reading, world)
     stored |= {"attention": config.formula, "typed": config.attention_flags}
     stored["hardware"] = ops.description + (", FP8 products" if settings.dtype == "fp8" else "")
     if len(kinds := dict.fromkeys(world.gather(stored["hardware"]))) > 1:
@@ -127,6 +137,17 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
         length = f"one epoch of this text, {settings.steps:,} steps"
         note(f"The run is {length}: -x sets another length.")
     return setup
+
+
+def open_data(
+    s: Settings, description: models.Description | None, vocab: int | None, how: records.Reading
+) -> dataset.Data:
+    """A sweep tokenizes its text once."""
+    sources = s.train_data, s.val_data, description, vocab, how
+    opened = OPENED.get({})
+    if repr(sources) not in opened:
+        opened[repr(sources)] = dataset.open_data(*sources)
+    return cast(dataset.Data, opened[repr(sources)])
 
 
 def find_earlier_run(

@@ -5,11 +5,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ..helpers.corpora import saved
+from ..helpers.corpora import header, saved, shard
 from ..helpers.running import (
-    ROOT,
     TINY,
     assert_same_run,
     call,
@@ -81,12 +81,97 @@ def test_a_run_keeps_its_tokenizer_json():
     assert "drop --tokenizer" in refusal("sample -e run --tokenizer bytes --device cpu")
 
 
-def test_a_released_run_goes_on_with_the_tokens_that_it_had():
-    """The release read a .csv as plain text."""
-    shutil.copytree(ROOT / "tests/fixtures/run-05678d2", ".", dirs_exist_ok=True)
-    Path("text.txt").rename("text.csv")
-    for steps in (6, 8):  # the second time from a checkpoint of today's
-        call(f"-y 1 -o run -i text.csv -x {steps} --device cpu")
-    assert len(logged("run")) == 8
-    assert "own validation data" in call("eval -e run --device cpu").stderr
-    assert "text.csv" in refusal(f"{TINY} -i text.csv -o new")
+def stored(folder):
+    return json.loads(Path(folder, "settings.json").read_text())
+
+
+def grow(name="text.txt"):
+    with open(name, "a") as file:
+        file.write(" and a bird sang" * 300)
+
+
+def test_a_run_from_anothers_weights_keeps_its_cut():
+    call(f"{TINY} -x 2 -m -1 -o first")
+    grow()
+    shutil.copy("text.txt", "moved.txt")
+    for start, name in [("first", "text.txt"), ("first/best", "moved.txt"), ("then", "text.txt")]:
+        folder = "then" if start == "first" else f"after-{name}"
+        call(f"{TINY} -e {start} -i {name} -x 2 -m -1 -o {folder}")
+        assert stored(folder)["data"]["val"] == stored("first")["data"]["val"]
+    assert logged("then", "val_loss")[0][1] == logged("first", "val_loss")[-1][1]
+    call("-y 1 -x 3 -o then --device cpu")
+    assert "over 249 tokens" in call("eval -e first --device cpu").stdout
+
+    Path("other.txt").write_text("quite another text " * 50)
+    assert "validating on 94" in call(f"{TINY} -e first -i other.txt -m -1 -x 1").stderr
+    Path("text.txt").write_bytes(Path("moved.txt").read_bytes().split(b"dog", 9)[-1])
+    assert "has changed" in refusal(f"{TINY} -e first -x 1")
+
+
+def test_a_text_that_was_all_trained_on_gives_no_validation():
+    Path("other.txt").write_text("quite another text " * 50)
+    call(f"{TINY} -j other.txt -x 1 -o first")
+    shutil.copy("text.txt", "moved.txt")
+    for name in ("text.txt", "moved.txt"):
+        assert "trained on all of" in refusal(f"{TINY} -e first -i {name} -x 1")
+
+
+def test_any_edit_of_a_long_text_stops_a_resume(monkeypatch):
+    monkeypatch.setattr("data.shards.WINDOW", 2)
+    call(f"{TINY} -x 1 -o run")
+    text = Path("text.txt").read_bytes()
+    for place in (7, 1010):  # in no window, of validation and of training
+        Path("text.txt").write_bytes(text[:place] + b"#" + text[place + 1 :])
+        assert "other tokens" in refusal("-y 1 -x 2 -o run --device cpu")
+
+
+def test_a_fingerprint_that_was_stored_without_a_checksum_still_counts(monkeypatch):
+    monkeypatch.setattr("data.shards.WINDOW", 2)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("data.shards.Tokens.checksum", "")
+        call(f"{TINY} -x 1 -o run")
+    call("-y 1 -x 2 -o run --device cpu")
+    assert "+" in stored("run")["data"]["train"]
+
+
+def test_a_sweep_notices_any_edit_and_keeps_runs_without_a_checksum(monkeypatch):
+    monkeypatch.setattr("data.shards.WINDOW", 2)
+    monkeypatch.setattr("cli.compare.draw_comparison", lambda *_: None)
+    line = f"sweep {TINY} -x 2 --vary seed 1 -o"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("data.shards.Tokens.checksum", "")
+        call(f"{line} old")
+    assert "run 1 of 1" not in call(f"{line} old").stderr
+    call(f"{line} new")
+    assert "different" not in call("compare old new").stderr
+    text = Path("text.txt").read_bytes()
+    Path("text.txt").write_bytes(text[:1010] + b"#" + text[1011:])
+    assert "run 1 of 1" in call(f"{line} new").stderr
+    assert "different training data" in call("compare", *Path("new").glob("1_*")).stderr
+
+
+def test_prepare_stays_out_of_source():
+    Path("data").mkdir()
+    Path("data/__init__.py").touch()
+    assert "source files" in refusal("prepare text.txt --tokenizer bytes -o data")
+
+
+MASKED = "--attention softmax(s+log(same_doc))"
+SMALL = "--layers 1 --heads 2 --width 8 -b 1 -t 16 -x 1 -s 0 --save 0 --device cpu"
+
+
+def test_same_doc_takes_the_token_that_the_shards_have():
+    ids = np.array([128000, 5, 5, 5, 128000, 6, 6] * 9, "<u4")
+    Path("a.bin").write_bytes(header(20240801, 7, len(ids)) + ids.tobytes())
+    call(f"{SMALL} -i a.bin -o plain")
+    call(f"{SMALL} -i a.bin {MASKED} -o masked")
+    assert logged("masked") != logged("plain")
+
+
+def test_same_doc_is_refused_where_it_would_do_nothing():
+    Path("a.bin").write_bytes(shard([50256, *range(99)]))
+    assert "would do nothing" in refusal(f"{SMALL} -i a.bin {MASKED}")
+    assert "--separator" in refusal(f"{TINY} {MASKED}")
+    call(f"{TINY} {MASKED} --separator dog -x 1 -o run")
+    assert "would do nothing" in refusal(f"eval -e run -j text.txt {MASKED} --device cpu")
+    assert "would do nothing" not in call(f"{TINY} -e run -j text.txt -x 1").stderr

@@ -139,7 +139,7 @@ def test_no_learning_rate_is_blamed_before_the_first_update(flags, cause):
     ],
 )
 def test_a_scalar_that_can_never_move_gets_a_warning(attention, is_fixed):
-    shown = call(f"{TINY} -x 0 --attention {attention} --learn w=2").stderr
+    shown = call(f"{TINY} -x 0 --separator dog --attention {attention} --learn w=2").stderr
     assert ("warning: w will never be learnt" in shown) == is_fixed
 
 
@@ -158,8 +158,8 @@ def test_a_model_keeps_its_scalars_under_another_spelling():
 
 
 def test_the_options_are_shown_stored_and_resumed():
-    typed = typed_flags(call(f"{TINY} -x 4 {OPTIONS} -o unbroken").stderr)
-    call(f"{TINY} -x 2 -o run", *typed)
+    typed = typed_flags(call(f"{TINY} -x 4 --separator dog {OPTIONS} -o unbroken").stderr)
+    call(f"{TINY} -x 2 --separator dog -o run", *typed)
     for other in ("--qk-norm 0", "--mlp gelu", "--positions none", "--rope 0", "--rope-base 9.5"):
         assert f"{other} contradicts" in refusal(f"{TINY} -y 1 -o run {other}")
     call(f"{TINY} -x 3 -y 1 -o run {OPTIONS} --positions rotary")
@@ -198,7 +198,7 @@ def test_a_loaded_model_takes_other_options_with_a_warning():
     for flags in ("--mlp gelu", "--qk-norm 1", "--positions none", "--positions learned"):
         other = call(f"{line} {flags}")
         assert "warning" in other.stderr and other.stdout != plain.stdout
-    call(f"{line} --attention s*same_doc")
+    call(f"{line} -j text.txt --separator dog --attention s*same_doc")
 
 
 def test_alibi_with_no_positions_is_scored_far_beyond_its_length():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from model.config import Config
-from run.plan import MUON_SCHEDULE
+from run.plan import MUON_FINE_TUNING, MUON_SCHEDULE
 from run.utilisation import peak_tokens_per_s
 
 from ..helpers.running import (
@@ -56,6 +56,14 @@ def test_muon_brings_a_schedule_that_beats_a_preset_and_gives_way_to_a_flag():
     call(f"{line} -l 0.5 -u 0 -o chosen")
     assert logged("chosen", "lr") == [(0, 0.5)]
     assert "--optimizer muon" in refusal(f"{TINY} --muon-lr 0.1")
+
+
+def test_muon_is_gentle_with_a_loaded_model():
+    call(f"{TINY} -x 60 -o base")
+    call("-e base -i text.txt -b 2 -m 3 -s 0 -x 30 --device cpu --optimizer muon -o tuned")
+    assert MUON_FINE_TUNING.items() <= stored_flags("tuned").items()
+    losses = [loss for _, loss in logged("tuned", "val_loss")]
+    assert losses == sorted(losses, reverse=True)
 
 
 @pytest.mark.parametrize("line", [TINY, pytest.param(FOR_GPU, marks=pytest.mark.gpu)])

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from data import dataset, download, files, records, text
+from data import dataset, download, records, text
 from data.dataset import open_data, open_validation
 from data.loader import training_batch
 from data.prepare import prepare
@@ -23,7 +23,20 @@ from data.records import Reading
 from data.tokenizer import describe_tokenizer, load_tokenizer
 from errors import Mistake
 
-from ..helpers.corpora import BYTES, GPT2, PROSE, everything, header, saved, shard, write
+from ..helpers.corpora import (
+    BYTES,
+    GPT2,
+    PROSE,
+    everything,
+    header,
+    read,
+    saved,
+    shard,
+    spelled,
+    splits,
+    write,
+    write_texts,
+)
 
 DOCUMENTS = ['One, "quoted"; and\ta tab', "two\nlines, naïve 日本語 🙂", " [3] {x} ", "NA"]
 
@@ -31,19 +44,6 @@ DOCUMENTS = ['One, "quoted"; and\ta tab', "two\nlines, naïve 日本語 🙂", "
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def spelled(*documents):
-    return [token for document in documents for token in [256, *document.encode()]]
-
-
-def read(name, **choices):
-    return everything(open_validation(name, BYTES, 257, Reading(**choices)))
-
-
-def splits(train, val=None, **choices):
-    data = open_data(train, val, BYTES, reading=Reading(**choices))
-    return everything(data.train), data.val and everything(data.val)
 
 
 def json_lines(field="text"):
@@ -260,18 +260,9 @@ def test_a_separator_cuts_wherever_it_falls(piece, monkeypatch):
     assert read(write("c.txt", r"a\newpage b"), separator=r"\newpage ") == spelled("a", "b")
 
 
-@pytest.mark.parametrize(
-    ("content", "choices", "message"),
-    [
-        ("a<|endoftext|>b", {}, "--separator '<|endoftext|>'"),
-        ('{"text": "a"}\n', {}, "--text-field text"),
-        (r"{\rtf1\ansi a}", {}, "RTF"),
-        ("a b", {"separator": "=="}, "does not cut it"),
-    ],
-)
-def test_a_text_that_may_be_meant_otherwise_gets_a_notice(content, choices, message, capsys):
-    assert read(write("a.txt", content), **choices) == spelled(content)
-    assert message in capsys.readouterr().err
+def test_a_separator_that_cuts_nothing_gets_a_notice(capsys):
+    assert read(write("a.txt", "a b"), separator="==") == spelled("a b")
+    assert "does not cut it" in capsys.readouterr().err
 
 
 def test_text_field_reads_json_lines_named_txt():
@@ -316,7 +307,8 @@ BAD_FILES = [
     ("a.txt", parquet, r"named \.parquet"),
     ("a.arrow", arrow_stream, "Arrow table; save it as Parquet"),
     ("a.tar.gz", tar, "tar archive"),
-    ("a.json", lambda: '["a", "b', "not JSON .*column 7"),
+    ("a.json", lambda: '["a", "b', "not JSON .*Unterminated"),
+    ("a.txt", lambda: r"{\rtf1\ansi a}", "RTF"),
     ("a.json", lambda: '["a"]\n["b"]', "not JSON .*line 2"),
     ("a.json", lambda: "[" * 100_000, "not JSON"),
     ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
@@ -358,12 +350,6 @@ def test_the_width_of_ids_with_no_header(dtype, vocab):
 # Which files
 
 
-def write_texts(folder, *names):
-    for name in names:
-        write(f"{folder}/{name}", f"This is {name}")
-    return [spelled(f"This is {name}") for name in names]
-
-
 @pytest.mark.parametrize(
     "names",
     [
@@ -397,17 +383,6 @@ def test_files_that_are_all_named_alike_are_all_for_training():
     assert val + train == first + second
 
 
-def test_splitting_many_files_does_not_compare_each_with_each(monkeypatch):
-    train = [Path(f"train_{number}") for number in range(300)]
-    val = [Path(f"val_{number}") for number in range(300)]
-    roles = dict.fromkeys(train, files.TRAINING) | dict.fromkeys(val, files.VALIDATION)
-    compared = []
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "__eq__", lambda a, b: compared.append(a) or str(a) == str(b))
-        found = files.split(roles)
-    assert found == (train, val) and len(compared) <= len(roles)
-
-
 def test_the_file_of_j_is_not_trained_on_unless_it_is_all_there_is(capsys):
     first, second = write_texts("set", "a.txt", "b.txt")
     assert splits("set", "./set/b.txt") == (first, second)
@@ -432,6 +407,9 @@ def test_every_file_is_read_or_named(capsys):
 
     write("both/a.txt", "text")
     np.save("both/labels.npy", [1, 2])
+    with pytest.raises(Mistake, match=r"both labels\.npy and a\.txt"):
+        read("both")
+    os.rename("both/labels.npy", "both/train.npy")
     assert read("both") == [1, 2]
     assert "a.txt: the folder has token shards" in capsys.readouterr().err
 
@@ -456,20 +434,6 @@ def test_a_run_is_never_data(capsys):
     assert "settings.json: the record of a run" in capsys.readouterr().err
 
 
-def test_an_old_run_goes_on_with_the_tokens_that_it_had():
-    test, train, val = write_texts("set", "test.txt", "train.txt", "valid.txt")
-    write("set/run/metrics.jsonl", '{"step": 0}\n')
-    write("set/more.json", '["new"]')
-    old = {"old_run": "set/run"}
-    assert splits("set", "set/valid.txt", **old) == (test + train + val, val)
-    assert read(write("a.csv", "text\na"), **old) == spelled("text\na")
-    assert read(write("a.bin", struct.pack("<8I", *[7] * 8)), **old) == [7, 0] * 8
-    for number, name in enumerate(["cars", "trains", "val"]):
-        write(f"shards/{name}.bin", shard([number] * 2))
-    assert splits("shards", **old) == ([1, 1], [2, 2])
-    assert splits("shards/*.bin", **old) == ([0, 0, 1, 1, 2, 2], None)
-
-
 # Mishaps
 
 
@@ -484,10 +448,10 @@ def test_a_shard_that_is_cut_or_moved_in_use_is_an_error_and_no_crash():
 
 
 def test_prepare_refuses_a_folder_in_use_and_clears_what_a_killed_one_left():
-    write("out/.partial-x/train_000000.bin", shard([1]))
-    with FileLock("out/.preparing"), pytest.raises(Mistake, match="another `prepare`"):
+    write("out/.llmcupy-partial-x/train_000000.bin", shard([1]))
+    with FileLock("out/.llmcupy-preparing"), pytest.raises(Mistake, match="another `prepare`"):
         prepare([write("a.txt", PROSE)], "out", BYTES)
-    assert Path("out/.partial-x").exists()
+    assert Path("out/.llmcupy-partial-x").exists()
     prepare(["a.txt"], "out", BYTES)
     assert sorted(os.listdir("out")) == ["shards.json", "train_000000.bin", "val_000000.bin"]
 

@@ -18,6 +18,7 @@ from data import dataset, download, prepare, text
 from data.dataset import open_data, open_validation
 from data.hellaswag import Example, count_correct, read_hellaswag
 from data.loader import shuffled, training_batch, validation_batches
+from data.records import Reading
 from data.tokenizer import load_tokenizer
 from errors import Mistake
 
@@ -89,8 +90,21 @@ def test_offline_a_new_model_falls_back_and_says_so(offline, capsys):
     assert data.tokenizer == BYTES and len(data.train) > 100_000 and len(data.val) > 10_000
     notices = capsys.readouterr().err
     assert "byte tokenizer" in notices and "Python's own documentation" in notices
+    assert not data.train.has(256)
+    assert open_data(None, None, reading=Reading(separator=r"\n\n")).train.has(256)
     with pytest.raises(ConnectionError, match=r"save it as .*vocab\.json"):
         load_tokenizer(GPT2)
+
+
+def test_offline_the_users_own_text_never_gets_another_tokenizer(offline):
+    write("notes.txt", PROSE)
+    for attempt in (
+        lambda: open_data("notes.txt", None),
+        lambda: open_data(None, "notes.txt"),
+        lambda: prepare.prepare(["notes.txt"], "out"),
+    ):
+        with pytest.raises(ConnectionError, match="--tokenizer bytes"):
+            attempt()
 
 
 def test_a_download_is_checked_and_kept(offline, monkeypatch):

@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from data.dataset import open_data, open_validation
+from data.records import Reading
 from data.tokenizer import NAMED, Tokenizer
 
 BYTES, GPT2 = NAMED["bytes"], NAMED["gpt2"]
-PROSE = "It's a naïve café,  isn't it?\n\n\t日本語 🙂 12345 <|endoftext|>   \nThe end.\n" * 20
+PROSE = "It's a naïve café,  isn't it?\n\n\t日本語 🙂 12345 <|endofpage|>   \nThe end.\n" * 20
 
 
 def write(name, content):
@@ -29,6 +31,25 @@ def shard(ids):
 
 def everything(tokens):
     return tokens.read(0, len(tokens)).tolist()
+
+
+def spelled(*documents):
+    return [token for document in documents for token in [256, *document.encode()]]
+
+
+def read(name, **choices):
+    return everything(open_validation(name, BYTES, 257, Reading(**choices)))
+
+
+def splits(train, val=None, **choices):
+    data = open_data(train, val, BYTES, reading=Reading(**choices))
+    return everything(data.train), data.val and everything(data.val)
+
+
+def write_texts(folder, *names):
+    for name in names:
+        write(f"{folder}/{name}", f"This is {name}")
+    return [spelled(f"This is {name}") for name in names]
 
 
 def saved(kind):

@@ -29,6 +29,7 @@ from ..helpers.running import TINY, call, logged, workspace  # noqa: F401
 PAGE = (ROOT / "docs/attention.md").read_text(encoding="utf-8")
 GALLERY = PAGE.partition("## The gallery")[2].partition("\n## ")[0]
 LINES = re.findall(r"^    python train.py (.*)", GALLERY, re.MULTILINE)
+LINES = [line.replace(r"\n\n", "dog") for line in LINES]  # a --separator that the tests' text has
 DOCUMENTS = with_everything(attention="softmax(where(same_doc, s, -inf))", learn=())
 
 

@@ -15,7 +15,7 @@ from ..helpers.running import TINY, call, refusal, workspace  # noqa: F401
 
 PAGE = (ROOT / "docs/attention.md").read_text(encoding="utf-8")
 GALLERY = PAGE.partition("## The gallery")[2].partition("\n## ")[0]
-LINES = re.findall(r"^    python train.py (.*)", GALLERY, re.MULTILINE)
+LINES = re.findall(r"^    python train.py (.*?)(?: --separator .*)?$", GALLERY, re.MULTILINE)
 LINES += [f"--attention {name}" for name in formula.NAMED]
 JUMPS = ['--attention "(s > 0) / n" --mlp "x if x > 1 else 0"', "-r 1 --mlp relu --rope 0"]
 SMALL = "check --width 8 --heads 1 -t 40 --device cpu"

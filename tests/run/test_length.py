@@ -64,7 +64,7 @@ def test_a_sample_in_training_keeps_to_its_length(windows):
 
 @pytest.mark.parametrize("flags", ["", "--rope 0", "--attention softmax(s+log(same_doc))"])
 def test_each_token_is_predicted_from_the_whole_window(flags):
-    call(f"{TINY} -x 100 {flags} -o run")
+    call(f"{TINY} -x 100 --separator dog {flags} -o run")
     model = api.load("run", "cpu")
     for seq in (None, 5) if "rope" in flags else (None, 5, 24):
         text = [256, 116, 104, 256, 99]

@@ -198,7 +198,8 @@ def test_a_folder_is_neither_overwritten_nor_shared():
     )
 
 
-def test_a_bad_token_deep_in_the_data_costs_no_work():
+def test_a_bad_token_deep_in_the_data_costs_no_work(monkeypatch):
+    monkeypatch.setattr("data.shards.QUICK", 1000)  # as for shards too large to read at the start
     ids = np.ones(5_000_000, "<u2")
     ids[65_536 + 100] = 60_000  # between the windows that are checked at the start
     write_shard("deep.bin", ids)

@@ -28,6 +28,7 @@ from ..helpers.running import (  # noqa: F401
 )
 
 LEARNING = ["--attention", "relu(a * s) * (1 + same_doc) / n", "--learn", "a=2"]
+LEARNING += ["--separator", "dog"]  # same_doc needs documents
 
 
 def watched(folder, step):
@@ -138,7 +139,7 @@ def test_recall_of_a_model_that_copies_from_128_tokens_back(monkeypatch):
 def test_recall_sees_across_documents_but_not_beyond_a_window():
     Path("many.txt").write_text(Path("text.txt").read_text(encoding="utf-8")[:1300], "utf-8")
     window = "softmax(where(same_doc and i - j < 40, s, -inf))"
-    call(f"{TINY} -x 100 -v 100 -o run --attention", window)
+    call(f"{TINY} -x 100 -v 100 --separator dog -o run --attention", window)
     line = "eval -e run -j many.txt --separator dog -t 256 --recall 1 --device cpu"
     near, _, far = falls(call(line).stdout)
     assert near[2] > 0 and far.tolist() == [192, 0, 0]
