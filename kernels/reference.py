@@ -138,11 +138,10 @@ class NumpyBackend:
         dropout: Dropout | None = None,
     ) -> None:
         if dropout:  # the bias is dropped along with x
-            kept = dropout_factors(dropout)
-            x *= kept
-            x_bias = None if x_bias is None else x_bias * kept
+            x[...] = (x if x_bias is None else x + x_bias) * dropout_factors(dropout)
+            x_bias = None
         if skip is not None:
-            x += skip + x_bias
+            x += skip if x_bias is None else skip + x_bias
         mean, scale = np.split(stats, 2, axis=1)
         mean[...] = x.mean(1, keepdims=True)
         scale[...] = 1 / np.sqrt(x.var(1, keepdims=True) + LAYERNORM_EPSILON)
