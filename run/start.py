@@ -106,7 +106,8 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     stored |= {"attention": config.formula, "typed": config.attention_flags}
     stored["hardware"] = ops.description + (", FP8 products" if settings.dtype == "fp8" else "")
     if len(kinds := dict.fromkeys(world.gather(stored["hardware"]))) > 1:
-        note(f"warning: the ranks differ, so their weights may drift apart: {'; '.join(kinds)}")
+        cause = f"the ranks differ, so their weights would drift apart ({'; '.join(kinds)})"
+        raise Mistake(f"{cause}: give all ranks the same kind of card")
     stored["starts"] = [*(before or {}).get("starts", []), first_step]  # such a step compiles
     if not before:  # compare labels a run by these
         stored["words"] = given.words

@@ -200,7 +200,7 @@ def test_the_other_ranks_wait_for_a_slow_checkpoint():
 
 
 @needs_mpi
-def test_ranks_on_different_hardware_get_a_warning():
+def test_ranks_on_different_hardware_are_refused():
     script = """if True:
         from mpi4py import MPI
         from run import models
@@ -208,8 +208,8 @@ def test_ranks_on_different_hardware_get_a_warning():
         ops.description = f"card {MPI.COMM_WORLD.rank}"
         models.open_backend = lambda *arguments: ops
     """
-    shown = launch(f"{LINE} -x 1 -o run", ranks(2), before=script)
-    assert shown.stderr.count("may drift apart: card 0; card 1") == 1
+    shown = launch(f"{LINE} -x 1 -o run", ranks(2), before=script, status=2)
+    assert shown.stderr.count("would drift apart (card 0; card 1)") == 1
 
 
 @needs_mpi
