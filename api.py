@@ -8,27 +8,23 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING or not __package__:  # in a clone
-    from data import tokenizer
-    from kernels import Backend, open_backend
-    from model import Mistake, activations, decoder, gpt2, sampling
-    from model.formats import checkpoint, files
-    from model.formats.load import load_model
-    from run import folder, length, run, session, watch
-    from train import train as loop
-else:  # installed, as llmcupy
-    from .data import tokenizer
-    from .kernels import Backend, open_backend
-    from .model import Mistake, activations, decoder, gpt2, sampling
-    from .model.formats import checkpoint, files
-    from .model.formats.load import load_model
-    from .run import folder, length, run, session, watch
-    from .train import train as loop
+if not __package__:
+    import clone  # noqa: F401
+
+from llmcupy import Mistake
+from llmcupy.data import tokenizer
+from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.interface import Backend
+from llmcupy.model import activations, decoder, gpt2, sampling
+from llmcupy.model.formats import checkpoint, files
+from llmcupy.model.formats.load import load_model
+from llmcupy.run import folder, length, run, session, watch
+from llmcupy.train import train as loop
 
 __all__ = ["Model", "Run", "load", "train"]
 

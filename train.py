@@ -5,7 +5,9 @@ run/run.py has the `Run` that it works on, and model/step.py what happens within
 
 import sys
 import time
-from typing import TYPE_CHECKING
+
+if not __package__:
+    import clone  # noqa: F401
 
 
 def not_installed(error: ModuleNotFoundError) -> int:
@@ -14,14 +16,8 @@ def not_installed(error: ModuleNotFoundError) -> int:
 
 
 try:
-    if TYPE_CHECKING or not __package__:  # in a clone
-        import compat
-        from run.run import Run
-        from run.session import Stopped
-    else:  # installed, as llmcupy
-        from . import compat
-        from .run.run import Run
-        from .run.session import Stopped
+    from llmcupy.run.run import Run
+    from llmcupy.run.session import Stopped
 except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
     sys.exit(130)
 except ModuleNotFoundError as error:
@@ -102,18 +98,13 @@ def due(step: int, every: int) -> bool:
 def main(words: list[str] | None = None) -> int:
     """Train, or run a subcommand. Returns the exit status."""
     try:
-        if TYPE_CHECKING or not __package__:  # only here, so that the loop needs no terminal
-            from cli import commands
-        else:
-            from .cli import commands
+        from llmcupy.run.cli import commands
     except KeyboardInterrupt:
         return 130
     except ModuleNotFoundError as error:
         return not_installed(error)
     return commands.main(sys.argv[1:] if words is None else words, train)
 
-
-compat.serve(__name__)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -15,17 +15,8 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__ == "data":  # in a clone
-    import compat
-    from errors import Mistake
-else:  # installed, as llmcupy.data
-    from .. import compat
-    from ..errors import Mistake
-
-__all__ = ["Mistake"]
-compat.serve(__name__)
+from llmcupy import Mistake
 
 LISTENER: ContextVar[Callable[[str], None]] = ContextVar("listener")  # takes this thread's notices
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from . import notice
+from llmcupy.data import notice
 
 Document = Iterable[str]  # its text, in pieces
 Sieve = Callable[[Path, Iterable[Document]], Iterator[Document]]

@@ -5,16 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
-from . import Mistake, files, notice
-from .copies import Copies, Sieve
-from .download import fetch
-from .files import SHARDS
-from .prepare import NOTHING_LEFT, held_out
-from .records import USUAL, Reading
-from .roles import TRAINING
-from .shards import HEADER_BYTES, Shard, Tokens, open_shard
-from .text import separator_of, tokenize
-from .tokenizer import GPT2_FILES, NAMED, Description, Ids, Tokenizer, can_read, load_tokenizer
+from llmcupy import Mistake
+from llmcupy.data import files, notice
+from llmcupy.data.copies import Copies, Sieve
+from llmcupy.data.download import fetch
+from llmcupy.data.files import SHARDS
+from llmcupy.data.prepare import NOTHING_LEFT, held_out
+from llmcupy.data.records import USUAL, Reading
+from llmcupy.data.roles import TRAINING
+from llmcupy.data.shards import HEADER_BYTES, Shard, Tokens, open_shard
+from llmcupy.data.text import separator_of, tokenize
+from llmcupy.data.tokenizer import (
+    GPT2_FILES,
+    NAMED,
+    Description,
+    Ids,
+    Tokenizer,
+    can_read,
+    load_tokenizer,
+)
 
 CHAR_RNN = "https://raw.githubusercontent.com/karpathy/char-rnn/master"
 SHAKESPEARE_URL = f"{CHAR_RNN}/data/tinyshakespeare/input.txt"

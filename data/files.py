@@ -5,9 +5,10 @@ import glob
 import os
 from pathlib import Path
 
-from . import Damaged, Mistake, notice
-from .records import JSON_LINES, STDIN, TABLES, Reading, open_documents, suffix
-from .roles import TEST, TRAINING, UNKNOWN, VALIDATION, assign, is_label, is_pair
+from llmcupy import Mistake
+from llmcupy.data import Damaged, notice
+from llmcupy.data.records import JSON_LINES, STDIN, TABLES, Reading, open_documents, suffix
+from llmcupy.data.roles import TEST, TRAINING, UNKNOWN, VALIDATION, assign, is_label, is_pair
 
 SHARDS = (".bin", ".npy")
 TEXT = (".txt", ".md", ".jsonl", ".ndjson")

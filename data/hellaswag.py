@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake, json_files
-from .loader import IGNORED, Batch
-from .records import first_bytes, open_text
-from .shards import HEADER_BYTES
-from .tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
+from llmcupy import Mistake
+from llmcupy.data import json_files
+from llmcupy.data.loader import IGNORED, Batch
+from llmcupy.data.records import first_bytes, open_text
+from llmcupy.data.shards import HEADER_BYTES
+from llmcupy.data.tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
 
 LLMC_START = struct.pack("<2i", 20240522, 1)
 CURE = "give hellaswag_val.bin or hellaswag_val.jsonl"

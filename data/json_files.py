@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from . import Damaged
+from llmcupy.data import Damaged
 
 CHUNK = 1 << 20  # characters read at a time
 LONGEST = 1 << 25  # characters in a record. Parsing one takes about ten bytes for each.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .shards import Tokens
+from llmcupy.data.shards import Tokens
 
 Batch = tuple[NDArray[np.int32], NDArray[np.int32]]  # inputs and targets, each (B, T)
 IGNORED = -1  # a target that takes no part in the loss

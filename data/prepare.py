@@ -12,12 +12,13 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from . import Mistake, files
-from .copies import Copies
-from .records import USUAL, Reading, open_documents
-from .shards import TOKENIZER_FILE, shard_header
-from .text import tokenize
-from .tokenizer import NAMED, Description, Ids, load_tokenizer
+from llmcupy import Mistake
+from llmcupy.data import files
+from llmcupy.data.copies import Copies
+from llmcupy.data.records import USUAL, Reading, open_documents
+from llmcupy.data.shards import TOKENIZER_FILE, shard_header
+from llmcupy.data.text import tokenize
+from llmcupy.data.tokenizer import NAMED, Description, Ids, load_tokenizer
 
 SHARD_TOKENS = 100_000_000  # as llm.c cuts FineWeb
 VAL_TOKENS = 1 << 20

@@ -16,8 +16,9 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from . import Damaged, Mistake, import_extra, json_files, notice, tables
-from .json_files import Records, is_turn
+from llmcupy import Mistake
+from llmcupy.data import Damaged, import_extra, json_files, notice, tables
+from llmcupy.data.json_files import Records, is_turn
 
 TextFile: TypeAlias = "io.TextIOWrapper[Any]"
 Documents: TypeAlias = Iterator[io.TextIOBase]

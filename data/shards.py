@@ -16,9 +16,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from . import Mistake
-from .records import first_bytes
-from .tokenizer import LLAMA3_VOCAB, NAMED, Description, Ids, describe_tokenizer
+from llmcupy import Mistake
+from llmcupy.data.records import first_bytes
+from llmcupy.data.tokenizer import LLAMA3_VOCAB, NAMED, Description, Ids, describe_tokenizer
 
 HEADER_BYTES = 1024
 GPT2_SHARD = (20240520, 1)  # llm.c's magic number and version, for ids of two bytes

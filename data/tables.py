@@ -7,7 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from . import Mistake, notice
+from llmcupy import Mistake
+from llmcupy.data import notice
 
 LONE = "\x1f"  # a lone column has no delimiter, so its commas are text; this stands in for one
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from . import Mistake, notice, records
-from .copies import Document, Sieve
-from .records import SAVE_AS_UTF8, USUAL, Advance, Reading
-from .tokenizer import END_OF_TEXT, Ids, JsonTokenizer, Tokenizer
+from llmcupy import Mistake
+from llmcupy.data import notice, records
+from llmcupy.data.copies import Document, Sieve
+from llmcupy.data.records import SAVE_AS_UTF8, USUAL, Advance, Reading
+from llmcupy.data.tokenizer import END_OF_TEXT, Ids, JsonTokenizer, Tokenizer
 
 PIECE = 1 << 17  # characters that one thread encodes at a time
 Piece = str | None  # a stretch of text, or None before each document

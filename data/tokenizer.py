@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake, import_extra
-from .download import fetch
+from llmcupy import Mistake
+from llmcupy.data import import_extra
+from llmcupy.data.download import fetch
 
 # What a checkpoint keeps of a tokenizer: "name" and "vocab"; for nanoGPT's also "characters", and
 # for a tokenizer.json also "json" and "end_of_text". A name of None tells only the size.

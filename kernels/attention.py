@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from . import qk_norm, relu, rotary, skipping
-from .base import tree
-from .formula_code import defines as formula_defines
-from .interface import ALONE, Array, Attention, Fp8, Site
-from .jobs import job_list
-from .reference import by_head
-from .runtime.device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
-from .sums import column_sums
-from .weights import formula_of
+from llmcupy.kernels import qk_norm, relu, rotary, skipping
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula_code import defines as formula_defines
+from llmcupy.kernels.interface import ALONE, Array, Attention, Fp8, Site
+from llmcupy.kernels.jobs import job_list
+from llmcupy.kernels.reference import by_head
+from llmcupy.kernels.runtime.device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
+from llmcupy.kernels.sums import column_sums
+from llmcupy.kernels.weights import formula_of_kind
 
 FUSED_HEAD_SIZES = tuple(range(16, 129, 16))
 GROUPS = {"forward": 3, "dq": 2, "dkv": 2}  # warpgroups in a Hopper block, for heads up to 64
@@ -28,12 +28,12 @@ PLAIN_WARPS = 4
 
 def with_formula(device: Device, name: str, kind: Attention, fast: bool, **defines: Any) -> Module:
     """Nothing is PACKED unless `defines` asks for it."""
-    code = formula_defines(formula_of(kind)) | {"PACKED": False} | defines
+    code = formula_defines(formula_of_kind(kind)) | {"PACKED": False} | defines
     return device.module(name, FAST=fast, **code)
 
 
 def site_arguments(site: Site, kind: Attention) -> tuple[Array | None, int, int]:
-    if site.documents is None and formula_defines(formula_of(kind))["DOCUMENTS"]:
+    if site.documents is None and formula_defines(formula_of_kind(kind))["DOCUMENTS"]:
         raise ValueError("the formula reads same_doc, and was given no documents")
     return site.documents, site.layer, site.layers
 
@@ -168,7 +168,7 @@ def launch_fused(
 ) -> None:
     """`products` counts those of T x T x D and `tensors` those of B x T x C, for the profile."""
     B, T, _, H, D = qkv.shape
-    formula = formula_of(kind)
+    formula = formula_of_kind(kind)
     packed = device.hopper and formula_defines(formula)["PACKED"]
     groups = 1
     if device.hopper:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import attention, embedding, interface, matmul, muon, qk_norm, residual, rotary
-from . import head as head_kernels
-from .dropout import threshold
-from .fp8.cuda import CudaFp8
-from .gelu import backward as gelu_backward
-from .gelu import forward as gelu_forward
-from .interface import (
+from llmcupy.kernels import attention, embedding, interface, matmul, muon, qk_norm, residual, rotary
+from llmcupy.kernels import head as head_kernels
+from llmcupy.kernels.dropout import threshold
+from llmcupy.kernels.fp8.cuda import CudaFp8
+from llmcupy.kernels.gelu import backward as gelu_backward
+from llmcupy.kernels.gelu import forward as gelu_forward
+from llmcupy.kernels.interface import (
     ALONE,
     CHUNK,
     LAYERNORM_EPSILON,
@@ -24,8 +24,16 @@ from .interface import (
     Head,
     Site,
 )
-from .runtime.device import BF16, TILE, Device, Module, ceil_div, fp8_arguments, pack_size
-from .sums import column_sums
+from llmcupy.kernels.runtime.device import (
+    BF16,
+    TILE,
+    Device,
+    Module,
+    ceil_div,
+    fp8_arguments,
+    pack_size,
+)
+from llmcupy.kernels.sums import column_sums
 
 ENCODER_THREADS = 128  # in a block, which takes one token
 LAYERNORM_RESIDENT = 384  # threads of the backward that a multiprocessor has registers for
@@ -60,7 +68,7 @@ class CudaBackend:
         self.close = device.close
 
     def profile(self, work: Callable[[], None]) -> str:
-        from .runtime.profile import profile  # which needs CuPy
+        from llmcupy.kernels.runtime.profile import profile
 
         return profile(self.device, self.dtype, work)
 

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from .interface import Array, Dropout
+from llmcupy.kernels.interface import Array, Dropout
 
 LOW = 0xFFFFFFFF
 

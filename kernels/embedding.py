@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, Module, ceil_div, pack_size
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, Module, ceil_div, pack_size
 
 SORTERS = 1024  # threads in a block of the sort
 DIGIT_BITS = 8  # of an index, sorted in one pass

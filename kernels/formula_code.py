@@ -2,8 +2,10 @@
 
 from functools import cache
 
-from .base import formula as language
-from .base import tree
+from llmcupy.kernels.formula import tiles, tree
+from llmcupy.kernels.formula.derivatives import derivative, is_finite
+from llmcupy.kernels.formula.tiles import always_holds, is_dead
+from llmcupy.kernels.formula.tree import Formula
 
 Node = tree.Node
 PRODUCT = tree.variable("x")  # q . k, before any scale
@@ -55,7 +57,7 @@ def is_tame(node: Node) -> bool:
     return node.op == "number" or (node.op == "where" and all(map(is_tame, node.args[1:])))
 
 
-def without_mask(formula: language.Formula) -> tuple[Node, Node]:
+def without_mask(formula: Formula) -> tuple[Node, Node]:
     """Which keys a softmax sees, by their positions alone, and its F for those."""
     visible = tree.ONE
     body = formula.body
@@ -141,7 +143,7 @@ def filling_out(nodes: list[Node], constants: list[Node] | None) -> str:
 
 
 @cache
-def defines(formula: language.Formula) -> dict[str, str | int]:
+def defines(formula: Formula) -> dict[str, str | int]:
     softmax = formula.form == "softmax"
     own_term = formula.term != formula.body
     visible, body = without_mask(formula)
@@ -153,9 +155,9 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
     # The slopes of F and of G are added up, so beside a sum(G) they get no factors. Nor does a
     # softmax's slope get one that may be infinite: only beside a weight of 0 is that harmless.
     def slope_of(leaf: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[Node, Node]:
-        slope = language.slope(body, leaf)
+        slope = derivative(body, leaf)
         factor, rest = split(slope, changing)
-        is_at_risk = softmax and not language.is_finite(factor)
+        is_at_risk = softmax and not is_finite(factor)
         return (tree.ONE, slope) if own_term or is_at_risk else (factor, rest)
 
     slope_factor, slope = slope_of(tree.SCORE, tree.WITHIN_A_HEAD if softmax else tree.ALONG_A_ROW)
@@ -174,14 +176,14 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
         "SLOPE": slope,
         "SLOPE_FACTOR": tree.times(SCALE, slope_factor),
         "TERM": term,
-        "TERM_SLOPE": language.slope(term, tree.SCORE),
+        "TERM_SLOPE": derivative(term, tree.SCORE),
         "OFFSET": formula.offset,
     }
     lists = {
         "LEARNED_SLOPES": [rest for _, rest in learned],
         "LEARNED_FACTORS": [factor for factor, _ in learned],
-        "LEARNED_TERM_SLOPES": [language.slope(term, scalar) for scalar in scalars],
-        "LEARNED_OFFSET_SLOPES": [language.slope(formula.offset, scalar) for scalar in scalars],
+        "LEARNED_TERM_SLOPES": [derivative(term, scalar) for scalar in scalars],
+        "LEARNED_OFFSET_SLOPES": [derivative(formula.offset, scalar) for scalar in scalars],
     }
     constants: list[Node] = []
     bodies = {name: returning(node, constants) for name, node in values.items()}
@@ -196,7 +198,7 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
         "OWN_TERM": own_term,
         "NUMERATOR_IS_X": rest == PRODUCT,
         "SLOPE_IS_TAME": is_tame(slope),
-        "UNDERFLOW": language.tiles.UNDERFLOW,
+        "UNDERFLOW": tiles.UNDERFLOW,
         "CONSTANTS": len(constants),
         "CONSTANT_VALUES": filling_out(constants, None),
         **bodies,
@@ -204,10 +206,10 @@ def defines(formula: language.Formula) -> dict[str, str | int]:
 
 
 @cache
-def tile_defines(formula: language.Formula) -> dict[str, str | int]:
+def tile_defines(formula: Formula) -> dict[str, str | int]:
     """What attention_bounds.cu needs besides."""
     visible, unmasked = without_mask(formula)
-    answers = [language.is_dead(formula), language.always_holds(visible)]
+    answers = [is_dead(formula), always_holds(visible)]
     # Bounds are deep trees, so they are written from the leaves up.
     body = Body(None)
     for answer in answers:

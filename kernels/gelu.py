@@ -3,10 +3,12 @@
 from functools import cache
 from typing import Any
 
-from .base import formula, tree
-from .formula_code import PRODUCT, filling_out
-from .interface import Array
-from .runtime.device import Device, ceil_div
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.mlp import activation_of
+from llmcupy.kernels.formula_code import PRODUCT, filling_out
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div
 
 THREADS = 256
 VEC = 4  # values for each thread; the MLP's width is a multiple of it
@@ -23,10 +25,10 @@ def unscaled(node: tree.Node) -> tree.Node:
 @cache
 def defines(mlp: str, fast: bool = True) -> dict[str, Any]:
     """Those of gelu.cuh."""
-    activation = formula.activation_of(mlp)
+    activation = activation_of(mlp)
     if activation is None:
         return {}
-    nodes = [unscaled(activation), unscaled(formula.slope(activation, tree.SCORE))]
+    nodes = [unscaled(activation), unscaled(derivative(activation, tree.SCORE))]
     return {"ACTIVATION": filling_out(nodes, None), "FAST": fast, "PACKED": False}
 
 

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div, pack_size
 
 THREADS = 256
 PER_PAIR = 8  # threads that share a pair of vectors

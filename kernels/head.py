@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from . import matmul
-from .interface import Array, Fp8, Head
-from .runtime.device import Device, Module, ceil_div, pack_size
+from llmcupy.kernels import matmul
+from llmcupy.kernels.interface import Array, Fp8, Head
+from llmcupy.kernels.runtime.device import Device, Module, ceil_div, pack_size
 
 THREADS = 128
 PATCH = 128

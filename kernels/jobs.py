@@ -9,8 +9,8 @@ import heapq
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, ceil_div
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div
 
 Job = tuple[int, int, int, int]  # batch, head, first tile, end of the stream
 START_UP = 2  # what starting a job costs, in steps of its stream

@@ -17,16 +17,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import embedding, hadamard, plain, relu, rotary
-from .attention import FUSED_HEAD_SIZES
-from .base import Mistake, tree
-from .base import formula as language
-from .cuda import CudaBackend
-from .interface import Array, Site
-from .residual import backward as residual_backward
-from .residual import forward as residual_forward
-from .runtime.device import BF16, TILE, Device, ceil_div
-from .weights import formula_of
+from llmcupy import Mistake
+from llmcupy.kernels import embedding, hadamard, plain, relu, rotary
+from llmcupy.kernels.attention import FUSED_HEAD_SIZES
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.names import Learned, default_temperature, formula_of
+from llmcupy.kernels.formula.tiles import can_skip
+from llmcupy.kernels.interface import Array, Site
+from llmcupy.kernels.residual import backward as residual_backward
+from llmcupy.kernels.residual import forward as residual_forward
+from llmcupy.kernels.runtime.device import BF16, TILE, Device, ceil_div
+from llmcupy.kernels.weights import formula_of_kind
 
 __all__ = [
     "causal_attention",
@@ -286,7 +288,7 @@ def cross_hadamard_update(
 @functools.cache
 def open_gpu(number: int) -> Device:
     """`number` is that of CuPy's current device."""
-    from .runtime.gpu import Gpu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     return Gpu()
 
@@ -393,7 +395,7 @@ class Call:
 class AttentionKind(NamedTuple):
     attention: str
     score_scale: float
-    learn: language.Learned
+    learn: Learned
     alpha: float = 0.5
 
 
@@ -410,10 +412,10 @@ def attention_call(
     if call.device and call.dtype == BF16 and call.device.arch < 80:
         raise Mistake("in bf16, attention needs compute capability 8.0: use fp32")
     if temperature is None:
-        temperature = language.default_temperature(formula)
+        temperature = default_temperature(formula)
     if not 0 < temperature < math.inf:
         raise Mistake(f"temperature must be positive and finite, not {temperature}")
-    names = language.formula_of(formula, tuple(learned)).learned
+    names = formula_of(formula, tuple(learned)).learned
     if len(names) > len(learned):
         raise Mistake(f"{formula} learns {' and '.join(names)}: pass each as a keyword")
     call.check((H,), [call.wide], **learned)
@@ -431,7 +433,7 @@ def attention_site(
     """What the formula reads must be given."""
     given = {"layer": layer, "layers": layers, "same_doc": documents}
     for name, value in given.items():
-        if value is None and formula_of(kind).uses(tree.variable(name)):
+        if value is None and formula_of_kind(kind).uses(tree.variable(name)):
             raise Mistake(
                 f"the formula reads {name}: pass _{name.replace('same_doc', 'documents')}"
             )
@@ -448,7 +450,7 @@ def attention_site(
 def saved_shape(call: Call, kind: AttentionKind) -> tuple[int, int, int]:
     """A number for each query and, where tiles can be left out, a byte for each tile."""
     B, T, _, H, _ = call.shape
-    skips = call.device and call.dtype == BF16 and language.can_skip(formula_of(kind))
+    skips = call.device and call.dtype == BF16 and can_skip(formula_of_kind(kind))
     return B, H, T + (ceil_div(ceil_div(T, TILE) ** 2, 4) if skips else 0)
 
 

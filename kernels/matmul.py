@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from . import gelu
-from .interface import MLP_RATIO, Array, Fp8
-from .runtime.device import BF16, TILE_BYTES, Device, Module
+from llmcupy.kernels import gelu
+from llmcupy.kernels.interface import MLP_RATIO, Array, Fp8
+from llmcupy.kernels.runtime.device import BF16, TILE_BYTES, Device, Module
 
 THREADS = 3 * 128  # two warpgroups multiply, and one fetches
 CLUSTER = 2  # blocks that share the weights that they fetch

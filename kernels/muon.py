@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from . import matmul
-from .interface import NEWTON_SCHULZ, Array
-from .runtime.device import BF16, Device, ceil_div
+from llmcupy.kernels import matmul
+from llmcupy.kernels.interface import NEWTON_SCHULZ, Array
+from llmcupy.kernels.runtime.device import BF16, Device, ceil_div
 
 THREADS = 256
 BLOCKS = 24  # for each multiprocessor: whole waves, whether it holds four, six or eight at once

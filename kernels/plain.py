@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .interface import ALONE, Array, Attention, Site
-from .reference import NumpyBackend, by_head
-from .residual import shares
-from .weights import AttentionWeights
+from llmcupy.kernels.interface import ALONE, Array, Attention, Site
+from llmcupy.kernels.reference import NumpyBackend, by_head
+from llmcupy.kernels.residual import shares
+from llmcupy.kernels.weights import AttentionWeights
 
 
 def wide(array: Array) -> Array:

@@ -1,7 +1,7 @@
 """The launcher of qk_norm.cu."""
 
-from .interface import QK_NORM_EPSILON, Array
-from .runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.interface import QK_NORM_EPSILON, Array
+from llmcupy.kernels.runtime.device import Device, ceil_div, pack_size
 
 THREADS = 256
 

@@ -7,26 +7,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .base import Mistake, formula, tree
-from .dropout import factors as dropout_factors
-from .fp8.reference import NumpyFp8
-from .interface import (
+from llmcupy import Mistake
+from llmcupy.kernels.dropout import factors as dropout_factors
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.mlp import activation_of
+from llmcupy.kernels.formula.values import evaluate
+from llmcupy.kernels.fp8.reference import NumpyFp8
+from llmcupy.kernels.interface import (
     ALONE,
     CHUNK,
     LAYERNORM_EPSILON,
     MLP_RATIO,
     NEWTON_SCHULZ,
     QK_NORM_EPSILON,
+    Array,
+    Attention,
     Dropout,
     Fp8Operations,
     Head,
     Site,
 )
-from .interface import Array as Array
-from .interface import Attention as Attention
-from .runtime.host import host_memory
-from .weights import AttentionWeights as AttentionWeights
-from .weights import attention_weights as attention_weights
+from llmcupy.kernels.runtime.host import host_memory
+from llmcupy.kernels.weights import AttentionWeights
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
@@ -47,9 +50,9 @@ def rotate(qkv: Array, table: Array, sign: int) -> None:
 
 
 def gelu_and_slope(u: Array, mlp: str = "gelu") -> tuple[Array, Array]:
-    if activation := formula.activation_of(mlp):
-        slope = formula.slope(activation, tree.SCORE)
-        return formula.evaluate(activation, {"s": u}), formula.evaluate(slope, {"s": u})
+    if activation := activation_of(mlp):
+        slope = derivative(activation, tree.SCORE)
+        return evaluate(activation, {"s": u}), evaluate(slope, {"s": u})
     gate = 0.5 + 0.5 * np.tanh(GELU_SCALE * u * (1 + GELU_CUBIC * u * u))
     value = u * gate
     # By the product rule. The gate is a sigmoid of twice tanh's argument, whose slope is:

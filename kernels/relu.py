@@ -5,8 +5,8 @@ Arrays are (..., T, T), an output may be an input, and `scale` is positive.
 
 import math
 
-from .interface import Array
-from .runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div, pack_size
 
 WARPS = 4  # in a block; each takes a row
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, ceil_div, pack_size
-from .sums import column_sums
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.sums import column_sums
 
 THREADS = 256
 SLAB = 128  # rows for each block of the backward

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .interface import Array
-from .runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div, pack_size
 
 THREADS = 128
 

@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 
-from .formula_code import defines, tile_defines
-from .interface import Array, Attention, Site
-from .runtime.device import Device, ceil_div
-from .weights import formula_of
+from llmcupy.kernels.formula_code import defines, tile_defines
+from llmcupy.kernels.interface import Array, Attention, Site
+from llmcupy.kernels.runtime.device import Device, ceil_div
+from llmcupy.kernels.weights import formula_of_kind
 
 THREADS = 256
 SHORT = 16  # tiles. Jobs up to this length are too short to hold up a launch
@@ -24,7 +24,7 @@ def judge(device: Device, qkv: Array, kind: Attention, learned: Array | None, si
     assert site.tiles is not None
     B, T, _, H, D = qkv.shape
     tiles = site.tiles.shape[-1]
-    code = defines(formula_of(kind)) | tile_defines(formula_of(kind))
+    code = defines(formula_of_kind(kind)) | tile_defines(formula_of_kind(kind))
     sizes = {"THREADS": THREADS, "D": D, "GROUPS": 1, "ORDER": "FIRST"}
     module = device.module("attention_bounds", FAST=True, **code | sizes)
 

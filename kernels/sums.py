@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.device import Device, ceil_div, pack_size
 
 ACROSS = 8  # a block's threads along a row
 DOWN = 64  # and along a column

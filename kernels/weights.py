@@ -6,15 +6,18 @@ q is (..., H, queries, D) and k (..., H, keys, D); the queries are the last posi
 
 import numpy as np
 
-from .base import formula as language
-from .base import tree
-from .formula_code import SCALE, split
-from .interface import ALONE, Array, Attention, Site
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import formula_of
+from llmcupy.kernels.formula.tree import Formula
+from llmcupy.kernels.formula.values import evaluate
+from llmcupy.kernels.formula_code import SCALE, split
+from llmcupy.kernels.interface import ALONE, Array, Attention, Site
 
 
-def formula_of(kind: Attention) -> language.Formula:
+def formula_of_kind(kind: Attention) -> Formula:
     names = tuple(dict(getattr(kind, "learn", ())))
-    return language.formula_of(kind.attention, names, kind.alpha)
+    return formula_of(kind.attention, names, kind.alpha)
 
 
 class AttentionWeights:
@@ -29,7 +32,7 @@ class AttentionWeights:
         site: Site = ALONE,
         rows: Array | None = None,
     ) -> None:
-        self.formula = formula_of(kind)
+        self.formula = formula_of_kind(kind)
 
         # The formula's variables, shaped to broadcast over (H, queries, keys).
         heads = q.shape[-3] if q.ndim > 2 else 1
@@ -64,7 +67,7 @@ class AttentionWeights:
         self.w = f if self.formula.form == "bare" else f / self.divisor
 
     def value(self, node: tree.Node) -> Array:
-        return language.evaluate(node, self.variables, self.learned)
+        return evaluate(node, self.variables, self.learned)
 
     def of_the_past(self, values: Array, future: float = 0) -> Array:
         """Whatever a formula gives for a future key is dropped, NaN too."""
@@ -72,7 +75,7 @@ class AttentionWeights:
 
     def chain(self, gradient: Array, part: tree.Node, leaf: tree.Node) -> Array:
         """A gradient of 0, such as a hidden key's, stays 0 where the part's slope is infinite."""
-        slope = self.value(language.slope(part, leaf))
+        slope = self.value(derivative(part, leaf))
         if not np.isfinite(slope).all():
             slope = np.where(gradient == 0, 0, slope)
         return np.asarray(gradient * slope)

@@ -8,9 +8,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import Array, Backend, Matmuls, Mistake
-from .block import AddNorm, Block, Stream
-from .config import ROPE_BASE, Config
+from llmcupy import Mistake
+from llmcupy.kernels.interface import Array, Backend, Matmuls
+from llmcupy.model.block import AddNorm, Block, Stream
+from llmcupy.model.config import ROPE_BASE, Config
 
 # The head takes this many rows at a time, which is enough for full speed: at C = 768 it makes one
 # 128 x 256 tile for each of an H100's 132 multiprocessors.

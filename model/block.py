@@ -12,9 +12,10 @@ import math
 
 from numpy.typing import DTypeLike
 
-from . import Array, Backend, Dropout, Matmuls, Site, formula
-from .config import Config
-from .parameters import Layer, Norm
+from llmcupy.kernels.formula.tiles import can_skip
+from llmcupy.kernels.interface import Array, Backend, Dropout, Matmuls, Site
+from llmcupy.model.config import Config
+from llmcupy.model.parameters import Layer, Norm
 
 
 class Stream:
@@ -110,7 +111,7 @@ class Attention:
         if stream.config.qk_norm:
             self.norms = stream.new(B, T, 2, H, dtype=stream.ops.wide)
         self.tiles = None  # which squares of 64 queries by 64 keys are worth computing
-        if formula.can_skip(stream.config.weighting):
+        if can_skip(stream.config.weighting):
             self.tiles = stream.new(B, H, math.ceil(T / 64), math.ceil(T / 64), dtype="uint8")
         self.to_qkv: Matmuls = stream.ops
 

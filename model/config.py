@@ -5,11 +5,15 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from . import MLP_RATIO, Mistake
-from . import formula as language
+from llmcupy import Mistake
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.mlp import activation_of, usual_spelling
+from llmcupy.kernels.formula.names import NAMED, Learned, formula_of
+from llmcupy.kernels.formula.tree import Formula, Node
+from llmcupy.kernels.interface import MLP_RATIO
 
 # Of every attention that has a name, in the order of -r.
-DEFAULT_TEMPERATURE = {name: row.temperature for name, row in language.NAMED.items()}
+DEFAULT_TEMPERATURE = {name: row.temperature for name, row in NAMED.items()}
 GPT2_WIDTHS = {6: 384, 12: 768, 24: 1024, 36: 1280, 48: 1600}  # by depth; every head is 64 wide
 MAX_WIDTH = 8192  # the LayerNorm kernels hold a row in one block's registers
 ROPE_BASE = 10000.0
@@ -36,7 +40,7 @@ class Config:
     temperature: float = 1.0
     alpha: float = 0.5  # of the attention named relu only
     rope: bool = True  # False is a learned table of positions
-    learn: language.Learned = ()  # the formula's learned scalars, with their first values
+    learn: Learned = ()  # the formula's learned scalars, with their first values
     rope_fraction: float = 1.0  # of a head's channels, which turn; 0 is no positions at all
     rope_base: float = ROPE_BASE
     qk_norm: bool = False
@@ -69,12 +73,12 @@ class Config:
             raise Mistake(f"attention must be a name or a formula, not {self.attention!r}")
 
         # A named attention brings its own scalars. JSON brings lists, which cannot be hashed.
-        named = language.NAMED.get(self.attention)
+        named = NAMED.get(self.attention)
         starts = dict(named.learn if named else ())
         starts |= {str(name): float(start) for name, start in self.learn}
         object.__setattr__(self, "learn", tuple(starts.items()))
-        language.formula_of(self.attention, tuple(starts), self.alpha)  # refuses a wrong one
-        object.__setattr__(self, "mlp", language.usual_spelling(self.mlp))
+        formula_of(self.attention, tuple(starts), self.alpha)  # refuses a wrong one
+        object.__setattr__(self, "mlp", usual_spelling(self.mlp))
         if not self.reads_documents:
             object.__setattr__(self, "end_of_text", None)
 
@@ -95,13 +99,13 @@ class Config:
         return 1 / (math.sqrt(self.head_size) * self.temperature)
 
     @property
-    def weighting(self) -> language.Formula:
+    def weighting(self) -> Formula:
         """Attention's formula as a tree."""
-        return language.formula_of(self.attention, tuple(dict(self.learn)), self.alpha)
+        return formula_of(self.attention, tuple(dict(self.learn)), self.alpha)
 
     @property
     def reads_documents(self) -> bool:
-        return self.weighting.uses(language.tree.SAME_DOC)
+        return self.weighting.uses(tree.SAME_DOC)
 
     @property
     def positions(self) -> str:
@@ -110,9 +114,9 @@ class Config:
         return "rotary" if self.rope_fraction else "none"
 
     @property
-    def activation(self) -> language.Node | None:
+    def activation(self) -> Node | None:
         """The MLP's as a tree, or None for GELU."""
-        return language.activation_of(self.mlp)
+        return activation_of(self.mlp)
 
     @property
     def options(self) -> dict[str, Any]:

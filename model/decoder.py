@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake
-from .activations import Activations
-from .gpt2 import GPT2
+from llmcupy import Mistake
+from llmcupy.model.activations import Activations
+from llmcupy.model.gpt2 import GPT2
 
 PROMPT_ROWS = 256  # a long prompt goes through in pieces, which bounds their buffers
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from . import Dropout
-from .activations import Activations
+from llmcupy.kernels.interface import Dropout
+from llmcupy.model.activations import Activations
 
 
 class Dropouts:

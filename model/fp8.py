@@ -14,9 +14,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from . import Array, Fp8, Head, Matmuls, Mistake
-from .activations import Activations
-from .parameters import Group, Parameters, Tensor
+from llmcupy import Mistake
+from llmcupy.kernels.interface import Array, Fp8, Head, Matmuls
+from llmcupy.model.activations import Activations
+from llmcupy.model.parameters import Group, Parameters, Tensor
 
 # For x, the weight and dout: the format, and the code that the last step's amax should get. That
 # leaves room to grow 4 times below e4m3's 448, and 224 times below e5m2's 57,344.

@@ -8,10 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from . import Array, Backend, Head
-from .activations import Activations
-from .config import Config
-from .parameters import Parameters, Weights
+from llmcupy.kernels.interface import Array, Backend, Head
+from llmcupy.model.activations import Activations
+from llmcupy.model.config import Config
+from llmcupy.model.parameters import Parameters, Weights
 
 
 class GPT2:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import Array
-from .activations import on_device
-from .gpt2 import GPT2
-from .optimizer import AdamW, Recipe
-from .parameters import Group, Parameters, tensors
+from llmcupy.kernels.interface import Array
+from llmcupy.model.activations import on_device
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.optimizer import AdamW, Recipe
+from llmcupy.model.parameters import Group, Parameters, tensors
 
 
 class MuonSettings(NamedTuple):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import Array, Mistake
-from .activations import on_device
-from .gpt2 import GPT2
-from .parameters import Group, Parameters, chunks_in, decayed_chunks, tensors
+from llmcupy import Mistake
+from llmcupy.kernels.interface import Array
+from llmcupy.model.activations import on_device
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.parameters import Group, Parameters, chunks_in, decayed_chunks, tensors
 
 EPSILON = 1e-8
 

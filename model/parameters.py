@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import CHUNK, Array, Backend
-from .config import Config
+from llmcupy.kernels.interface import CHUNK, Array, Backend
+from llmcupy.model.config import Config
 
 Weights = dict[str, NDArray[Any]]  # on the host, by name
 

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .activations import Counter
-from .config import Config
-from .dropout import Dropouts
-from .fp8 import Fp8Matmuls
-from .gpt2 import GPT2, Scorer
-from .muon import Muon
-from .optimizer import AdamW, Recipe
-from .parameters import Group, Parameters, Weights
+from llmcupy.model.activations import Counter
+from llmcupy.model.config import Config
+from llmcupy.model.dropout import Dropouts
+from llmcupy.model.fp8 import Fp8Matmuls
+from llmcupy.model.gpt2 import GPT2, Scorer
+from llmcupy.model.muon import Muon
+from llmcupy.model.optimizer import AdamW, Recipe
+from llmcupy.model.parameters import Group, Parameters, Weights
 
 if TYPE_CHECKING:
-    from kernels import Backend
-    from kernels.runtime.collective import GradientSum
+    from llmcupy.kernels.interface import Backend
+    from llmcupy.kernels.runtime.collective import GradientSum
 
 DEFAULT_RECIPE = Recipe()
 OPTIMIZERS = {"adamw": AdamW, "muon": Muon}

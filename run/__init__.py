@@ -9,29 +9,3 @@ folder.py    a run's folder and logs; saving.py has its checkpoints, watch.py --
 scores.py    losses and HellaSwag; samples.py has text; length.py the default -t of both
 ranks.py     the processes of one run
 """
-# ruff: noqa: F401
-# mypy: implicit-reexport
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING or __package__ == "run":  # in a clone
-    import compat
-    import formula
-    from data import LISTENER, dataset, hellaswag, loader, records, shards, tokenizer
-    from errors import Mistake
-    from kernels import Backend, Site, gpu_count, open_backend, reference
-    from kernels.runtime import collective
-    from model import activations, decoder, gpt2, optimizer, parameters, sampling
-    from model.config import USUAL, Config
-    from model.formats import checkpoint, files, load
-    from model.step import Trainer, training_bytes
-else:  # installed, as llmcupy.run
-    from .. import compat, formula
-    from ..data import LISTENER, dataset, hellaswag, loader, records, shards, tokenizer
-    from ..errors import Mistake
-    from ..kernels import Backend, Site, gpu_count, open_backend, reference
-    from ..kernels.runtime import collective
-    from ..model import activations, decoder, gpt2, optimizer, parameters, sampling
-    from ..model.config import USUAL, Config
-    from ..model.formats import checkpoint, files, load
-    from ..model.step import Trainer, training_bytes

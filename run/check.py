@@ -8,9 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from . import Backend, Config, Trainer, gpt2, loader, models, parameters, plan, reference
-from .session import result
-from .settings import Flags, Settings
+from llmcupy.data import loader
+from llmcupy.kernels import reference
+from llmcupy.kernels.interface import Backend
+from llmcupy.model import gpt2, parameters
+from llmcupy.model.config import Config
+from llmcupy.model.step import Trainer
+from llmcupy.run import models, plan
+from llmcupy.run.session import result
+from llmcupy.run.settings import Flags, Settings
 
 EXACT = reference.NumpyBackend(np.float64)
 # By an element's bytes. Rounding to bf16 errs by up to 2^-8, and an operation rounds a few times.

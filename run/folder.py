@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from . import Mistake, checkpoint, compat, files
-from .session import REPORT, Record, note, result
+from llmcupy import VERSION, Mistake
+from llmcupy.model.formats import checkpoint, files
+from llmcupy.run.session import REPORT, Record, note, result
 
 FILES = ["settings.json", "main.log", "metrics.jsonl"]
 ALSO_WRITTEN = ["loss.png", "watch.png", "best", "tensorboard", "DONE_*", ".loss.png", ".watch.png"]
@@ -183,7 +184,7 @@ class RunFolder(ExitStack):
         with suppress(OSError, json.JSONDecodeError, UnicodeDecodeError):
             json.loads((self.path / "settings.json").read_bytes())
             read_settings(self.path)
-        self.record = stored | {"version": compat.VERSION, "code": code_checksum()}
+        self.record = stored | {"version": VERSION, "code": code_checksum()}
         self.flags = stored["flags"]
         history = []
         if start is not None:

@@ -10,8 +10,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from . import Mistake, checkpoint, dataset, folder, plan, records
-from .settings import Flags, Settings
+from llmcupy import Mistake
+from llmcupy.data import dataset, records
+from llmcupy.model.formats import checkpoint
+from llmcupy.run import folder, plan
+from llmcupy.run.settings import Flags, Settings
 
 
 def record_of(model: str) -> Flags:

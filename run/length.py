@@ -4,8 +4,9 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from . import Config, checkpoint
-from .settings import checked
+from llmcupy.model.config import Config
+from llmcupy.model.formats import checkpoint
+from llmcupy.run.settings import checked
 
 EXPORTED = "training.json"  # in an export for transformers, whose config has only the context
 

@@ -1,5 +1,4 @@
 """From the settings to a model, new or loaded, and the back end that runs it."""
-# ruff: noqa: I001
 
 import re
 from collections.abc import Iterator
@@ -7,10 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import USUAL, Backend, Config, Mistake, files, formula, load, open_backend, parameters
-from . import shards, tokenizer
-from .session import BACKENDS, note
-from .settings import Flags, Settings
+from llmcupy import Mistake
+from llmcupy.data import shards, tokenizer
+from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED, default_temperature, parse_learned
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.kernels.formula.tree import Formula
+from llmcupy.kernels.interface import Backend
+from llmcupy.model import parameters
+from llmcupy.model.config import USUAL, Config
+from llmcupy.model.formats import files, load
+from llmcupy.run.session import BACKENDS, note
+from llmcupy.run.settings import Flags, Settings
 
 Description = tokenizer.Description
 ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
@@ -38,14 +47,14 @@ def with_attention(config: Config, s: Settings) -> Config:
 
     attention = (s.attention or config.attention) if s.relu is None else ATTENTIONS[s.relu]
     new = with_formula(config, attention, s.learn)
-    if s.attention and tree(with_formula(config, s.attention, s.learn)) != tree(new):
+    if s.attention and as_tree(with_formula(config, s.attention, s.learn)) != as_tree(new):
         raise Mistake(f"-r {s.relu} and --attention {s.attention} disagree: drop one")
 
-    if tree(new) == tree(config):  # the same in other words
+    if as_tree(new) == as_tree(config):  # the same in other words
         learn = tuple((dict(config.learn) | dict(new.learn)).items())
         new = replace(config, learn=learn)
     else:
-        new = replace(new, temperature=formula.default_temperature(new.attention))
+        new = replace(new, temperature=default_temperature(new.attention))
     return replace(new, temperature=s.temperature or new.temperature)
 
 
@@ -96,26 +105,26 @@ def with_delimiter(config: Config, description: Description | None, data: shards
 
 def with_formula(config: Config, attention: str, learn: str | None) -> Config:
     """The model keeps those of its learned scalars that the new formula names."""
-    text = formula.NAMED[attention].text if attention in formula.NAMED else attention
+    text = NAMED[attention].text if attention in NAMED else attention
     starts = {name: start for name, start in config.learn if name in re.findall(r"\w+", text)}
     if learn:
-        starts |= formula.parse_learned(learn)
+        starts |= parse_learned(learn)
     return replace(config, attention=attention, learn=tuple(starts.items()))
 
 
-def tree(config: Config) -> formula.Formula:
+def as_tree(config: Config) -> Formula:
     """Equal for all spellings of an attention, and for its scalars in any order."""
-    return formula.parse(config.weighting.text, tuple(sorted(dict(config.learn))))
+    return parse(config.weighting.text, tuple(sorted(dict(config.learn))))
 
 
-def fixed_scalars(weighting: formula.Formula) -> Iterator[str]:
+def fixed_scalars(weighting: Formula) -> Iterator[str]:
     """The learned scalars whose gradient is always 0."""
     for index, name in enumerate(weighting.learned):
-        leaf = formula.tree.learned(index)
-        slopes = [formula.slope(part, leaf) for part in (weighting.body, weighting.term)]
-        sums_to_one = weighting.form == "softmax" and weighting.offset == formula.tree.MINUS_INF
-        cancels = sums_to_one and not slopes[0].uses(*formula.tree.ALONG_A_ROW)
-        if cancels or {*slopes, formula.slope(weighting.offset, leaf)} == {formula.tree.ZERO}:
+        leaf = tree.learned(index)
+        slopes = [derivative(part, leaf) for part in (weighting.body, weighting.term)]
+        sums_to_one = weighting.form == "softmax" and weighting.offset == tree.MINUS_INF
+        cancels = sums_to_one and not slopes[0].uses(*tree.ALONG_A_ROW)
+        if cancels or {*slopes, derivative(weighting.offset, leaf)} == {tree.ZERO}:
             yield name
 
 

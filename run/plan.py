@@ -4,11 +4,22 @@ import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from . import USUAL, Backend, Config, Mistake, dataset, records, tokenizer
-from .models import ANY_SIZE, fixed_scalars, with_attention, with_options
-from .ranks import Ranks
-from .session import note
-from .settings import CHANGEABLE, FLAGS, TRAINING, Flags, Settings, flag_name, from_stored
+from llmcupy import Mistake
+from llmcupy.data import dataset, records, tokenizer
+from llmcupy.kernels.interface import Backend
+from llmcupy.model.config import USUAL, Config
+from llmcupy.run.models import ANY_SIZE, fixed_scalars, with_attention, with_options
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.session import note
+from llmcupy.run.settings import (
+    CHANGEABLE,
+    FLAGS,
+    TRAINING,
+    Flags,
+    Settings,
+    flag_name,
+    from_stored,
+)
 
 MAX_STEP_TOKENS = 1 << 28
 

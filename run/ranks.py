@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import Mistake
-from .session import note
+from llmcupy import Mistake
+from llmcupy.run.session import note
 
 T = TypeVar("T")
 

@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
-from . import checkpoint, formula, loader, models, optimizer, samples, scores, start
-from .folder import RunFolder, resume_flags
-from .ranks import Ranks
-from .saving import Saver
-from .session import REPORT, result
-from .settings import Flags
-from .utilisation import peak_tokens_per_s
-from .watch import watch
+from llmcupy.data import loader
+from llmcupy.kernels.formula import tree
+from llmcupy.model import optimizer
+from llmcupy.model.formats import checkpoint
+from llmcupy.run import models, samples, scores, start
+from llmcupy.run.folder import RunFolder, resume_flags
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.saving import Saver
+from llmcupy.run.session import REPORT, result
+from llmcupy.run.settings import Flags
+from llmcupy.run.utilisation import peak_tokens_per_s
+from llmcupy.run.watch import watch
 
 
 class Run:
@@ -97,7 +101,7 @@ class Run:
         s = self.settings
         weighting = self.trainer.model.config.weighting
         cures = []
-        if weighting.form == "sum" and weighting.offset == formula.tree.ZERO:
+        if weighting.form == "sum" and weighting.offset == tree.ZERO:
             cause = "divides by 0 in a row that sums to 0, or overflows"
             cures.append(f"{weighting.text} {cause}. Divide by (1e-6 + sum)")
         elif s.attention:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from . import Mistake, decoder, gpt2, sampling, tokenizer
-from .session import REPORT, note, result
-from .settings import Settings
+from llmcupy import Mistake
+from llmcupy.data import tokenizer
+from llmcupy.model import decoder, gpt2, sampling
+from llmcupy.run.session import REPORT, note, result
+from llmcupy.run.settings import Settings
 
 
 def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:

@@ -6,10 +6,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from . import Mistake, Trainer, checkpoint, compat, parameters
-from .folder import RunFolder, read_metrics
-from .settings import Flags
-from .start import Setup, whole_best
+from llmcupy import Mistake
+from llmcupy.model import parameters
+from llmcupy.model.formats import checkpoint
+from llmcupy.model.step import Trainer
+from llmcupy.run.folder import RunFolder, read_metrics
+from llmcupy.run.settings import Flags
+from llmcupy.run.start import Setup, whole_best
 
 # After this long without a checkpoint comes an interim one, which lasts only until the next.
 INTERIM_SECONDS = 600
@@ -19,6 +22,18 @@ def is_interim(path: Path) -> bool:
     with suppress(Mistake, OSError, KeyError):  # a file that cannot be read is left alone
         return "interim" in json.loads(checkpoint.CheckedFile(path).metadata["state"])
     return False
+
+
+def best_loss(best: checkpoint.Checkpoint, log: list[Flags]) -> float:
+    """That of a checkpoint in best/. Format 1 has it only in the run's log."""
+    for record in [best.state, *(record for record in log if record["step"] == best.step)]:
+        if "val_loss" in record:
+            return float(record["val_loss"])
+    place = best.file.path.parent
+    cause = f"{place.parent / 'metrics.jsonl'} no longer has the loss of {place}"
+    raise Mistake(
+        f"{cause}, so worse weights could replace those: move that folder elsewhere first"
+    )
 
 
 def done_file(folder: Path, step: int) -> Path:
@@ -57,8 +72,8 @@ class Saver:
         kept = whole_best(self.folder.path)
         if not kept:
             return
-        self.best_loss = compat.best_loss(kept, read_metrics(self.folder.path))
-        if compat.lacks_its_loss(kept) and kept.step > (self.saved_step or 0):
+        self.best_loss = best_loss(kept, read_metrics(self.folder.path))
+        if "val_loss" not in kept.state and kept.step > (self.saved_step or 0):
             best.write(kept.model().weights)  # the log is about to be cut back, so save them anew
             self.best_step = kept.step
             self.save_best()

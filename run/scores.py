@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake, dataset, gpt2, hellaswag, loader, shards, tokenizer, training_bytes
-from .folder import read_settings
-from .length import trained_length
-from .models import backend, open_model, with_context, with_delimiter
-from .plan import count_validation, reading, require_memory
-from .ranks import Ranks
-from .session import note, result
-from .settings import Flags, Settings, from_stored
+from llmcupy import Mistake
+from llmcupy.data import dataset, hellaswag, loader, shards, tokenizer
+from llmcupy.model import gpt2
+from llmcupy.model.step import training_bytes
+from llmcupy.run.folder import read_settings
+from llmcupy.run.length import trained_length
+from llmcupy.run.models import backend, open_model, with_context, with_delimiter
+from llmcupy.run.plan import count_validation, reading, require_memory
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.session import note, result
+from llmcupy.run.settings import Flags, Settings, from_stored
 
 LLMC_HELLASWAG = "dev/data/hellaswag/hellaswag_val.bin"
 HELLASWAG_TOKENS = 16384  # of a batch, at most: enough to fill a GPU

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from . import LISTENER, Backend, Mistake
+from llmcupy import Mistake
+from llmcupy.data import LISTENER
+from llmcupy.kernels.interface import Backend
 
 Record = dict[str, Any]  # a line of metrics.jsonl
 

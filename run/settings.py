@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
-from . import Mistake
+from llmcupy import Mistake
 
 Flags = dict[str, Any]  # some settings, by name
 Range = tuple[type, str, Callable[[Any], bool]]  # a type, what is wanted in words, and its test

@@ -1,5 +1,4 @@
 """Set-up: from the settings to a model and its trainer, with every check before any long work."""
-# ruff: noqa: I001
 
 import math
 import zlib
@@ -10,13 +9,22 @@ from typing import cast
 
 import numpy as np
 
-from . import Backend, Config, Mistake, Trainer, checkpoint, collective, compat, dataset, files
-from . import formula, gpt2, gpu_count, models, open_backend, optimizer, parameters, plan
-from . import held_out, hellaswag, records, samples, scores, tokenizer, training_bytes
-from .folder import RunFolder
-from .ranks import Ranks
-from .session import OPENED, note
-from .settings import CHANGEABLE, Flags, Given, Settings
+from llmcupy import Mistake
+from llmcupy.data import dataset, hellaswag, records, tokenizer
+from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.formula.mlp import activation_of
+from llmcupy.kernels.interface import Backend
+from llmcupy.kernels.runtime import collective
+from llmcupy.kernels.runtime.driver import gpu_count
+from llmcupy.model import gpt2, optimizer, parameters
+from llmcupy.model.config import Config
+from llmcupy.model.formats import checkpoint, files
+from llmcupy.model.step import Trainer, training_bytes
+from llmcupy.run import held_out, models, plan, samples, scores
+from llmcupy.run.folder import RunFolder
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.session import OPENED, note
+from llmcupy.run.settings import CHANGEABLE, Flags, Given, Settings
 
 
 @dataclass
@@ -45,7 +53,7 @@ def set_up(given: Flags, world: Ranks, folder: RunFolder) -> Setup:
     asked = Settings(**chosen)
     if asked.attention:  # a wrong formula shows before any data is read
         models.with_attention(models.ANY_SIZE, asked)
-    formula.activation_of(asked.mlp or "gelu")
+    activation_of(asked.mlp or "gelu")
     if asked.muon_lr and asked.optimizer != "muon":
         raise Mistake("--muon-lr needs --optimizer muon")
     is_gpu = asked.device == "cuda" or (asked.device == "auto" and gpu_count() > 0)
@@ -174,7 +182,7 @@ def find_earlier_run(
 def refuse_to_start_over(path: Path) -> None:
     """Only a run that ended before its first checkpoint starts again from step 0."""
     best = whole_best(path)
-    if any(path.glob("DONE_*")) or (best and compat.lacks_its_loss(best)):
+    if any(path.glob("DONE_*")) or (best and "val_loss" not in best.state):  # format 1
         weights = f"; -e {path / 'best'} starts from its best weights" if best else ""
         raise Mistake(
             f"the checkpoints of the run in {path} are gone, and starting again would wipe its "

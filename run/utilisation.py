@@ -2,7 +2,7 @@
 
 import re
 
-from . import Config
+from llmcupy.model.config import Config
 
 # NVIDIA's figures for dense bf16 products with fp32 sums, in TFLOP/s, by the card's whole name.
 PEAKS = {

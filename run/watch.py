@@ -4,8 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from . import Site, Trainer, activations, gpt2, loader, reference, shards
-from .session import Record
+from llmcupy.data import loader, shards
+from llmcupy.kernels import reference
+from llmcupy.kernels.interface import Site
+from llmcupy.model import activations, gpt2
+from llmcupy.model.step import Trainer
+from llmcupy.run.session import Record
 
 PAIRS = 2**16  # of a query and a key, for each head. This bounds the host's work
 

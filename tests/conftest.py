@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from kernels import gpu_count
+import clone  # noqa: F401
+from llmcupy.kernels.runtime.driver import gpu_count
 
 from .helpers.devices import open_device
 from .helpers.harness import Arena

@@ -3,7 +3,7 @@
 import random
 import re
 
-from model.config import Config
+from llmcupy.model.config import Config
 
 FORMS = ["bare", "sum", "softmax"]
 SOFTPICK = "relu(exp(s) - 1) / (1e-6 + sum(abs(exp(s) - 1)))"

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import api
-from data.tokenizer import NAMED
-from errors import Mistake
-from model.config import Config
-from model.formats.huggingface import export_huggingface
+from llmcupy import Mistake, api
+from llmcupy.data.tokenizer import NAMED
+from llmcupy.model.config import Config
+from llmcupy.model.formats.huggingface import export_huggingface
 
 from .helpers.running import TINY, call, workspace, write_shard  # noqa: F401
 from .helpers.stored import CLASSIC, on_cpu, random_model

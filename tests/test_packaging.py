@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from compat import VERSION
+from llmcupy import VERSION
 
 from .helpers.running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from run.settings import TRAINING
+from llmcupy.run.settings import TRAINING
 
 from .helpers.running import (
     ROOT,
@@ -86,7 +86,7 @@ def test_a_released_run_that_lost_a_file_is_left_as_it_is(released_run, lost):
 
 def test_a_flag_that_an_older_run_lacks_means_its_default(monkeypatch):
     with monkeypatch.context() as older:
-        older.setattr("run.plan.TRAINING", [name for name in TRAINING if name != "overfit"])
+        older.setattr("llmcupy.run.plan.TRAINING", [name for name in TRAINING if name != "overfit"])
         call(f"{TINY} -x 2 -o older")
     assert "overfit" not in Path("older/settings.json").read_text()
     call(f"{TINY} -x 2 --seed 2 -o newer")

@@ -4,12 +4,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .. import attention, gelu, matmul, rotary
-from ..head import forward as head_forward
-from ..interface import Array, Fp8, Head
-from ..runtime.cublas import FAST_DEPTH
-from ..runtime.device import TILE, Device, ceil_div, fp8_arguments
-from ..sums import column_sums
+from llmcupy.kernels import attention, gelu, matmul, rotary
+from llmcupy.kernels.head import forward as head_forward
+from llmcupy.kernels.interface import Array, Fp8, Head
+from llmcupy.kernels.runtime.cublas import FAST_DEPTH
+from llmcupy.kernels.runtime.device import TILE, Device, ceil_div, fp8_arguments
+from llmcupy.kernels.sums import column_sums
 
 WARPS_DOWN = 2  # a block's warps, each of which takes one tile
 WARPS_ACROSS = 2

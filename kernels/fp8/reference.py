@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..interface import Array, Fp8, Head, Matmuls
+from llmcupy.kernels.interface import Array, Fp8, Head, Matmuls
 
 FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448, "e5m2": 57344}

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Mistake
-from ..interface import Array, Backend
+from llmcupy import Mistake
+from llmcupy.kernels.interface import Array, Backend
 
 
 class GradientSum:

@@ -14,7 +14,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ..base import Mistake
+from llmcupy import Mistake
 
 SOURCES = Path(__file__).parents[1] / "src"
 WHEELS = {"nvrtc": "nvidia-cuda-nvrtc-cu12", "cublasLt": "nvidia-cublas-cu12"}

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from ..interface import Fp8
-from .compiler import nvidia_library
+from llmcupy.kernels.interface import Fp8
+from llmcupy.kernels.runtime.compiler import nvidia_library
 
 CupyArray = Any
 Plan = tuple[c_void_p, list[c_void_p], Any]  # the operation, the four layouts, the algorithm

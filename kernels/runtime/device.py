@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..interface import Array, Fp8
-from .compiler import read_source
+from llmcupy.kernels.interface import Array, Fp8
+from llmcupy.kernels.runtime.compiler import read_source
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES: dict[str, np.dtype[Any]] = {

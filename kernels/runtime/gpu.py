@@ -12,11 +12,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..interface import Array
-from .compiler import cubin_path
-from .cublas import WORKSPACE_BYTES, Cublas
-from .device import Device, Function, Grid
-from .driver import tensor_map
+from llmcupy.kernels.interface import Array
+from llmcupy.kernels.runtime.compiler import cubin_path
+from llmcupy.kernels.runtime.cublas import WORKSPACE_BYTES, Cublas
+from llmcupy.kernels.runtime.device import Device, Function, Grid
+from llmcupy.kernels.runtime.driver import tensor_map
 
 MAX_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 Timing = tuple[str, float, int, Any, Any]  # a launch's name, flops, traffic, start and end

@@ -11,8 +11,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .device import Device
-from .gpu import Gpu, Timing, mark_time
+from llmcupy.kernels.runtime.device import Device
+from llmcupy.kernels.runtime.gpu import Gpu, Timing, mark_time
 
 
 def milliseconds(work: Callable[[], None], at_least: float = 300) -> float:

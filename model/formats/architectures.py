@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Mistake
-from ..config import Config
+from llmcupy import Mistake
+from llmcupy.model.config import Config
 
 # Their names for an activation, and our --mlp. Their "gelu" is not GPT-2's, which uses tanh.
 ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu")

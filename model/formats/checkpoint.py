@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Array, Backend, Mistake
-from ..config import Config
-from ..parameters import shapes
-from .files import (
+from llmcupy import Mistake
+from llmcupy.kernels.interface import Array, Backend
+from llmcupy.model.config import Config
+from llmcupy.model.formats.files import (
     OPTION_FIELDS,
     PARTIAL,
     Description,
@@ -25,6 +25,7 @@ from .files import (
     safetensors_header,
     whole_files,
 )
+from llmcupy.model.parameters import shapes
 
 FORMAT = 3  # format 2 has no options and a smaller language; 1 no checksums or learned scalars
 NEWER_WORDS = {"layer", "layers", "same_doc", "inf", "sink", "sum(", "sum (", "alibi"}

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from .. import Mistake, formula
-from ..config import Config
-from ..parameters import Weights
+from llmcupy import Mistake
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.model.config import Config
+from llmcupy.model.parameters import Weights
 
 Shapes = dict[str, tuple[int, ...]]
 Description = dict[str, Any]  # of a tokenizer: see data/tokenizer.py
@@ -27,7 +28,7 @@ GPT2_VOCABS = (50257, 50304)  # nanoGPT counts the padding
 SIZES = ("layers", "heads", "width", "vocab", "context")
 ATTENTION_FIELDS = ("attention", "temperature", "alpha", "rope", "learn")
 OPTION_FIELDS = ("rope_fraction", "rope_base", "qk_norm", "mlp", "end_of_text")
-SOFTMAX = formula.parse("softmax(s)")
+SOFTMAX = parse("softmax(s)")
 PARTIAL = "llmcupy.partial"  # ends the name of a file being written, so it is never a user's file
 
 

@@ -6,8 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import Mistake
-from .files import GPT2_TOKENIZER, GPT2_VOCABS, Description, TensorFile, refuse_pickles
+from llmcupy import Mistake
+from llmcupy.model.formats.files import (
+    GPT2_TOKENIZER,
+    GPT2_VOCABS,
+    Description,
+    TensorFile,
+    refuse_pickles,
+)
 
 HUB_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")  # OpenAI's, which need no owner
 MODEL_FILES = ["config.json", "model.safetensors", "model-*.safetensors", "model*.index.json"]

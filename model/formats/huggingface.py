@@ -7,14 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from .. import Mistake
-from ..config import Config
-from ..parameters import shapes
-from . import architectures, files, hub
-from .architectures import GPT2, NEOX, OURS, Architecture, is_transposed, rearrange, their_name
-from .files import Description, StoredModel
-from .hub import HUB_NAMES, download, folder_tokenizer, read_json
-from .pytorch_text import model_file
+from llmcupy import Mistake
+from llmcupy.model.config import Config
+from llmcupy.model.formats import architectures, files, hub
+from llmcupy.model.formats.architectures import (
+    GPT2,
+    NEOX,
+    OURS,
+    Architecture,
+    is_transposed,
+    rearrange,
+    their_name,
+)
+from llmcupy.model.formats.files import Description, StoredModel
+from llmcupy.model.formats.hub import HUB_NAMES, download, folder_tokenizer, read_json
+from llmcupy.model.formats.pytorch_text import model_file
+from llmcupy.model.parameters import shapes
 
 __all__ = ["HUB_NAMES", "download", "folder_tokenizer", "read_json", "their_name"]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from .. import Mistake
-from ..config import Config
-from ..parameters import shapes
-from . import files
-from .files import StoredModel
+from llmcupy import Mistake
+from llmcupy.model.config import Config
+from llmcupy.model.formats import files
+from llmcupy.model.formats.files import StoredModel
+from llmcupy.model.parameters import shapes
 
 MAGIC = 20240326
 HEADER_BYTES = 1024

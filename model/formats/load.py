@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from .checkpoint import Checkpoint, latest_checkpoint
-from .files import StoredModel, first_bytes, refuse_pickles
-from .hub import HUB_NAMES, download
-from .huggingface import load_huggingface, read_config
-from .llmc import load_llmc
+from llmcupy.model.formats.checkpoint import Checkpoint, latest_checkpoint
+from llmcupy.model.formats.files import StoredModel, first_bytes, refuse_pickles
+from llmcupy.model.formats.hub import HUB_NAMES, download
+from llmcupy.model.formats.huggingface import load_huggingface, read_config
+from llmcupy.model.formats.llmc import load_llmc
 
 SOURCES = "a run, a checkpoint, an llm.c .bin, a Hugging Face folder, or gpt2 or owner/name there"
 

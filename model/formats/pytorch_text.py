@@ -4,8 +4,10 @@ that no text of a user's or a checkpoint's reaches a file that will be run."""
 from functools import cache
 from pathlib import Path
 
-from .. import formula
-from ..config import Config
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.tree import Node
+from llmcupy.model.config import Config
 
 ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
 # Every other function has our name in torch.
@@ -24,7 +26,7 @@ FORMS = {
 }
 
 
-def leaf_text(node: formula.Node) -> str:
+def leaf_text(node: Node) -> str:
     if node.op == "number":  # a tensor, since PyTorch divides a plain number through a reciprocal
         return f"s.new_tensor({node.value!r})"
     if node.op == "learned":
@@ -32,10 +34,10 @@ def leaf_text(node: formula.Node) -> str:
     return "s" if node.name == "s" else f"at.{node.name}"
 
 
-def operation_text(node: formula.Node, args: list[str]) -> str:
+def operation_text(node: Node, args: list[str]) -> str:
     if node.op == "**" and node.args[1].op == "number" and not node.exact:
         return f"{args[0]} ** {node.args[1].value!r}"  # a square is then one product
-    if node.op in ARITHMETIC + formula.tree.COMPARISONS:
+    if node.op in ARITHMETIC + tree.COMPARISONS:
         text = f"{args[0]} {node.op} {args[1]}"
         return text if node.op in ARITHMETIC else f"({text}).float()"
     if node.op == "where":
@@ -43,12 +45,12 @@ def operation_text(node: formula.Node, args: list[str]) -> str:
     return f"torch.{RENAMED.get(node.op, node.op)}({', '.join(args)})"
 
 
-def function_text(name: str, results: list[formula.Node], returned: str) -> str:
+def function_text(name: str, results: list[Node], returned: str) -> str:
     """One line an operation, so a branch that is used many times is computed once."""
     names: dict[str, str] = {}  # of each line's result, by the line's text
 
     @cache
-    def write(node: formula.Node) -> str:
+    def write(node: Node) -> str:
         if not node.args:
             return leaf_text(node)
         args = [write(arg) for arg in node.args]
@@ -80,8 +82,8 @@ def model_file(config: Config) -> str:
 
     for name, part in parts.items():
         count = 0 if name == "activation" else len(weighting.learned)
-        leaves = [formula.tree.SCORE, *map(formula.tree.learned, range(count))]
-        slopes = [formula.slope(part, leaf) for leaf in leaves]
+        leaves = [tree.SCORE, *map(tree.learned, range(count))]
+        slopes = [derivative(part, leaf) for leaf in leaves]
         text += function_text(name, [part], "{}")
         text += function_text(f"{name}_slopes", slopes, "[{}]  # in s and in each learned scalar")
     return text

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
-from model.config import DEFAULT_TEMPERATURE, Config
-from model.formats.load import load_model
-from model.gpt2 import GPT2
-from model.parameters import initial_weights
-from model.step import Trainer
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.parameters import initial_weights
+from llmcupy.model.step import Trainer
 
 TOKENS = 32768  # in a step
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]

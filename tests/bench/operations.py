@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kernels import embedding, hadamard, relu, residual, rotary
-from kernels.runtime.device import BF16
+from llmcupy.kernels import embedding, hadamard, relu, residual, rotary
+from llmcupy.kernels.runtime.device import BF16
 
 from . import Work, case
 

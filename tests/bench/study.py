@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-import api
+from llmcupy import api
 
 PACKAGE_BYTES = 1_000_000  # of one package, at most, so that the large ones do not rule
 FILE_BYTES = 200_000  # a larger file is mostly a generated table

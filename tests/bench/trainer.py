@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from kernels.attention import launch_plain
-from kernels.cuda import CudaBackend
-from kernels.gelu import launch as launch_gelu
-from kernels.interface import ALONE, Dropout, Fp8
-from kernels.runtime.device import BF16
-from model.activations import HEAD_ROWS
-from model.config import Config
-from model.gpt2 import GPT2
-from model.optimizer import Recipe
-from model.parameters import Parameters, initial_weights
-from model.step import OPTIMIZERS
+from llmcupy.kernels.attention import launch_plain
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.gelu import launch as launch_gelu
+from llmcupy.kernels.interface import ALONE, Dropout, Fp8
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.activations import HEAD_ROWS
+from llmcupy.model.config import Config
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import Parameters, initial_weights
+from llmcupy.model.step import OPTIMIZERS
 
 from . import Work, case
 

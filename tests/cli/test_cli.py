@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cli.flags import COMMANDS, parse
-from cli.progress import stream_text
-from run.settings import FLAGS, flag_name
+from llmcupy.run.cli.flags import COMMANDS, parse
+from llmcupy.run.cli.progress import stream_text
+from llmcupy.run.settings import FLAGS, flag_name
 
 from ..helpers.running import ROOT, TINY, call, launch, logged, refusal, workspace, write_shard  # noqa: F401
 
@@ -94,7 +94,9 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
 
 
 def test_the_batch_that_a_memory_refusal_names_is_the_largest_that_runs(monkeypatch):
-    monkeypatch.setattr("kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20))
+    monkeypatch.setattr(
+        "llmcupy.kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20)
+    )
     line = f"{TINY} -x 1 -d 1920"
     batch = int(
         re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1]
@@ -178,7 +180,7 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 
 
 def test_a_bug_of_ours_is_not_the_mistake_of_the_user(monkeypatch):
-    monkeypatch.setattr("run.plan.show", lambda *arguments: int("a bug"))
+    monkeypatch.setattr("llmcupy.run.plan.show", lambda *arguments: int("a bug"))
     assert "LLMCUPY_TRACEBACK" in call(TINY, status=1).stderr
     monkeypatch.setenv("LLMCUPY_TRACEBACK", "1")
     assert "in set_up" in call(TINY, status=1).stderr

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from cli.plots import draw_comparison
+from llmcupy.run.cli.plots import draw_comparison
 
 from ..helpers.running import TINY, call, logged, refusal, workspace  # noqa: F401
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from formula import NAMED
+from llmcupy.kernels.formula.names import NAMED
 
 from ..helpers.running import (
     FOR_GPU,

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cli import plots
-from cli.flags import parse
-from run.models import SIZES, new_config
-from run.settings import Settings
+from llmcupy.run.cli import plots
+from llmcupy.run.cli.flags import parse
+from llmcupy.run.models import SIZES, new_config
+from llmcupy.run.settings import Settings
 
 from ..helpers.running import (
     TINY,
@@ -43,7 +43,7 @@ def web(monkeypatch):
     def unreachable(description):
         raise ConnectionError("no network")
 
-    monkeypatch.setattr("data.tokenizer.load_tokenizer", unreachable)
+    monkeypatch.setattr("llmcupy.data.tokenizer.load_tokenizer", unreachable)
     Path("web").mkdir()
     for name in ("train_000001", "train_000002", "val_000000"):
         write_shard(f"web/web_{name}.bin", np.arange(170) % 7)

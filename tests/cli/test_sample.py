@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from cli.progress import stream_text
-from model.sampling import Sampler, first_past
+from llmcupy.model.sampling import Sampler, first_past
+from llmcupy.run.cli.progress import stream_text
 
 from ..helpers.running import FOR_GPU, TINY, call, workspace  # noqa: F401
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from cli import compare, plots
-from cli.flags import parse
-from cli.sweep import grid
-from compat import VERSION
-from data import dataset
-from run.folder import RunFolder
+from llmcupy import VERSION
+from llmcupy.data import dataset
+from llmcupy.run.cli import compare, plots
+from llmcupy.run.cli.flags import parse
+from llmcupy.run.cli.sweep import grid
+from llmcupy.run.folder import RunFolder
 
 from ..helpers.running import (
     ROOT,
@@ -238,7 +238,7 @@ def test_an_edit_to_the_trainer_never_passes_for_old_results(monkeypatch):
     sweep()
     old = results("folder")
     with monkeypatch.context() as edited:
-        edited.setattr("run.folder.code_checksum", lambda: "edited")
+        edited.setattr("llmcupy.run.folder.code_checksum", lambda: "edited")
         assert trained(sweep()) == 1 and results("folder") != old
     assert trained(sweep()) == 0 and results("folder") == old
 

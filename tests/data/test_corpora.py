@@ -15,13 +15,13 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from data import dataset, download, records, text
-from data.dataset import open_data, open_validation
-from data.loader import training_batch
-from data.prepare import prepare
-from data.records import Reading
-from data.tokenizer import describe_tokenizer, load_tokenizer
-from errors import Mistake
+from llmcupy import Mistake
+from llmcupy.data import dataset, download, records, text
+from llmcupy.data.dataset import open_data, open_validation
+from llmcupy.data.loader import training_batch
+from llmcupy.data.prepare import prepare
+from llmcupy.data.records import Reading
+from llmcupy.data.tokenizer import describe_tokenizer, load_tokenizer
 
 from ..helpers.corpora import (
     BYTES,

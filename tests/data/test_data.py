@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data import dataset, download, prepare, text
-from data.dataset import open_data, open_validation
-from data.hellaswag import Example, count_correct, read_hellaswag
-from data.loader import shuffled, training_batch, validation_batches
-from data.records import Reading
-from data.tokenizer import load_tokenizer
-from errors import Mistake
+from llmcupy import Mistake
+from llmcupy.data import dataset, download, prepare, text
+from llmcupy.data.dataset import open_data, open_validation
+from llmcupy.data.hellaswag import Example, count_correct, read_hellaswag
+from llmcupy.data.loader import shuffled, training_batch, validation_batches
+from llmcupy.data.records import Reading
+from llmcupy.data.tokenizer import load_tokenizer
 
 from ..helpers import ROOT
 from ..helpers.corpora import BYTES, GPT2, PROSE, everything, header, shard, write

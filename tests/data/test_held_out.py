@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from data import json_files, prepare, shards, text
-from data.dataset import open_data
-from data.records import USUAL, open_documents
-from data.tokenizer import describe_tokenizer, document_marks, with_end_of_text
-from errors import Mistake
+from llmcupy import Mistake
+from llmcupy.data import json_files, prepare, shards, text
+from llmcupy.data.dataset import open_data
+from llmcupy.data.records import USUAL, open_documents
+from llmcupy.data.tokenizer import describe_tokenizer, document_marks, with_end_of_text
 
 from ..helpers.corpora import (
     BYTES,

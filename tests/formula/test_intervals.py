@@ -6,8 +6,12 @@ import re
 import numpy as np
 import pytest
 
-import formula
-from formula import intervals, tiles, tree
+from llmcupy.kernels.formula import intervals, tiles, tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED, formula_of
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.kernels.formula.tiles import can_skip, is_dead
+from llmcupy.kernels.formula.values import evaluate
 
 from ..formulas import FORMS, WILD, piece, random_formula
 
@@ -38,8 +42,8 @@ def share_known(node, rng):
     """Checks the bounds, and returns how many of them were numbers."""
     limits, pairs, learned = random_tiles(rng)
     span = intervals.interval(node, tiles.ranges())
-    low, high = (formula.evaluate(bound, limits, learned) for bound in span)
-    values = formula.evaluate(node, pairs, learned)
+    low, high = (evaluate(bound, limits, learned) for bound in span)
+    values = evaluate(node, pairs, learned)
     unknown = np.isnan(low) & np.isnan(high)
     assert (unknown | (low <= values) & (values <= high)).all()
     return 1 - unknown.mean()
@@ -51,9 +55,9 @@ def test_an_interval_holds_every_value_and_slope(form):
     known = []
     for seed in range(30):
         text, learn = random_formula(form, seed)
-        parsed = formula.parse(text, tuple(dict(learn)))
+        parsed = parse(text, tuple(dict(learn)))
         for part in {parsed.body, parsed.term}:
-            for node in {part, *(formula.slope(part, leaf) for leaf in LEAVES)}:
+            for node in {part, *(derivative(part, leaf) for leaf in LEAVES)}:
                 known.append(share_known(node, rng))
     assert np.mean(known) > 0.9  # bounds that were all NaN would hold anything
 
@@ -63,7 +67,7 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
     known = []
     for seed in range(400):
         text = f"{piece(random.Random(seed), 2, WILD)} + 0 * a * b"
-        known.append(share_known(formula.parse(text, ("a", "b")).body.args[0], rng))
+        known.append(share_known(parse(text, ("a", "b")).body.args[0], rng))
     assert 0.4 < np.mean(known) < 1
 
 
@@ -83,13 +87,13 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
     ],
 )
 def test_a_dead_tile_adds_nothing(text, some_die):
-    parsed = formula.formula_of(text, tuple(n for n in "ab" if n in formula_words(text)))
+    parsed = formula_of(text, tuple(n for n in "ab" if n in formula_words(text)))
     limits, pairs, learned = random_tiles(np.random.default_rng(0), 400)
-    dead = formula.evaluate(formula.is_dead(parsed), limits, learned).reshape(-1) != 0
+    dead = evaluate(is_dead(parsed), limits, learned).reshape(-1) != 0
     assert dead.any() == some_die
 
     def on_dead_tiles(node, **changes):
-        values = formula.evaluate(node, pairs | changes, learned)
+        values = evaluate(node, pairs | changes, learned)
         return np.broadcast_to(values, pairs["s"].shape)[dead]
 
     if parsed.form == "softmax":
@@ -97,7 +101,7 @@ def test_a_dead_tile_adds_nothing(text, some_die):
         assert not np.exp((on_dead_tiles(parsed.body) - own_key).astype(np.float32)).any()
         return
     for part in parsed.body, parsed.term:
-        for node in part, *(formula.slope(part, leaf) for leaf in LEAVES):
+        for node in part, *(derivative(part, leaf) for leaf in LEAVES):
             assert not on_dead_tiles(node).any()
 
 
@@ -106,12 +110,12 @@ def formula_words(text):
 
 
 def test_a_weight_of_0_with_a_slope_is_alive():
-    parsed = formula.parse("a * sigmoid(s - (i - j))", ("a",))
+    parsed = parse("a * sigmoid(s - (i - j))", ("a",))
     limits, _, _ = random_tiles(np.random.default_rng(0))
-    assert not formula.evaluate(formula.is_dead(parsed), limits, [0.0]).any()
+    assert not evaluate(is_dead(parsed), limits, [0.0]).any()
 
 
 def test_only_masks_and_positions_bring_skipping():
-    texts = [*formula.NAMED, "softmax(where(h < 2, s, -inf))", "softmax(s, sink=0)", "s * (s > 1)"]
-    skipping = [text for text in texts if formula.can_skip(formula.formula_of(text))]
+    texts = [*NAMED, "softmax(where(h < 2, s, -inf))", "softmax(s, sink=0)", "s * (s > 1)"]
+    skipping = [text for text in texts if can_skip(formula_of(text))]
     assert skipping == ["alibi", "relu-alibi", "relu2-alibi", "softmax(where(h < 2, s, -inf))"]

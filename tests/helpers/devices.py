@@ -11,7 +11,7 @@ from ..sim import Sim
 def open_device(name):
     if name.startswith("sim"):
         return Sim(hopper=name == "sim-hopper")
-    from kernels.runtime.gpu import Gpu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     gpu = Gpu(portable=name == "gpu")
     if name == "gpu-hopper" and not gpu.hopper:

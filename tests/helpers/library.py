@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kernels import library
-from kernels.runtime.device import BF16
+from llmcupy.kernels import library
+from llmcupy.kernels.runtime.device import BF16
 
 from .harness import TOLERANCE, assert_close
 

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.reference import NumpyBackend
-from kernels.runtime.device import BF16
-from model.config import Config
-from model.gpt2 import GPT2
-from model.parameters import tensors
-from model.step import Trainer
-from run.check import rise
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.config import Config
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.parameters import tensors
+from llmcupy.model.step import Trainer
+from llmcupy.run.check import rise
 
 from ..formulas import attention_of
 

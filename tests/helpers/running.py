@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import train
+from llmcupy import train
 
 from . import ROOT
 
@@ -61,7 +61,7 @@ def call(line, *words, status=0):
     with (
         redirect_stdout(out),
         redirect_stderr(err),
-        patch("cli.plots.live", lambda folder: nullcontext(lambda: None)),
+        patch("llmcupy.run.cli.plots.live", lambda folder: nullcontext(lambda: None)),
     ):
         code = train.main([*line.split(), *map(str, words)])
     assert status in (code, None), err.getvalue()

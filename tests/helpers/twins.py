@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.reference import NumpyBackend
-from kernels.runtime.device import BF16
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.runtime.device import BF16
 
 from .harness import TOLERANCE, Arena, assert_close
 

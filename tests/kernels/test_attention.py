@@ -5,13 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import formula
-from kernels import attention as launchers
-from kernels.interface import Site
-from kernels.reference import by_head, rotate
-from kernels.runtime.device import BF16
-from kernels.weights import AttentionWeights
-from model.activations import rotary_table
+from llmcupy.kernels import attention as launchers
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED, formula_of
+from llmcupy.kernels.interface import Site
+from llmcupy.kernels.reference import by_head, rotate
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.weights import AttentionWeights
+from llmcupy.model.activations import rotary_table
 
 from ..formulas import GALLERY, SOFTPICK, kind_of, random_documents, randoms
 from ..helpers.harness import assert_close
@@ -94,7 +96,7 @@ def in_plain_bf16(case):
         dbody = (dw - expected) * weights
 
     def slope(leaf, part=parsed.body):
-        values = exact.of_the_past(exact.value(formula.slope(part, leaf)))
+        values = exact.of_the_past(exact.value(derivative(part, leaf)))
         return np.where(exact.w == 0, 0, values) if parsed.form == "softmax" else values
 
     def along(leaf):
@@ -102,7 +104,7 @@ def in_plain_bf16(case):
             return (dw * slope(leaf) - expected * slope(leaf, parsed.term)) / exact.divisor
         return dbody * slope(leaf)
 
-    ds = rounded(along(formula.tree.SCORE)) * kind.score_scale
+    ds = rounded(along(tree.SCORE)) * kind.score_scale
     dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
     if case.site.exact.norms is not None:
         qk, dqk = case.qkv.exact[:, :, :2], dqkv[:, :, :2]
@@ -114,7 +116,7 @@ def in_plain_bf16(case):
 
     # The kernels take E from the rounded y, so each row's terms share an error of that size.
     sizes = []
-    for leaf in map(formula.tree.learned, range(len(kind.learn))):
+    for leaf in map(tree.learned, range(len(kind.learn))):
         squares = (along(leaf) ** 2).sum(-1, keepdims=True)
         if parsed.form != "bare":
             chain = exact.w if parsed.form == "softmax" else 1 / exact.divisor
@@ -318,7 +320,7 @@ def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores
     [("relu2", True), (PACKED, True), ("relu", False), ("softmax(relu(s)**2)", False)],
 )
 def test_which_formulas_are_packed(text, packed):
-    assert launchers.formula_defines(formula.formula_of(text))["PACKED"] == packed
+    assert launchers.formula_defines(formula_of(text))["PACKED"] == packed
 
 
 @pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
@@ -349,7 +351,7 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
 @pytest.mark.parametrize(
     ("attention", "shape"),
     [
-        *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, *GALLERY]),
+        *((name, (8, 448, 12, 64, True)) for name in [*NAMED, *GALLERY]),
         *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu", "relu2"]),
         *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu", "relu2"]),
         *(("softmax", (4, 448, 12, D, True)) for D in (32, 96)),

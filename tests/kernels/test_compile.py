@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels import embedding, hadamard, relu, residual, rotary
-from kernels.cuda import CudaBackend
-from kernels.runtime import compiler
-from kernels.runtime.device import BF16
-from model.config import DEFAULT_TEMPERATURE, Config
-from model.decoder import Decoder
-from model.gpt2 import GPT2
-from model.optimizer import Recipe, Trainer
-from model.parameters import shapes
+from llmcupy.kernels import embedding, hadamard, relu, residual, rotary
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.runtime import compiler
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.model.decoder import Decoder
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.optimizer import Recipe, Trainer
+from llmcupy.model.parameters import shapes
 
 from ..formulas import attention_of
 from ..sim import Sim

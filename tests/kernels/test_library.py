@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kernels import library
+from llmcupy.kernels import library
 
 from ..helpers import ROOT
 from ..helpers.harness import assert_close

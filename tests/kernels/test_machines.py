@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from errors import Mistake
-from kernels.runtime import compiler, cublas
-from kernels.runtime.collective import NcclSum
-from kernels.runtime.device import BF16
+from llmcupy import Mistake
+from llmcupy.kernels.runtime import compiler, cublas
+from llmcupy.kernels.runtime.collective import NcclSum
+from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers import ROOT
 
@@ -82,7 +82,7 @@ def test_a_card_that_nvrtc_does_not_know_gets_its_familys_code_or_a_cure(monkeyp
 
 def test_the_driver_is_never_given_a_path_with_an_accent(tmp_path, monkeypatch):
     """On Windows it would fail on the accent."""
-    from kernels.runtime.gpu import Gpu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "Zoë"))
     module = mock.create_autospec(cupy.cuda.Module, instance=True)
@@ -94,8 +94,8 @@ def test_the_driver_is_never_given_a_path_with_an_accent(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_kernel_runs_from_a_cache_with_an_accent(tmp_path, monkeypatch):
-    from kernels import gelu
-    from kernels.runtime.gpu import Gpu
+    from llmcupy.kernels import gelu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "Zoë"))
     gpu = Gpu()

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels.interface import Head
-from kernels.runtime.device import BF16
-from model.activations import rotary_table
+from llmcupy.kernels.interface import Head
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.activations import rotary_table
 
 from ..helpers.harness import TOLERANCE
 from ..helpers.twins import FP32, Twins, dtypes
@@ -172,7 +172,7 @@ def check_head(device, rows, C, vocab, add, dtype=BF16):
 
 @pytest.mark.parametrize("vocab", [2, 256, 20001])
 def test_head_in_fp32(device, vocab, monkeypatch):
-    monkeypatch.setattr("kernels.head.LOGIT_ROWS", 3)
+    monkeypatch.setattr("llmcupy.kernels.head.LOGIT_ROWS", 3)
     check_head(device, 4, 37, vocab, add=False, dtype=FP32)
 
 

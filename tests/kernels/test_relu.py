@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels import relu
-from kernels.library import causal_relu, causal_relu_backward
+from llmcupy.kernels import relu
+from llmcupy.kernels.library import causal_relu, causal_relu_backward
 
 from ..helpers.harness import assert_close
 from ..helpers.library import (

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels import residual
-from kernels.library import residual_add, residual_add_backward
-from kernels.runtime.device import BF16
+from llmcupy.kernels import residual
+from llmcupy.kernels.library import residual_add, residual_add_backward
+from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers.harness import TOLERANCE, assert_close
 from ..helpers.library import (

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.interface import Site
-from kernels.library import causal_attention, causal_attention_backward
-from kernels.runtime.device import BF16, ceil_div
-from kernels.skipping import USED
-from model.activations import rotary_table
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.interface import Site
+from llmcupy.kernels.library import causal_attention, causal_attention_backward
+from llmcupy.kernels.runtime.device import BF16, ceil_div
+from llmcupy.kernels.skipping import USED
+from llmcupy.model.activations import rotary_table
 
 from ..formulas import FORMS, kind_of, random_documents, random_formula
 from ..helpers.harness import Arena
@@ -146,7 +146,7 @@ def test_documents_need_not_be_in_order(device):
 
 
 def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
-    monkeypatch.setattr("kernels.skipping.SHORT", 1)
+    monkeypatch.setattr("llmcupy.kernels.skipping.SHORT", 1)
     attention = "softmax(where(h == 1 or i - j < 64, s, -inf))"
     assert share_with_the_same_bits(tensor_cores, attention, (1, 256, 2, 16)) == (10 + 7) / 20
     plan = tensor_cores.read(tensor_cores.buffers["plan"][-1]).view(np.int32)

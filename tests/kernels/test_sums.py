@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kernels.runtime.device import BF16
-from kernels.sums import column_sums
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.sums import column_sums
 
 from ..helpers.harness import assert_close
 

@@ -6,14 +6,14 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-import kernels
-from kernels.runtime.collective import NcclSum, gradient_sum
-from kernels.runtime.device import BF16
-from model import activations
-from model.config import Config
-from model.decoder import Decoder
-from model.gpt2 import Scorer
-from model.step import Trainer
+from llmcupy import kernels
+from llmcupy.kernels.runtime.collective import NcclSum, gradient_sum
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model import activations
+from llmcupy.model.config import Config
+from llmcupy.model.decoder import Decoder
+from llmcupy.model.gpt2 import Scorer
+from llmcupy.model.step import Trainer
 
 from ..formulas import randoms
 from ..helpers.models import (

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels import dropout
-from kernels.interface import Dropout
-from kernels.runtime.device import BF16
-from model.config import Config
-from model.optimizer import Recipe
-from model.step import Trainer
+from llmcupy.kernels import dropout
+from llmcupy.kernels.interface import Dropout
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.config import Config
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.step import Trainer
 
 from ..helpers.models import VARIANTS, exact_model, model_on, random_batch, relative_error, step
 from ..helpers.twins import FP32, Twins, dtypes

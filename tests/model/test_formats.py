@@ -13,16 +13,16 @@ import pytest
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
-from data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
-from data.download import fetch
-from data.loader import training_batch, validation_batches
-from data.shards import Tokens
-from data.tokenizer import NAMED, load_tokenizer
-from errors import Mistake
-from kernels import open_backend
-from model import parameters
-from model.config import Config
-from model.formats.checkpoint import (
+from llmcupy import Mistake
+from llmcupy.data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
+from llmcupy.data.download import fetch
+from llmcupy.data.loader import training_batch, validation_batches
+from llmcupy.data.shards import Tokens
+from llmcupy.data.tokenizer import NAMED, load_tokenizer
+from llmcupy.kernels.backends import open_backend
+from llmcupy.model import parameters
+from llmcupy.model.config import Config
+from llmcupy.model.formats.checkpoint import (
     Checkpoint,
     checkpoints,
     is_whole,
@@ -30,12 +30,12 @@ from model.formats.checkpoint import (
     prune_checkpoints,
     save_checkpoint,
 )
-from model.formats.files import ATTENTION_FIELDS, OPTION_FIELDS, SIZES, StoredModel
-from model.formats.huggingface import export_huggingface
-from model.formats.llmc import export_llmc
-from model.formats.load import load_model
-from model.gpt2 import GPT2, Scorer
-from model.optimizer import Trainer
+from llmcupy.model.formats.files import ATTENTION_FIELDS, OPTION_FIELDS, SIZES, StoredModel
+from llmcupy.model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.llmc import export_llmc
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.gpt2 import GPT2, Scorer
+from llmcupy.model.optimizer import Trainer
 
 from ..helpers import ROOT
 from ..helpers.stored import CLASSIC, assert_same, random_model

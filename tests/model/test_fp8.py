@@ -6,21 +6,20 @@ from functools import partial
 import numpy as np
 import pytest
 
-import kernels
-from errors import Mistake
-from kernels.cuda import CudaBackend
-from kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
-from kernels.interface import Dropout, Fp8, Head
-from kernels.reference import NumpyBackend
-from kernels.runtime.collective import GradientSum, gradient_sum
-from kernels.runtime.device import BF16
-from kernels.sums import column_sums
-from model import activations, block
-from model.config import Config
-from model.fp8 import Fp8Matmul
-from model.gpt2 import GPT2
-from model.optimizer import Recipe
-from model.step import Trainer, training_bytes
+from llmcupy import Mistake, kernels
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
+from llmcupy.kernels.interface import Dropout, Fp8, Head
+from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.runtime.collective import GradientSum, gradient_sum
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.sums import column_sums
+from llmcupy.model import activations, block
+from llmcupy.model.config import Config
+from llmcupy.model.fp8 import Fp8Matmul
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.step import Trainer, training_bytes
 
 from ..helpers.harness import Arena, assert_close
 from ..helpers.models import (

@@ -18,11 +18,11 @@ import pytest
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
-from data.tokenizer import NAMED, load_tokenizer
-from errors import Mistake
-from model.formats.huggingface import export_huggingface
-from model.formats.load import load_model
-from model.formats.pytorch_text import model_file
+from llmcupy import Mistake
+from llmcupy.data.tokenizer import NAMED, load_tokenizer
+from llmcupy.model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.formats.pytorch_text import model_file
 
 from ..helpers.running import ROOT, call, refusal, workspace, write_shard  # noqa: F401
 from ..helpers.stored import CLASSIC, assert_same, random_model

@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernels.reference import NumpyBackend, attention_weights
-from model import activations
-from model.config import DEFAULT_TEMPERATURE, Config
-from model.decoder import Decoder
-from model.gpt2 import Scorer
-from model.optimizer import Recipe, learning_rate
-from model.parameters import carry_learned, initial_weights, tensors
-from model.step import Trainer
+from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.weights import attention_weights
+from llmcupy.model import activations
+from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.model.decoder import Decoder
+from llmcupy.model.gpt2 import Scorer
+from llmcupy.model.optimizer import Recipe, learning_rate
+from llmcupy.model.parameters import carry_learned, initial_weights, tensors
+from llmcupy.model.step import Trainer
 
 from ..formulas import randoms
 from ..helpers.models import (

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.reference import orthogonalize
-from kernels.runtime.device import BF16
-from model.config import Config
-from model.optimizer import Recipe
-from model.parameters import tensors
-from model.step import Trainer, training_bytes
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.reference import orthogonalize
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model.config import Config
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import tensors
+from llmcupy.model.step import Trainer, training_bytes
 
 from ..helpers.devices import open_device
 from ..helpers.models import (

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import api
-from kernels.reference import NumpyBackend, gelu_and_slope
-from model import decoder
-from model.activations import rotary_table
-from model.formats.files import StoredModel
-from model.formats.load import load_model
-from model.gpt2 import Scorer
-from model.sampling import Sampler
+from llmcupy import api
+from llmcupy.kernels.reference import NumpyBackend, gelu_and_slope
+from llmcupy.model import decoder
+from llmcupy.model.activations import rotary_table
+from llmcupy.model.formats.files import StoredModel
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.gpt2 import Scorer
+from llmcupy.model.sampling import Sampler
 
 from ..helpers import ROOT
 from ..helpers.models import (

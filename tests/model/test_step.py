@@ -10,18 +10,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from errors import Mistake
-from kernels.cuda import CudaBackend
-from kernels.reference import NumpyBackend
-from kernels.runtime.collective import GradientSum, NcclSum
-from kernels.runtime.device import BF16
-from model import optimizer, parameters
-from model.activations import Activations, activation_bytes
-from model.config import Config
-from model.gpt2 import GPT2
-from model.muon import MuonSettings
-from model.optimizer import Recipe
-from model.step import Trainer, training_bytes
+from llmcupy import Mistake
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.runtime.collective import GradientSum, NcclSum
+from llmcupy.kernels.runtime.device import BF16
+from llmcupy.model import optimizer, parameters
+from llmcupy.model.activations import Activations, activation_bytes
+from llmcupy.model.config import Config
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.muon import MuonSettings
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.step import Trainer, training_bytes
 
 from ..helpers import ROOT
 from ..helpers.devices import open_device

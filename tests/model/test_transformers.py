@@ -17,16 +17,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import api
-from data.tokenizer import NAMED, load_tokenizer
-from model import formula
-from model.config import Config
-from model.formats.architectures import GPT2, NEOX, rearrange, their_name
-from model.formats.files import fold_temperature
-from model.formats.hub import download
-from model.formats.huggingface import export_huggingface
-from model.formats.load import load_model
-from model.step import Trainer
+from llmcupy import api
+from llmcupy.data.tokenizer import NAMED, load_tokenizer
+from llmcupy.kernels.formula import values
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.model.config import Config
+from llmcupy.model.formats.architectures import GPT2, NEOX, rearrange, their_name
+from llmcupy.model.formats.files import fold_temperature
+from llmcupy.model.formats.hub import download
+from llmcupy.model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.step import Trainer
 
 from ..formulas import GALLERY, attention_of, randoms
 from ..helpers.models import exact_model, step
@@ -263,7 +264,7 @@ def test_one_export_uses_every_operation_of_the_language():
     def operations(node):
         return {node.op}.union(*map(operations, node.args))
 
-    assert operations(formula.parse(EVERY_OP, ("a",)).body) >= formula.values.MEANINGS.keys()
+    assert operations(parse(EVERY_OP, ("a",)).body) >= values.MEANINGS.keys()
 
 
 @pytest.mark.parametrize("name", RANDOM)

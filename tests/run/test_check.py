@@ -5,10 +5,12 @@ import shlex
 
 import pytest
 
-import formula
-from kernels import attention as launchers
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
+from llmcupy.kernels import attention as launchers
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED
+from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers import ROOT
 from ..helpers.running import TINY, call, refusal, workspace  # noqa: F401
@@ -16,7 +18,7 @@ from ..helpers.running import TINY, call, refusal, workspace  # noqa: F401
 PAGE = (ROOT / "docs/attention.md").read_text(encoding="utf-8")
 GALLERY = PAGE.partition("## The gallery")[2].partition("\n## ")[0]
 LINES = re.findall(r"^    python train.py (.*?)(?: --separator .*)?$", GALLERY, re.MULTILINE)
-LINES += [f"--attention {name}" for name in formula.NAMED]
+LINES += [f"--attention {name}" for name in NAMED]
 JUMPS = ['--attention "(s > 0) / n" --mlp "x if x > 1 else 0"', "-r 1 --mlp relu --rope 0"]
 SMALL = "check --width 8 --heads 1 -t 40 --device cpu"
 SPARSE = ["--attention", "relu(a * s)**2 * (i - j < 9) / (1 + sum)", "--learn", "a=1"]
@@ -26,7 +28,7 @@ def run_on(device, monkeypatch):
     def open_backend(_, dtype, *others):
         return CudaBackend(device, "float32" if dtype == "fp32" else BF16)
 
-    monkeypatch.setattr("run.models.open_backend", open_backend)
+    monkeypatch.setattr("llmcupy.run.models.open_backend", open_backend)
 
 
 @pytest.mark.parametrize("line", LINES + JUMPS)
@@ -58,9 +60,9 @@ def test_a_stored_model_brings_its_settings():
 )
 def test_a_halved_slope_in_numpy_is_found_where_it_starts(flags, first, monkeypatch):
     def halved(node, leaf):
-        return formula.tree.times(formula.tree.number(0.5), right(node, leaf))
+        return tree.times(tree.number(0.5), right(node, leaf))
 
-    right = formula.slope
+    right = derivative
     monkeypatch.setattr(formula, "slope", halved)
     wrong = re.findall(r"^    (\S+): the backward", call(f"{SMALL} {flags}", status=1).stdout, re.M)
     assert wrong[0] == first and wrong[-1] == "wte"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-import api
-from model.sampling import Sampler
-from run.length import trained_length
+from llmcupy import api
+from llmcupy.model.sampling import Sampler
+from llmcupy.run.length import trained_length
 
 from ..helpers.running import (
     ROOT,

@@ -13,16 +13,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import train
-from cli.flags import parse
-from errors import Mistake
-from kernels.reference import NumpyBackend
-from run import start
-from run.folder import RunFolder, read_metrics
-from run.ranks import Ranks
-from run.run import carry_out
-from run.session import Report, Session
-from run.settings import Given, Settings
+from llmcupy import Mistake, train
+from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.run import start
+from llmcupy.run.cli.flags import parse
+from llmcupy.run.folder import RunFolder, read_metrics
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.run import carry_out
+from llmcupy.run.session import Report, Session
+from llmcupy.run.settings import Given, Settings
 
 from ..helpers.running import (
     FOR_GPU,

@@ -15,12 +15,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import train
-from cli import plots, progress
-from kernels import open_backend
-from model.step import Trainer
-from run import models
-from run.folder import RunFolder, resume_flags
+from llmcupy import train
+from llmcupy.kernels.backends import open_backend
+from llmcupy.model.step import Trainer
+from llmcupy.run import models
+from llmcupy.run.cli import plots, progress
+from llmcupy.run.folder import RunFolder, resume_flags
 
 from ..helpers.running import (
     FOR_GPU,
@@ -155,7 +155,7 @@ def test_there_is_no_advice_to_go_on_from_a_checkpoint_that_was_never_written(mo
     def full(*arguments, **groups):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("model.formats.checkpoint.save_checkpoint", full)
+    monkeypatch.setattr("llmcupy.model.formats.checkpoint.save_checkpoint", full)
     assert call(f"{TINY} -x 2 -o run", status=1).stderr.endswith("the disk is full\n")
 
 
@@ -184,7 +184,7 @@ def test_ctrl_c_twice_during_a_validation_keeps_the_weights(when, monkeypatch):
 
 def test_weights_that_fail_validation_push_out_no_checkpoint(monkeypatch):
     call(f"{TINY} -x 2 -nk 1 -o run")
-    monkeypatch.setattr("run.scores.mean_loss", lambda *arguments: (np.nan, 1))
+    monkeypatch.setattr("llmcupy.run.scores.mean_loss", lambda *arguments: (np.nan, 1))
     call(f"{TINY} -x 4 -y 1 -o run", status=1)
     assert 2 in saved_steps("run")
 
@@ -333,7 +333,7 @@ def test_damage_in_best_stops_no_run(damage):
 
 
 def test_a_run_in_fp8_on_the_cpu_goes_on_from_its_folder_alone(monkeypatch):
-    monkeypatch.setattr("run.start.gpu_count", lambda: 0)
+    monkeypatch.setattr("llmcupy.run.start.gpu_count", lambda: 0)
     call(f"{TINY} --dtype fp8 -x 3 -o unbroken")
     call(f"{TINY} --dtype fp8 -x 1 -o run")
     call("-x 3 -y 1 -o run")

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cli import plots
-from model.step import Trainer
-from run import folder, saving
+from llmcupy.model.step import Trainer
+from llmcupy.run import folder, saving
+from llmcupy.run.cli import plots
 
 from ..helpers.running import (
     ROOT,

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from model.step import Trainer
-from run.folder import RunFolder
+from llmcupy.model.step import Trainer
+from llmcupy.run.folder import RunFolder
 
 from ..helpers.running import (
     FOR_GPU,
@@ -199,7 +199,9 @@ def test_a_folder_is_neither_overwritten_nor_shared():
 
 
 def test_a_bad_token_deep_in_the_data_costs_no_work(monkeypatch):
-    monkeypatch.setattr("data.shards.QUICK", 1000)  # as for shards too large to read at the start
+    monkeypatch.setattr(
+        "llmcupy.data.shards.QUICK", 1000
+    )  # as for shards too large to read at the start
     ids = np.ones(5_000_000, "<u2")
     ids[65_536 + 100] = 60_000  # between the windows that are checked at the start
     write_shard("deep.bin", ids)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kernels.fp8.reference import decode
-from kernels.runtime.compiler import SOURCES, read_sources
-from kernels.runtime.device import Device
+from llmcupy.kernels.fp8.reference import decode
+from llmcupy.kernels.runtime.compiler import SOURCES, read_sources
+from llmcupy.kernels.runtime.device import Device
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"

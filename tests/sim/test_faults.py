@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from kernels.runtime import compiler
+from llmcupy.kernels.runtime import compiler
 
 from ..helpers import ROOT
 from . import Sim

@@ -1,5 +1,4 @@
 """`sweep`: a run for each point of a grid, all in one folder, and then their comparison."""
-# ruff: noqa: I001
 
 import csv
 import io
@@ -12,9 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import Mistake, compare, compat, flags, folder, plots, progress, ranks, run, session
-from . import plan as planning
-from . import settings, start
+from llmcupy import VERSION, Mistake
+from llmcupy.run import folder, ranks, run, session, settings, start
+from llmcupy.run import plan as planning
+from llmcupy.run.cli import compare, flags, plots, progress
 
 Row = dict[str, Any]  # of results.csv
 LAST_COLUMNS = b"seed,status,val_loss,seconds,folder"
@@ -59,7 +59,7 @@ def identity(stored: settings.Flags) -> settings.Flags:
 def has_other_code(stored: settings.Flags) -> bool:
     """Whether the trainer was edited since that run. Another release is no edit."""
     ours = folder.code_checksum()
-    return stored.get("version") == compat.VERSION and stored.get("code", ours) != ours
+    return stored.get("version") == VERSION and stored.get("code", ours) != ours
 
 
 def check(line: list[str], label: str, report: session.Report) -> tuple[settings.Flags, int]:

@@ -7,8 +7,20 @@ It works from the root down, as backpropagation does. So the small outer derivat
 import math
 from functools import cache
 
-from . import tree
-from .tree import COMPARISONS, ONE, ZERO, Node, apply, negative, number, over, plus, times, where
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.tree import (
+    COMPARISONS,
+    ONE,
+    ZERO,
+    Node,
+    apply,
+    negative,
+    number,
+    over,
+    plus,
+    times,
+    where,
+)
 
 TINY = number(2**-126)  # fp32's least normal number. The reciprocal of a smaller one overflows
 # Of finite arguments, these give a finite result.
@@ -16,7 +28,7 @@ STAY_FINITE = ("+", "-", "*", "negative", "relu", "abs", "min", "max", "where", 
 
 
 @cache
-def slope(root: Node, leaf: Node) -> Node:
+def derivative(root: Node, leaf: Node) -> Node:
     """The derivative of `root` with respect to `leaf`: the score, or a learned scalar."""
     outer = {root: ONE}  # the root's derivative with respect to each branch
     for node in reversed(tree.branches(root)):

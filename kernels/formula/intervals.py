@@ -8,7 +8,16 @@ from collections.abc import Mapping
 from functools import cache, partial, reduce
 from typing import NamedTuple
 
-from .tree import COMPARISONS, MINUS_INF, ONE, ZERO, Node, apply, negative, number
+from llmcupy.kernels.formula.tree import (
+    COMPARISONS,
+    MINUS_INF,
+    ONE,
+    ZERO,
+    Node,
+    apply,
+    negative,
+    number,
+)
 
 UNKNOWN = apply("-", MINUS_INF, MINUS_INF)  # NaN
 RISING = ("relu", "exp", "log", "sqrt", "tanh", "sigmoid", "softplus", "min", "max", "+")

@@ -1,5 +1,4 @@
 """From a command line to an exit status: training and the subcommands."""
-# ruff: noqa: I001
 
 import json
 import os
@@ -7,10 +6,25 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from . import Mistake, check, compare, flags, gpt2, huggingface, llmc, load, models, plan, prepare
-from . import progress, ranks, run, samples, scores, session, settings, sweep, tokenizer
-from . import folder, length
-from .progress import note, result
+from llmcupy import Mistake
+from llmcupy.data import prepare, tokenizer
+from llmcupy.model import gpt2
+from llmcupy.model.formats import huggingface, llmc, load
+from llmcupy.run import (
+    check,
+    folder,
+    length,
+    models,
+    plan,
+    ranks,
+    run,
+    samples,
+    scores,
+    session,
+    settings,
+)
+from llmcupy.run.cli import compare, flags, progress, sweep
+from llmcupy.run.cli.progress import note, result
 
 Flags = settings.Flags
 

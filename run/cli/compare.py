@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from . import Mistake, models, plan, settings
-from . import folder as run_folder
-from .plots import Record, curve, draw_comparison, is_foreign
-from .progress import note, result
+from llmcupy import Mistake
+from llmcupy.run import folder as run_folder
+from llmcupy.run import models, plan, settings
+from llmcupy.run.cli.plots import Record, curve, draw_comparison, is_foreign
+from llmcupy.run.cli.progress import note, result
 
 # What sets a run's losses or its speed. Data and first weights count by their fingerprints.
 IGNORED = {*settings.CHANGEABLE, "seed", "val_batches", "val_tokens"}

@@ -5,15 +5,22 @@ import math
 import re
 import warnings
 from functools import lru_cache, reduce
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from . import tree
-from .tree import ONE, ZERO, Formula, Node, apply, exactly, learned, negative, number, variable
-
-if TYPE_CHECKING or __package__ == "formula":  # in a clone
-    from errors import Mistake as Mistake
-else:  # installed, as llmcupy.formula
-    from ..errors import Mistake as Mistake
+from llmcupy import Mistake
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.tree import (
+    ONE,
+    ZERO,
+    Formula,
+    Node,
+    apply,
+    exactly,
+    learned,
+    negative,
+    number,
+    variable,
+)
 
 MAX_LENGTH = 500
 MAX_DEPTH = 64

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .tree import SCORE, Node
+from llmcupy.kernels.formula.tree import SCORE, Node
 
 Values = NDArray[Any]
 PIECE = 2**16  # scores

@@ -2,8 +2,9 @@
 
 import ast
 
-from .parser import Mistake, parse_activation
-from .tree import Node
+from llmcupy import Mistake
+from llmcupy.kernels.formula.parser import parse_activation
+from llmcupy.kernels.formula.tree import Node
 
 ACTIVATIONS = {"relu": "relu(x)", "relu2": "relu(x)**2"}  # and gelu, which has code of its own
 

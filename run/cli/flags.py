@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from . import Mistake, compat, plan, settings
-from .progress import note
+from llmcupy import VERSION, Mistake
+from llmcupy.run import plan, settings
+from llmcupy.run.cli.progress import note
 
 FLAGS = settings.FLAGS
 MARK = "\0"  # before each value, or argparse would drop one that reads "--"
@@ -161,7 +162,7 @@ def parse(words: list[str]) -> tuple[str, settings.Given]:
     parser = ArgumentParser(argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
     parser.description = summary + "."
     parser.add_argument("--help", action="help", help="show this list, as a bare -h does")
-    parser.add_argument("--version", action="version", version=f"llmcupy {compat.VERSION}")
+    parser.add_argument("--version", action="version", version=f"llmcupy {VERSION}")
     if command == "train":
         parser.usage = f"%(prog)s [{' | '.join(list(COMMANDS)[1:])}] [flags]"
     else:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from .parser import MAX_NUMBER, MAY_BE_HIDDEN, VARIABLES, Mistake, parse
-from .tree import Formula
+from llmcupy import Mistake
+from llmcupy.kernels.formula.parser import MAX_NUMBER, MAY_BE_HIDDEN, VARIABLES, parse
+from llmcupy.kernels.formula.tree import Formula
 
 Learned = tuple[tuple[str, float], ...]  # each learned scalar's name and first value
 

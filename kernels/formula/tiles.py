@@ -6,10 +6,20 @@ score's size is above; and diagonal_limit, the same for the queries' scores with
 
 from functools import cache, reduce
 
-from . import tree
-from .intervals import Interval, interval, is_never_zero, is_zero
-from .slopes import slope
-from .tree import KEY, ONE, QUERY, SAME_DOC, SCORE, Formula, Node, apply, variable
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.intervals import Interval, interval, is_never_zero, is_zero
+from llmcupy.kernels.formula.tree import (
+    KEY,
+    ONE,
+    QUERY,
+    SAME_DOC,
+    SCORE,
+    Formula,
+    Node,
+    apply,
+    variable,
+)
 
 UNDERFLOW = 111  # exp of less than minus this is 0 in fp32, with room for rounding
 
@@ -46,7 +56,7 @@ def is_dead(formula: Formula) -> Node:
 
     values = [formula.body, formula.term]
     leaves = [SCORE, *map(tree.learned, range(len(formula.learned)))]
-    slopes = [slope(value, leaf) for value in values for leaf in leaves]
+    slopes = [derivative(value, leaf) for value in values for leaf in leaves]
     return reduce(tree.times, [is_zero(interval(part, ranges())) for part in values + slopes])
 
 

@@ -16,7 +16,9 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from . import Mistake, plots, session
+from llmcupy import Mistake
+from llmcupy.run import session
+from llmcupy.run.cli import plots
 
 LINE_SECONDS = 1.0  # between the plain lines that stand in for the bar where there is no terminal
 STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"]  # those that the system has
