@@ -18,9 +18,9 @@ if not __package__:
 
 from llmcupy import Mistake
 from llmcupy.data import tokenizer
-from llmcupy.kernels.backends import open_backend
-from llmcupy.kernels.interface import Backend
-from llmcupy.model import activations, decoder, gpt2, sampling
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.choice import open_backend
+from llmcupy.model import decoder, gpt2, model, sampling
 from llmcupy.model.formats import checkpoint, files
 from llmcupy.model.formats.load import load_model
 from llmcupy.run import folder, length, run, session, watch
@@ -103,7 +103,7 @@ class Model:
         self.config = stored.config
         self.seq = seq or self.config.context  # the length of training
         self._ops = ops
-        self._network = gpt2.GPT2(stored.config, ops, stored.weights)
+        self._model = model.Model(stored.config, ops, stored.weights)
         self._description = stored.tokenizer
         learned = [stored.weights.get(f"h.{n}.learned") for n in range(self.config.layers)]
         scalars = np.array(learned, np.float32)  # (layers, scalars, heads), if there are any
@@ -120,23 +120,23 @@ class Model:
 
     def logits(self, ids: Ids) -> Floats:
         """(T, vocabulary): row t predicts the token after ids[t]."""
-        acts = self._forward(ids, keep_layers=False)
+        network = self._forward(ids, keep_layers=False)
         logits = self._ops.zeros((len(ids), self.config.padded_vocab), self._ops.wide)
-        self._ops.matmul_forward(logits, acts.lnf, self._network.params.wte)
+        self._ops.matmul(logits, network.x, network.wte.value.T)
         return np.array(self._ops.read(logits)[:, : self.config.vocab], np.float32)
 
     def attention(self, ids: Ids) -> Floats:
         """(layers, heads, T, T): the weight that the query of each row gives each key."""
-        acts = self._forward(ids, keep_layers=True)
+        network = self._forward(ids, keep_layers=True)
         maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
         for layer in range(self.config.layers):
-            maps[layer] = watch.attention_of(self._network, acts, layer, np.arange(len(ids))).w[0]
+            maps[layer] = watch.attention_of(network, layer, np.arange(len(ids))).w[0]
         return maps
 
     def losses(self, ids: Ids) -> Floats:
         """(T - 1,): the loss of each token after the first, in nats."""
         tokens = self._batch(ids, targets=1)
-        scorer = gpt2.Scorer(self._network, 1, len(ids) - 1)
+        scorer = model.Scorer(self._model, self._model.stream(1, len(ids) - 1))
         losses = scorer.losses(tokens[:, :-1], tokens[:, 1:])
         return np.array(losses[0], np.float32)
 
@@ -170,7 +170,7 @@ class Model:
             prompt_ids = checked(prompt, vocab, at_least=1)
 
         stop = self._tokenizer.end_of_text if stop_at_end else None
-        cache = decoder.Decoder(self._network, min(seq, len(prompt_ids) + tokens))
+        cache = decoder.Decoder(self._model, min(seq, len(prompt_ids) + tokens))
         sampler = sampling.Sampler(vocab, seed, temperature, top_k, top_p)
         sample = list(sampler.generate(cache, prompt_ids, tokens, stop))
         return self.decode(sample) if isinstance(prompt, str) else sample
@@ -182,19 +182,18 @@ class Model:
         return tokenizer.load_tokenizer(self._description)
 
     def _batch(self, ids: Ids, targets: int = 0) -> NDArray[Any]:
-        """The ids as a batch of one. Those at the end that are only `targets` need no position."""
+        """The ids as a batch of one, with at least so many `targets` after the first."""
         tokens = checked(ids, self.config.vocab, at_least=1 + targets)
-        if len(tokens) - targets > self.config.context and not self.config.rope:
-            raise Mistake(f"{len(ids)} tokens are beyond {self.config.context} learned positions")
         return np.array([tokens])
 
-    def _forward(self, ids: Ids, keep_layers: bool) -> activations.Activations:
+    def _forward(self, ids: Ids, keep_layers: bool) -> gpt2.GPT2:
         """As in training, each layer can keep its buffers. Otherwise they share one set."""
         tokens = self._batch(ids)
-        acts = activations.Activations(self.config, self._ops, 1, len(ids), training=keep_layers)
-        acts.write_tokens(tokens, targets=tokens)  # which no head will read
-        self._network.forward(acts)
-        return acts
+        stream = self._model.stream(1, len(ids), gradients={} if keep_layers else None)
+        stream.write_tokens(tokens, targets=tokens)  # which no head will read
+        network = gpt2.GPT2(stream)
+        network.forward()
+        return network
 
 
 def checked(ids: Ids, vocab: int, at_least: int) -> list[int]:

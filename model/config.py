@@ -10,7 +10,6 @@ from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.mlp import activation_of, usual_spelling
 from llmcupy.kernels.formula.names import NAMED, Learned, formula_of
 from llmcupy.kernels.formula.tree import Formula, Node
-from llmcupy.kernels.interface import MLP_RATIO
 
 # Of every attention that has a name, in the order of -r.
 DEFAULT_TEMPERATURE = {name: row.temperature for name, row in NAMED.items()}
@@ -88,15 +87,11 @@ class Config:
 
     @property
     def mlp_width(self) -> int:
-        return MLP_RATIO * self.width
+        return 4 * self.width
 
     @property
     def padded_vocab(self) -> int:
         return math.ceil(self.vocab / 128) * 128  # whole tensor-core tiles
-
-    @property
-    def score_scale(self) -> float:
-        return 1 / (math.sqrt(self.head_size) * self.temperature)
 
     @property
     def weighting(self) -> Formula:

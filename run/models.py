@@ -4,17 +4,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from llmcupy import Mistake
 from llmcupy.data import shards, tokenizer
-from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.choice import open_backend
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import NAMED, default_temperature, parse_learned
 from llmcupy.kernels.formula.parser import parse
 from llmcupy.kernels.formula.tree import Formula
-from llmcupy.kernels.interface import Backend
 from llmcupy.model import parameters
 from llmcupy.model.config import USUAL, Config
 from llmcupy.model.formats import files, load
@@ -192,7 +190,7 @@ def open_model(s: Settings) -> files.StoredModel:
 
     config = with_attention(with_options(own, s), s)
     warn_of_unused_alpha(s, config)
-    weights = parameters.carry_learned(weights, own, config)
+    weights = parameters.carry_weights(weights, own, config)
     if config.formula != own.formula:
         change = f"was trained with {own.formula}, and now runs with {config.formula}"
         note(f"warning: {s.model} {change}")
@@ -207,7 +205,6 @@ def open_model(s: Settings) -> files.StoredModel:
             change = "drops its position table"
         flag = f"--positions {s.positions}" if s.positions else f"--rope {s.rope}"
         note(f"warning: {flag} changes {s.model}: it {change}")
-        weights["wpe"] = np.zeros((own.context, own.width), np.float32)
     description = choose_tokenizer(s, description)
     return files.StoredModel(with_documents(config, description), weights, description)
 

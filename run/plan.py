@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from llmcupy import Mistake
 from llmcupy.data import dataset, records, tokenizer
-from llmcupy.kernels.interface import Backend
+from llmcupy.kernels.backend import Backend
 from llmcupy.model.config import USUAL, Config
 from llmcupy.run.models import ANY_SIZE, fixed_scalars, with_attention, with_options
 from llmcupy.run.ranks import Ranks
@@ -206,7 +206,7 @@ def largest_batch(s: Settings, ranks: int, fits: Callable[[int], bool] = lambda 
 
 def require_memory(s: Settings, needed: Callable[[int], int], ops: Backend, ranks: int = 1) -> None:
     """`needed` gives the bytes for a value of -b."""
-    free, _ = ops.memory()
+    free, _ = ops.device.memory()
     if needed(s.batch) <= free:
         return
     batch = largest_batch(s, ranks, lambda batch: needed(batch) <= free)

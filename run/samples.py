@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from llmcupy import Mistake
 from llmcupy.data import tokenizer
-from llmcupy.model import decoder, gpt2, sampling
+from llmcupy.model import decoder, sampling
+from llmcupy.model.model import Model
 from llmcupy.run.session import REPORT, note, result
 from llmcupy.run.settings import Settings
 
@@ -19,7 +20,7 @@ def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
 
 
 def sample_printer(
-    s: Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
+    s: Settings, model: Model, description: tokenizer.Description | None, optional: bool = False
 ) -> Callable[[], float]:
     """A function that reports the samples, and returns the last one's tokens/s.
 

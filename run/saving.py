@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmcupy import Mistake
-from llmcupy.model import parameters
 from llmcupy.model.formats import checkpoint
 from llmcupy.model.step import Trainer
+from llmcupy.model.tensors import Group
 from llmcupy.run.folder import RunFolder, read_metrics
 from llmcupy.run.settings import Flags
 from llmcupy.run.start import Setup, whole_best
@@ -58,16 +58,16 @@ class Saver:
         self.best_step: int | None = None  # None while self.best holds nothing
         self.best_saved_in: Path | None = None
         if self.writes and setup.keeps_best:
-            self.best = parameters.Parameters(setup.config, setup.ops, setup.ops.dtype)
-            # The model reads a formula's scalars unrounded, so they wait in arrays of their own.
-            for name, array in self.best.unpadded.items():
-                if name.endswith(".learned"):
-                    self.best.unpadded[name] = setup.ops.zeros(array.shape, setup.ops.wide)
+            self.best = Group(trainer.model.table, setup.ops, setup.ops.dtype)
+            # The model reads some tensors unrounded, so they wait in arrays of their own.
+            for name, tensor in trainer.model.table.items():
+                if tensor.exact:
+                    self.best.unpadded[name] = setup.ops.zeros(tensor.shape, setup.ops.wide)
             self.find_best(self.best)
         if self.writes and setup.saved:  # the run may have been killed just before this
             done_file(folder.path, setup.saved.step).touch()
 
-    def find_best(self, best: parameters.Parameters) -> None:
+    def find_best(self, best: Group) -> None:
         """Only a lower loss than that of the weights in best/ may replace them."""
         kept = whole_best(self.folder.path)
         if not kept:
@@ -84,7 +84,7 @@ class Saver:
             model = self.trainer.model
             self.best.flat[...] = model.params.flat
             for name, array in self.best.unpadded.items():
-                if name.endswith(".learned"):
+                if model.table[name].exact:
                     array[...] = model.master.unpadded[name]
             self.best_loss = loss
             self.best_step = step

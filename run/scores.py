@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from llmcupy import Mistake
 from llmcupy.data import dataset, hellaswag, loader, shards, tokenizer
-from llmcupy.model import gpt2
+from llmcupy.model.model import Model, Scorer
+from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import training_bytes
 from llmcupy.run.folder import read_settings
 from llmcupy.run.length import trained_length
@@ -28,7 +29,7 @@ PASSAGE = 64  # tokens, for --recall
 
 
 def mean_loss(
-    scorer: gpt2.Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
+    scorer: Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
 ) -> tuple[float, int]:
     """The loss and the number of tokens scored. Each rank takes its share."""
     failures: list[Exception] = []
@@ -44,7 +45,7 @@ def mean_loss(
 
 
 def position_sums(
-    scorer: gpt2.Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
+    scorer: Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
 ) -> tuple[float, NDArray[Any], NDArray[Any]]:
     """Of this rank's share: the sum of all losses, and each position's sum and number of them."""
     total = 0.0
@@ -72,14 +73,14 @@ def open_hellaswag(
 
 
 def count_correct(
-    model: gpt2.GPT2, examples: list[hellaswag.Example], s: Settings, world: Ranks
+    model: Model, examples: list[hellaswag.Example], s: Settings, world: Ranks
 ) -> int:
     """Of HellaSwag's examples. Each rank takes its share, in batches of a few shapes."""
 
     @lru_cache(maxsize=1)
-    def scorer(rows: int, length: int) -> gpt2.Scorer:
+    def scorer(rows: int, length: int) -> Scorer:
         gc.collect()  # an earlier Scorer and its graph hold each other, and much memory
-        return gpt2.Scorer(model, rows, length)
+        return Scorer(model, model.stream(rows, length))
 
     def losses(inputs: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
         return scorer(*inputs.shape).losses(inputs, targets)
@@ -126,9 +127,9 @@ def report_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
         result(f"positions {first} to {end - 1}: loss {loss:.5f}, over {count:,} tokens")
 
 
-def report_recall(scorer: gpt2.Scorer, tokens: shards.Tokens, passages: int = 64) -> None:
+def report_recall(scorer: Scorer, tokens: shards.Tokens, passages: int = 64) -> None:
     """How much easier a passage at a sequence's end is when a copy of it stands earlier."""
-    batch, seq = scorer.acts.inputs.shape
+    batch, seq = scorer.stream.inputs.shape
     text = tokens.read(0, min(len(tokens), 2**22))
     text = text[text != scorer.model.config.end_of_text]  # so that same_doc hides no copy
     needed = max(seq + 1, 16 * PASSAGE)
@@ -170,13 +171,13 @@ def evaluate(given: Flags) -> None:
     if tokens and s.attention:
         config = with_delimiter(config, description, tokens)
     examples = open_hellaswag(s, description)
-    model = gpt2.GPT2(config, ops, weights)
+    model = Model(config, ops, weights)
 
     if tokens:
         count_validation(s)
         shallow = replace(config, layers=1)  # scoring keeps one layer's activations
-        require_memory(s, lambda batch: training_bytes(shallow, ops, batch, s.seq), ops)
-        scorer = gpt2.Scorer(model, s.batch, s.seq)
+        require_memory(s, lambda batch: training_bytes(shallow, ops, batch, s.seq, Recipe()), ops)
+        scorer = Scorer(model, model.stream(s.batch, s.seq))
         if s.recall:  # first, as it may refuse the data
             report_recall(scorer, tokens)
         total, sums, counts = position_sums(scorer, tokens, s, Ranks())

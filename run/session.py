@@ -12,7 +12,7 @@ import numpy as np
 
 from llmcupy import Mistake
 from llmcupy.data import LISTENER
-from llmcupy.kernels.interface import Backend
+from llmcupy.kernels.backend import Backend
 
 Record = dict[str, Any]  # a line of metrics.jsonl
 
@@ -87,4 +87,4 @@ class Session(ExitStack):
         gc.collect()
         for ops in self.backends:
             with suppress(RuntimeError):  # a GPU that has failed would only say so again
-                ops.close()
+                ops.device.close()

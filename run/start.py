@@ -11,14 +11,15 @@ import numpy as np
 
 from llmcupy import Mistake
 from llmcupy.data import dataset, hellaswag, records, tokenizer
-from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.choice import open_backend
 from llmcupy.kernels.formula.mlp import activation_of
-from llmcupy.kernels.interface import Backend
 from llmcupy.kernels.runtime import collective
 from llmcupy.kernels.runtime.driver import gpu_count
-from llmcupy.model import gpt2, optimizer, parameters
+from llmcupy.model import optimizer, parameters
 from llmcupy.model.config import Config
 from llmcupy.model.formats import checkpoint, files
+from llmcupy.model.model import Model
 from llmcupy.model.step import Trainer, training_bytes
 from llmcupy.run import held_out, models, plan, samples, scores
 from llmcupy.run.folder import RunFolder
@@ -215,7 +216,7 @@ def fingerprint(model: files.StoredModel) -> str:
 def recipe(s: Settings) -> optimizer.Recipe:
     fp8 = s.dtype == "fp8"
     return optimizer.Recipe(
-        s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed, fp8, s.muon_beta
+        s.weight_decay, s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed, fp8, s.muon_beta
     )
 
 
@@ -237,9 +238,9 @@ def new_trainer(setup: Setup, world: Ranks) -> Trainer:
     s = setup.settings
     loaded = setup.loaded
     weights = loaded.weights if loaded else parameters.initial_weights(setup.config, s.seed)
-    model = gpt2.GPT2(setup.config, setup.ops, weights)
+    model = Model(setup.config, setup.ops, weights)
     across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
-    trainer = Trainer(model, s.batch, s.seq, s.weight_decay, across_ranks, recipe(s))
+    trainer = Trainer(model, s.batch, s.seq, recipe(s), across_ranks)
     if across_ranks:
         world.on_leaving = trainer.close
     if setup.saved:

@@ -170,8 +170,8 @@ def test_no_buffer_outlives_a_run_that_a_callback_ends(ending, monkeypatch):
     def callback(row):
         return 1 / 0 if ending is ZeroDivisionError and row["step"] else ending and row["step"] > 1
 
-    monkeypatch.setattr("llmcupy.kernels.reference.NumpyBackend.zeros", zeros)
-    monkeypatch.setattr("llmcupy.kernels.reference.NumpyBackend.close", close)
+    monkeypatch.setattr("llmcupy.kernels.reference.Backend.zeros", zeros)
+    monkeypatch.setattr("llmcupy.kernels.reference.Backend.close", close)
     with pytest.raises(ending) if ending is ZeroDivisionError else nullcontext():
         train(callback=callback)
     assert arrays and alive_at_close == [0]

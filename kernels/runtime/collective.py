@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from llmcupy import Mistake
-from llmcupy.kernels.interface import Array, Backend
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
 
 
 class GradientSum:

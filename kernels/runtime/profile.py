@@ -11,8 +11,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from llmcupy.kernels.runtime.device import Device
-from llmcupy.kernels.runtime.gpu import Gpu, Timing, mark_time
+from llmcupy.kernels.runtime.device import Device, Timing
+
+
+def mark_time() -> Any:
+    """A CUDA event, which takes the time when the GPU gets to this point of the stream."""
+    return cupy.cuda.get_current_stream().record(cupy.cuda.Event())
 
 
 def milliseconds(work: Callable[[], None], at_least: float = 300) -> float:
@@ -48,7 +52,6 @@ def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
 
 def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> str:
     """A table of the kernels that `work` launches, the longest first."""
-    assert isinstance(device, Gpu)
     flop_rate, byte_rate = ceilings(device, dtype)
     replay = device.graph(work)
     step = milliseconds(replay, 500)

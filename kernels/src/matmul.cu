@@ -28,7 +28,7 @@ matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C/(1+FP8) */,
         round_to(rounded, sums);
         send_off(qkv, rounded, block, row, column);
     };
-    product<AllJobs<3 * C>, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_angles, finish);
+    product<3 * C, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_angles, finish);
 }
 
 // out = gelu(x weight' + bias), and GELU's slope there, for the backward.
@@ -55,7 +55,7 @@ matmul_gelu(TILES out /* rows, HIDDEN */, TILES slope /* rows, HIDDEN */, TILES 
             tma_store(slope, row, column, tile + TILE_BYTES);
         }
     };
-    product<AllJobs<HIDDEN>, false>(x, weight, rows, Nothing(), finish);
+    product<HIDDEN, false>(x, weight, rows, Nothing(), finish);
 }
 
 // slope *= dout weight, which makes it the gradient of GELU's input. Its column sums over each 64
@@ -75,5 +75,5 @@ matmul_gelu_backward(TILES slope /* rows, HIDDEN */, float* bias_sums /* (rows+6
         send_off(slope, x, block, row, column);
         if (row < rows) sum_columns(bias_sums + row / 64 * i64(HIDDEN) + column, tile);
     };
-    product<AllJobs<HIDDEN>, true>(dout, weight, rows, fetch_slopes, finish);
+    product<HIDDEN, true>(dout, weight, rows, fetch_slopes, finish);
 }

@@ -65,5 +65,5 @@ matmul_exp(TILES p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
             if (own < rows && lane() % 4 == 0) patch_at(patches, own, column) = patch;
         }
     };
-    product<AllJobs<PADDED>, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_targets, finish);
+    product<PADDED, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_targets, finish);
 }

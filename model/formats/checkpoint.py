@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmcupy import Mistake
-from llmcupy.kernels.interface import Array, Backend
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
 from llmcupy.model.config import Config
 from llmcupy.model.formats.files import (
     OPTION_FIELDS,

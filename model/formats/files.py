@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from llmcupy import Mistake
 from llmcupy.kernels.formula.parser import parse
 from llmcupy.model.config import Config
-from llmcupy.model.parameters import Weights
+from llmcupy.model.tensors import Weights
 
 Shapes = dict[str, tuple[int, ...]]
 Description = dict[str, Any]  # of a tokenizer: see data/tokenizer.py

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from llmcupy import Mistake
 from llmcupy.data import prepare, tokenizer
-from llmcupy.model import gpt2
 from llmcupy.model.formats import huggingface, llmc, load
+from llmcupy.model.model import Model
 from llmcupy.run import (
     check,
     folder,
@@ -34,7 +34,7 @@ def sample_command(given: Flags) -> None:
     config, weights, description = models.open_model(s)
     s.seq = given.get("seq") or length.trained_length(s.model, config)
     config = models.with_context(config, s.seq)
-    model = gpt2.GPT2(config, models.backend(s, config), weights)
+    model = Model(config, models.backend(s, config), weights)
     print_sample = samples.sample_printer(s, model, description)
     tokens_per_s = print_sample()
     if tokens_per_s:

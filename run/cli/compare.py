@@ -46,7 +46,7 @@ class Run:
         s = settings.from_stored(self.stored["flags"])
         values = {name: getattr(s, name) for name in COMPARED}
         config = models.with_attention(models.ANY_SIZE, s)
-        attention = (models.tree(config), sorted(config.learn))
+        attention = (models.as_tree(config), sorted(config.learn))
         values |= dict.fromkeys(["relu", "relu_alpha", "attention", "learn"], attention)
         if s.model in models.SIZES and s.rope != 0:  # then its name says only its sizes
             values |= dict.fromkeys(["model", *SIZE], (s.layers, s.heads, s.width))

@@ -7,11 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
 from llmcupy.model.formats.load import load_model
-from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model
 from llmcupy.model.parameters import initial_weights
 from llmcupy.model.step import Trainer
 
@@ -122,7 +121,7 @@ def measure(device, text, trained):
         if attention in stored:
             config, weights, _ = stored[attention]
             name += ", trained"
-        model = GPT2(config, CudaBackend(device, BF16), weights)
+        model = Model(config, FastBackend(device), weights)
         curves[name] = []
         for T in LENGTHS:
             curves[name].append(ours(model, text, T))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from llmcupy.kernels import embedding, hadamard, relu, residual, rotary
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
 
 from . import Work, case
 

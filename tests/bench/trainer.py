@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.attention import launch_plain
 from llmcupy.kernels.cuda import CudaBackend
 from llmcupy.kernels.gelu import launch as launch_gelu
 from llmcupy.kernels.interface import ALONE, Dropout, Fp8
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.model.activations import HEAD_ROWS
 from llmcupy.model.config import Config
-from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import Parameters, initial_weights
 from llmcupy.model.step import OPTIMIZERS
@@ -238,7 +238,7 @@ def update(bench, name):
     """The difference between the two is what Muon adds to a step."""
     ops, _, fp32 = tools(bench)
     config = Config(12, H, C)
-    model = GPT2(config, ops, initial_weights(config, 0))
+    model = Model(config, ops, initial_weights(config, 0))
     grads, norm = Parameters(config, ops, ops.wide), fp32(1)
     grads.flat[...] = fp32(grads.flat.size)
     optimizer = OPTIMIZERS[name](model, 0.1, Recipe())

@@ -94,9 +94,7 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
 
 
 def test_the_batch_that_a_memory_refusal_names_is_the_largest_that_runs(monkeypatch):
-    monkeypatch.setattr(
-        "llmcupy.kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20)
-    )
+    monkeypatch.setattr("llmcupy.kernels.runtime.host.Host.memory", lambda ops: (3 << 20, 8 << 20))
     line = f"{TINY} -x 1 -d 1920"
     batch = int(
         re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1]

@@ -113,7 +113,7 @@ def test_what_fp8_refuses(monkeypatch):
     assert "multiples of 16" in refusal(f"{TINY} --dtype fp8 -t 15")
     call(f"{TINY} -x 0 -o base")
     assert "ordinary" in refusal("export -e base --format llmc --dtype fp8 -o model.bin")
-    monkeypatch.setattr("llmcupy.kernels.gpu_count", lambda: 0)
+    monkeypatch.setattr("llmcupy.kernels.choice.gpu_count", lambda: 0)
     assert "bf16" in refusal(f"{TINY} --dtype fp8 --device auto")
 
 

@@ -4,7 +4,15 @@ import functools
 
 import pytest
 
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.fast.backend import FastBackend
+
 from ..sim import Sim
+
+
+def backend_on(device, dtype):
+    return FastBackend(device) if dtype == BF16 else CudaBackend(device)
 
 
 @functools.cache

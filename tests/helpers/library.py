@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from llmcupy.kernels import library
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
 
 from .harness import TOLERANCE, assert_close
 

@@ -8,16 +8,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.reference import NumpyBackend
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
 from llmcupy.model.config import Config
-from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model
+from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import tensors
 from llmcupy.model.step import Trainer
 from llmcupy.run.check import rise
 
 from ..formulas import attention_of
+from .devices import backend_on
 
 
 def tiny(name, rope):
@@ -55,7 +56,7 @@ def random_batch(config, batch, seq, seed=1):
 
 
 def exact_model(config, weights=None):
-    return GPT2(config, NumpyBackend(np.float64), weights or rough_weights(config))
+    return Model(config, Backend(np.float64), weights or rough_weights(config))
 
 
 def step(trainer, inputs, targets, number=0, lr=0.0):
@@ -66,7 +67,7 @@ def step(trainer, inputs, targets, number=0, lr=0.0):
 def check_finite_differences(config, batch, directions):
     """Of the loss, along some random directions for each tensor of weights."""
     model = exact_model(config)
-    trainer, rng, h = Trainer(model, *batch[0].shape, 0.0), np.random.default_rng(2), 1e-6
+    trainer, rng, h = Trainer(model, *batch[0].shape, Recipe()), np.random.default_rng(2), 1e-6
     step(trainer, *batch)
     for name, gradient in trainer.grads.read().items():
         for direction in rng.normal(size=(directions, *gradient.shape)):
@@ -89,7 +90,7 @@ def model_on(device, dtype, config):
         name: weight.astype(BF16).astype(np.float32)
         for name, weight in rough_weights(config).items()
     }
-    return GPT2(config, CudaBackend(device, dtype), weights), exact_model(config, weights)
+    return Model(config, backend_on(device, dtype), weights), exact_model(config, weights)
 
 
 def wide(config, **changes):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from llmcupy import api
-from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.choice import open_backend
 from llmcupy.model.config import Config
 from llmcupy.model.formats.files import StoredModel
 from llmcupy.model.parameters import shapes

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.reference import NumpyBackend
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
 
+from .devices import backend_on
 from .harness import TOLERANCE, Arena, assert_close
 
 FP32 = np.dtype(np.float32)
@@ -20,7 +20,7 @@ class Twins:
 
     def __init__(self, device, dtype):
         self.arena, self.dtype, self.rng = Arena(device), dtype, np.random.default_rng(0)
-        self.ops, self.reference = CudaBackend(device, dtype), NumpyBackend(np.float64)
+        self.ops, self.reference = backend_on(device, dtype), Backend(np.float64)
 
     def given(self, values, dtype=None):
         rounded = np.asarray(values).astype(dtype or self.dtype)

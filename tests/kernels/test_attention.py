@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from llmcupy.kernels import attention as launchers
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import NAMED, formula_of
 from llmcupy.kernels.interface import Site
 from llmcupy.kernels.reference import by_head, rotate
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.rotary import rotary_table
 from llmcupy.kernels.weights import AttentionWeights
-from llmcupy.model.activations import rotary_table
 
 from ..formulas import GALLERY, SOFTPICK, kind_of, random_documents, randoms
 from ..helpers.harness import assert_close

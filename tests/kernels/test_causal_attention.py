@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.library import causal_attention, causal_attention_backward
-from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers import ROOT
 from ..helpers.library import normal, on_device

@@ -11,16 +11,17 @@ import numpy as np
 import pytest
 
 from llmcupy.kernels import embedding, hadamard, relu, residual, rotary
-from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.kernels.runtime import compiler
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
 from llmcupy.model.decoder import Decoder
-from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model
 from llmcupy.model.optimizer import Recipe, Trainer
 from llmcupy.model.parameters import shapes
 
 from ..formulas import attention_of
+from ..helpers.devices import backend_on
 from ..sim import Sim
 
 pytest.importorskip("cupy")
@@ -49,7 +50,7 @@ def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
     device = DryRun(hopper)
     for attention, count in itertools.product(attentions, heads):
         config = Config(1, count, 768, vocab=100, **attention_of(attention))
-        model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
+        model = Model(config, backend_on(device, dtype), dict.fromkeys(shapes(config)))
         Trainer(model, 1, 64, 0.0).micro_step(True, True)
         with np.errstate(all="ignore"):
             Decoder(model, 4).feed([1])
@@ -60,7 +61,7 @@ def modules_of_the_recipe(dtype, fp8=False, hopper=False):
     """What Muon and dropout compile, and FP8."""
     device = DryRun(hopper)
     config = Config(1, 12, 768, vocab=100)
-    model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
+    model = Model(config, backend_on(device, dtype), dict.fromkeys(shapes(config)))
     for recipe in [Recipe(optimizer="muon", dropout=0.1, fp8=fp8), Recipe(fp8=fp8)]:
         Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
     return device.wanted
@@ -72,7 +73,7 @@ def modules_of_the_options(hopper):
     attention = "softmax(where(same_doc and i - j < 512, s, -inf), sink=b)"
     options = {"qk_norm": True, "mlp": "relu2", "end_of_text": 0, "learn": [("b", 0)]}
     config = Config(1, 12, 768, vocab=100, attention=attention, **options)
-    model = GPT2(config, CudaBackend(device, BF16), dict.fromkeys(shapes(config)))
+    model = Model(config, FastBackend(device), dict.fromkeys(shapes(config)))
     Trainer(model, 1, 64, 0.0).micro_step(True, True)
     return device.wanted
 
@@ -129,7 +130,7 @@ def test_the_trainer_compiles_without_spills(arch):
 def test_dropout_compiles_without_spills_at_other_widths(arch):
     device = DryRun(False)
     for dtype, width in itertools.product((BF16, np.float32), (384, 1600)):
-        CudaBackend(device, dtype).layernorm(width, SimpleNamespace(rate=0.1))
+        backend_on(device, dtype).layernorm(width, SimpleNamespace(rate=0.1))
     assert_clean(device.wanted, arch)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from llmcupy import Mistake
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.runtime import compiler, cublas
 from llmcupy.kernels.runtime.collective import NcclSum
-from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers import ROOT
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.interface import Head
-from llmcupy.kernels.runtime.device import BF16
-from llmcupy.model.activations import rotary_table
+from llmcupy.kernels.rotary import rotary_table
 
 from ..helpers.harness import TOLERANCE
 from ..helpers.twins import FP32, Twins, dtypes

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmcupy.kernels import residual
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.library import residual_add, residual_add_backward
-from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers.harness import TOLERANCE, assert_close
 from ..helpers.library import (

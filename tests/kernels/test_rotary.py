@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmcupy.kernels import reference, rotary
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.library import rotary_embedding, rotary_embedding_backward
-from llmcupy.kernels.runtime.device import BF16
-from llmcupy.model.activations import rotary_table
+from llmcupy.kernels.rotary import rotary_table
 
 from ..helpers.harness import TOLERANCE, assert_close
 from ..helpers.library import (

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.kernels.interface import Site
 from llmcupy.kernels.library import causal_attention, causal_attention_backward
+from llmcupy.kernels.rotary import rotary_table
 from llmcupy.kernels.runtime.device import BF16, ceil_div
 from llmcupy.kernels.skipping import USED
-from llmcupy.model.activations import rotary_table
 
 from ..formulas import FORMS, kind_of, random_documents, random_formula
 from ..helpers.harness import Arena
@@ -23,7 +23,7 @@ def results(device, kind, qkv, skip, learned=None, documents=None, layer=1):
     """Every output and gradient, and the share of the tiles that were computed."""
     B, T, _, H, D = qkv.shape
     arena = Arena(device)
-    ops = CudaBackend(device, BF16)
+    ops = FastBackend(device)
     rng = np.random.default_rng(1)
     dout = arena.put(rng.normal(size=(B * T, H * D)), BF16)
     if documents is None:
@@ -158,7 +158,7 @@ def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
 
 
 def test_the_plan_counts_as_memory_that_grows_with_the_square(device):
-    ops = CudaBackend(device, BF16)
+    ops = FastBackend(device)
     sizes = [ops.working_bytes(1, 320 * n, 1, 16, 0) for n in range(3)]
     assert np.diff(sizes, 2) == 2 * 4 * 5**2  # a word for each of 5 x 5 tiles
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.sums import column_sums
 
 from ..helpers.harness import assert_close

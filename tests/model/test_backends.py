@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from llmcupy import kernels
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.runtime.collective import NcclSum, gradient_sum
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.model import activations
 from llmcupy.model.config import Config
 from llmcupy.model.decoder import Decoder
-from llmcupy.model.gpt2 import Scorer
+from llmcupy.model.model import Scorer
 from llmcupy.model.step import Trainer
 
 from ..formulas import randoms

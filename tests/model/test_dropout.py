@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from llmcupy.kernels import dropout
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.interface import Dropout
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.model.config import Config
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer

@@ -19,7 +19,7 @@ from llmcupy.data.download import fetch
 from llmcupy.data.loader import training_batch, validation_batches
 from llmcupy.data.shards import Tokens
 from llmcupy.data.tokenizer import NAMED, load_tokenizer
-from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.choice import open_backend
 from llmcupy.model import parameters
 from llmcupy.model.config import Config
 from llmcupy.model.formats.checkpoint import (
@@ -34,7 +34,7 @@ from llmcupy.model.formats.files import ATTENTION_FIELDS, OPTION_FIELDS, SIZES, 
 from llmcupy.model.formats.huggingface import export_huggingface
 from llmcupy.model.formats.llmc import export_llmc
 from llmcupy.model.formats.load import load_model
-from llmcupy.model.gpt2 import GPT2, Scorer
+from llmcupy.model.model import Model, Scorer
 from llmcupy.model.optimizer import Trainer
 
 from ..helpers import ROOT
@@ -50,7 +50,7 @@ EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
 
 
 def running(stored):
-    return GPT2(stored.config, open_backend("cpu"), stored.weights)
+    return Model(stored.config, open_backend("cpu"), stored.weights)
 
 
 def losses(stored):

@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 
 from llmcupy import Mistake, kernels
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.kernels.fp8.reference import FORMATS, LARGEST, decode, dithered
 from llmcupy.kernels.interface import Dropout, Fp8, Head
-from llmcupy.kernels.reference import NumpyBackend
 from llmcupy.kernels.runtime.collective import GradientSum, gradient_sum
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.kernels.sums import column_sums
 from llmcupy.model import activations, block
 from llmcupy.model.config import Config
 from llmcupy.model.fp8 import Fp8Matmul
-from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer, training_bytes
 
@@ -37,7 +38,7 @@ from ..helpers.models import (
 )
 
 FP8 = Recipe(fp8=True)
-REFERENCE = NumpyBackend(np.float64).fp8
+REFERENCE = Backend(np.float64).fp8
 SMALL = Config(2, 2, 32, vocab=37)
 # Half the distance between neighbouring codes, as a share of the lower one.
 ROUNDING = {"e4m3": 2**-4, "e5m2": 2**-3}
@@ -147,7 +148,7 @@ def test_an_infinite_slope_at_0_does_not_reach_the_sums_from_rows_that_are_not_t
 def both_paths(tensor_cores):
     """A back end on the portable kernels or on Hopper's, and its arena."""
     arena = Arena(with_fp8(tensor_cores))
-    yield CudaBackend(tensor_cores, BF16), arena
+    yield FastBackend(tensor_cores), arena
     arena.check_guards()
 
 
@@ -270,7 +271,7 @@ def test_the_head_gives_its_losses_and_a_gradient_that_is_right_on_average(tenso
     out, losses = empty_fp8(arena.put, "e5m2", rows, padded), arena.poisoned(rows, np.float32)
     logits = arena.poisoned((rows, padded), BF16)
     head = Head(losses, logits, arena.put(targets), vocab, 2**15, x.codes, weight.codes)
-    CudaBackend(tensor_cores, BF16).fp8.head(head, out, *ours)
+    FastBackend(tensor_cores).fp8.head(head, out, *ours)
     arena.check_guards()
     assert_close(arena.get(losses), exact_losses, 2**-7)
     values = decode(on_host(tensor_cores, out))
@@ -288,7 +289,7 @@ def test_qkv_with_its_bias_and_rotation(tensor_cores, C):
     REFERENCE.qkv_forward(exact, *theirs, bias.astype(np.float64), table)
     qkv = arena.poisoned(exact.shape, BF16)
     given = *ours, arena.put(bias, BF16), arena.put(table)
-    CudaBackend(tensor_cores, BF16).fp8.qkv_forward(qkv, *given)
+    FastBackend(tensor_cores).fp8.qkv_forward(qkv, *given)
     arena.check_guards()
     assert_close(arena.get(qkv), exact, 2**-6)  # two roundings, where the rotation is a pass
 
@@ -402,7 +403,7 @@ def test_an_operand_that_no_kernel_wrote_is_cast_by_its_matmul(monkeypatch):
     """As when a new step comes between the two, and the kernel is called through `ops`."""
     expected = two_steps()
     for name in "residual_layernorm_forward", "attention_backward":
-        monkeypatch.setattr(Fp8Matmul, name, getattr(NumpyBackend(np.float64), name))
+        monkeypatch.setattr(Fp8Matmul, name, getattr(Backend(np.float64), name))
     assert two_steps() == expected
 
 
@@ -466,7 +467,7 @@ def test_a_sudden_jump_costs_one_step(factor):
 def test_a_nan_shows_and_changes_no_weight(ops, name):
     weights = rough_weights(SMALL)
     weights[name].flat[5] = np.nan
-    model = GPT2(SMALL, ops, weights)
+    model = Model(SMALL, ops, weights)
     before = ops.read(model.master.flat)
     loss, norm = step(Trainer(model, 1, 16, 0.1, recipe=FP8), *random_batch(SMALL, 1, 16), 0, 0.1)
     assert np.isnan(loss) and np.isnan(norm)
@@ -515,12 +516,12 @@ def test_gpt2_takes_less_memory_than_in_bf16(ops, batch):
 
 
 def test_a_model_that_no_machine_holds_is_counted_without_being_built():
-    assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7, FP8) > 10**20
+    assert training_bytes(Config(10**6, 64, 8192), Backend(), 1000, 10**7, FP8) > 10**20
 
 
 def test_sizes_that_the_products_cannot_take_are_refused():
     with pytest.raises(Mistake, match="multiples of 16"):
-        training_bytes(SMALL, NumpyBackend(), 3, 7, FP8)
+        training_bytes(SMALL, Backend(), 3, 7, FP8)
 
 
 @pytest.mark.parametrize(("arch", "cure"), [(80, "use --dtype bf16"), (75, "no bf16 either")])

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.weights import attention_weights
 from llmcupy.model import activations
 from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
 from llmcupy.model.decoder import Decoder
-from llmcupy.model.gpt2 import Scorer
+from llmcupy.model.model import Scorer
 from llmcupy.model.optimizer import Recipe, learning_rate
 from llmcupy.model.parameters import carry_learned, initial_weights, tensors
 from llmcupy.model.step import Trainer
@@ -46,7 +46,7 @@ def test_finite_differences_for_every_parameter(config, monkeypatch):
 @variants
 def test_attention_follows_its_formula(config):
     T, H, D = 5, config.heads, config.head_size
-    ops, rng = NumpyBackend(np.float64), np.random.default_rng(0)
+    ops, rng = Backend(np.float64), np.random.default_rng(0)
     x, qkv, out = rng.normal(size=(T, 3 * H * D)), np.empty((1, T, 3, H, D)), np.empty((T, H * D))
     ops.qkv_forward(
         qkv, x, np.eye(3 * H * D), 0, activations.rotary_table(0, T, D) if config.rope else None

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.cuda import CudaBackend
 from llmcupy.kernels.reference import orthogonalize
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.model.config import Config
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import tensors

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from llmcupy import api
-from llmcupy.kernels.reference import NumpyBackend, gelu_and_slope
+from llmcupy.kernels.backend import Backend, gelu_and_slope
+from llmcupy.kernels.rotary import rotary_table
 from llmcupy.model import decoder
-from llmcupy.model.activations import rotary_table
 from llmcupy.model.formats.files import StoredModel
 from llmcupy.model.formats.load import load_model
-from llmcupy.model.gpt2 import Scorer
+from llmcupy.model.model import Scorer
 from llmcupy.model.sampling import Sampler
 
 from ..helpers import ROOT
@@ -83,7 +83,7 @@ def test_each_activation_means_its_own_values():
 
 
 def test_an_end_of_text_begins_a_document():
-    model = api.Model(StoredModel(DOCUMENTS, rough_weights(DOCUMENTS), None), NumpyBackend())
+    model = api.Model(StoredModel(DOCUMENTS, rough_weights(DOCUMENTS), None), Backend())
     ids = [1, 2, 3, 4, 5, 3, 3, 6]
     documents = np.array([0, 0, 1, 1, 1, 2, 3, 3])
     assert ((model.attention(ids) > 0) == np.tril(documents[:, None] == documents)).all()
@@ -92,7 +92,7 @@ def test_an_end_of_text_begins_a_document():
 
 def test_each_layer_knows_its_number():
     config = with_everything(attention="layer + layers / 10", learn=())
-    model = api.Model(StoredModel(config, rough_weights(config), None), NumpyBackend())
+    model = api.Model(StoredModel(config, rough_weights(config), None), Backend())
     np.testing.assert_allclose(model.attention([1, 2])[:, 0, 1, 0], [0.2, 1.2], rtol=1e-6)
 
 

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from llmcupy import Mistake
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.reference import NumpyBackend
 from llmcupy.kernels.runtime.collective import GradientSum, NcclSum
-from llmcupy.kernels.runtime.device import BF16
 from llmcupy.model import optimizer, parameters
 from llmcupy.model.activations import Activations, activation_bytes
 from llmcupy.model.config import Config
-from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model
 from llmcupy.model.muon import MuonSettings
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer, training_bytes
@@ -53,18 +53,18 @@ def noting_sizes(ops):
 @pytest.mark.parametrize("bf16", [False, True])
 def test_memory_is_what_is_allocated(bf16, rope, recipe):
     config = Config(3, 2, 36, vocab=500, rope=rope)
-    ops = CudaBackend(open_device("sim"), BF16) if bf16 else NumpyBackend()
+    ops = CudaBackend(open_device("sim"), BF16) if bf16 else Backend()
     sizes = noting_sizes(ops)
     Activations(config, ops, 8, 64, training=True)
     assert activation_bytes(config, ops, 8, 64) == sum(sizes)
     sizes.clear()
-    Trainer(GPT2(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0, recipe=recipe)
+    Trainer(Model(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0, recipe=recipe)
     working = ops.working_bytes(8, 64, 2, 36, 512)
     assert training_bytes(config, ops, 8, 64, recipe) == sum(sizes) + working
 
 
 def test_a_model_that_no_machine_holds_is_counted_without_being_built():
-    assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7) > 10**20
+    assert training_bytes(Config(10**6, 64, 8192), Backend(), 1000, 10**7) > 10**20
 
 
 EVERYTHING = Recipe(optimizer="muon", dropout=0.2, seed=5)

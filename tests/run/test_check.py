@@ -6,11 +6,11 @@ import shlex
 import pytest
 
 from llmcupy.kernels import attention as launchers
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.cuda import CudaBackend
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import NAMED
-from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers import ROOT
 from ..helpers.running import TINY, call, refusal, workspace  # noqa: F401

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from llmcupy import Mistake, train
-from llmcupy.kernels.reference import NumpyBackend
+from llmcupy.kernels.backend import Backend
 from llmcupy.run import start
 from llmcupy.run.cli.flags import parse
 from llmcupy.run.folder import RunFolder, read_metrics
@@ -145,7 +145,7 @@ def test_set_up_alone_checks_a_run_and_leaves_nothing():
 @pytest.mark.parametrize("ending", [None, FloatingPointError, EOFError, MemoryError, Mistake])
 def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatch):
     arrays, alive_at_close = [], []
-    zeros = NumpyBackend.zeros
+    zeros = Backend.zeros
 
     def watched_zeros(ops, *arguments):
         array = zeros(ops, *arguments)
@@ -163,9 +163,9 @@ def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatc
     def close(ops):
         alive_at_close.append(sum(array() is not None for array in arrays))
 
-    monkeypatch.setattr(NumpyBackend, "zeros", watched_zeros)
-    monkeypatch.setattr(NumpyBackend, "graph", graph)
-    monkeypatch.setattr(NumpyBackend, "close", close)
+    monkeypatch.setattr(Backend, "zeros", watched_zeros)
+    monkeypatch.setattr(Backend, "graph", graph)
+    monkeypatch.setattr(Backend, "close", close)
     settings = {FloatingPointError: {"learning_rate": 1e30}, EOFError: {"report": Listener(last=1)}}
     gc.disable()
     try:

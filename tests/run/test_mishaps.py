@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from llmcupy import train
-from llmcupy.kernels.backends import open_backend
+from llmcupy.kernels.choice import open_backend
 from llmcupy.model.step import Trainer
 from llmcupy.run import models
 from llmcupy.run.cli import plots, progress

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.runtime.device import BF16
 
 from ..helpers.running import (
     FOR_GPU,

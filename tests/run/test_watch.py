@@ -10,8 +10,7 @@ import pytest
 
 from llmcupy import api
 from llmcupy.data import shards
-from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.runtime.device import BF16
+from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.run import scores, watch
 from llmcupy.run.cli import plots
 from llmcupy.run.folder import read_metrics
@@ -107,9 +106,7 @@ def test_both_on_the_kernels(device, monkeypatch):
     call(f"{line} --watch 1 -o cpu", *LEARNING)
     expected = falls(call(scoring).stdout)
 
-    monkeypatch.setattr(
-        "llmcupy.run.models.open_backend", lambda *arguments: CudaBackend(device, BF16)
-    )
+    monkeypatch.setattr("llmcupy.run.models.open_backend", lambda *arguments: FastBackend(device))
     np.testing.assert_allclose(falls(call(scoring).stdout), expected, atol=2e-3)
     call(f"{line} --dtype fp8 --watch 1 -o run", *LEARNING)
     call(f"{line} --dtype fp8 -o plain", *LEARNING)

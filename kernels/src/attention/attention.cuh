@@ -95,7 +95,7 @@ enum Note {
     EXPECTED,  // E, the weights' mean of dw; outside a softmax, times the next note
     FACTOR     // softmax: log2 of the sum, if KEEPS_PEAK; else the slope's factor over the divisor
 };
-static_assert(NOTES == 3);
+static_assert(STATS == 3);
 
 // Where in a tile's 64 notes a query's stands: the four of a thread's next eight elements lie side
 // by side.

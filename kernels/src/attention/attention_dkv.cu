@@ -16,20 +16,20 @@ INLINE Pair note(const Stage& stage, int p, Note which) {
 
 KERNEL(THREADS, 1)
 attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H, D */,
-              const float* notes /* B, H, tiles, NOTES, 64 */, TILES dout /* B, T, H*D */,
+              const float* notes /* B, H, tiles, STATS, 64 */, TILES dout /* B, T, H*D */,
               TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
+              const float* norms /* B, T, 2, H */,
               const float* __restrict__ learned /* LEARNED, H */,
-              const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
-              int layer, int layers, int* plan, const int* __restrict__ jobs /* count, 4 */,
-              int count, int B, int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
-              u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */,
-              float* amax /* 1 */) {
+              const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
+              const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
+              int tiles, float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
+              const float* fp8_scale /* 4 */, float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int tile) {
         if (tile < 0) return stage.fetch_own(qkv, job, tile == -1 ? K : V, H);
         stage.fetch(0, qkv, job, tile);
         stage.fetch(1, dout, job, tile);
-        stage.fetch_notes(notes + ((i64(job.batch) * H + job.head) * tiles + tile) * NOTES * 64);
+        stage.fetch_notes(notes + ((i64(job.batch) * H + job.head) * tiles + tile) * STATS * 64);
     };
     constexpr int OWN_STEPS = 1 + WANT_DK;
     for_each_job<OWN_STEPS>(

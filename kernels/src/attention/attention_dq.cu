@@ -117,16 +117,16 @@ INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
 }
 
 KERNEL(THREADS, 1)
-attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H, D */,
-             float* learned_sums /* B, tiles, 4, LEARNED, H */,
-             float* notes /* B, H, tiles, NOTES, 64 */, TILES dout /* B, T, H*D */,
-             TILES out /* B, T, H*D */, const float* divisors /* B, H, T */,
-             TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
+attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, T, H*D */,
+             const float* divisors /* B, H, T */, bf16* dqkv /* B, T, 3, H, D */,
+             float* bias_sums /* B, tiles, 3, H, D */, float* notes /* B, H, tiles, STATS, 64 */,
+             TILES dout /* B, T, H*D */, TILES qkv /* B, T, 3*H*D */,
+             const float* __restrict__ rotary /* T, D/2, 2 */, const float* norms /* B, T, 2, H */,
              const float* __restrict__ learned /* LEARNED, H */,
-             const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
-             int layer, int layers, int* plan, const int* __restrict__ jobs /* count, 4 */,
-             int count, int B, int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
-             u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */, float* amax /* 1 */) {
+             const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
+             const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
+             float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
+             const float* fp8_scale /* 4 */, float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int tile) {
         if (tile == -3) return stage.fetch_own(out, job);
@@ -155,7 +155,7 @@ attention_dq(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H,
             stream.take_own(q);
             auto leave_notes = [&] {
                 const u32 tile_index = u32(head_index) * tiles + tile;
-                Single* to = reinterpret_cast<Single*>(notes + tile_index * i64(NOTES) * 64);
+                Single* to = reinterpret_cast<Single*>(notes + tile_index * i64(STATS) * 64);
                 UNROLL for (int side = 0; side < 2; side++) {
                     if (lane() % 4 == 0) write_notes(to + note_at(row_of(2 * side)), queries[side]);
                 }

@@ -13,7 +13,7 @@
 // A head is PANELS tiles wide. Where D is no multiple of 64, the last tile has spare columns, which
 // no score reads and no output gets.
 //
-// Defines: HOPPER; D, the head size; GROUPS; STAGES; STAGE_BYTES; NOTES, the numbers on each query;
+// Defines: HOPPER; D, the head size; GROUPS; STAGES; STAGE_BYTES; STATS, the numbers on each query;
 // SHARED_BYTES; SKIPS.
 #pragma once
 #include "attention_jobs.cuh"
@@ -22,13 +22,13 @@
 constexpr int PANELS = ceil_div(D, 64);
 constexpr int HEAD_BYTES = PANELS * TILE_BYTES;
 constexpr int THREADS = 128 * (GROUPS + HOPPER);
-constexpr int NOTE_BYTES = NOTES * 64 * sizeof(float);
+constexpr int STAT_BYTES = STATS * 64 * sizeof(float);
 
 // Shared memory: the stages, a tile for each warpgroup's output, each stage's notes, the barriers,
 // and for each stage the turn of the job that starts with it.
 constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
-constexpr int NOTES_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
-constexpr int BARRIERS_AT = NOTES_AT + STAGES * NOTE_BYTES;
+constexpr int STATS_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
+constexpr int BARRIERS_AT = STATS_AT + STAGES * STAT_BYTES;
 constexpr int TURNS_AT = BARRIERS_AT + Ring::BYTES;
 
 static_assert(D % 16 == 0, "a tensor-core product is 16 deep");
@@ -78,9 +78,9 @@ struct Stage {
     }
     INLINE void fetch_notes(const float* from) {
         if constexpr (HOPPER) {
-            tma_load_bytes(notes, from, NOTE_BYTES, barrier);
-            bytes += NOTE_BYTES;
-        } else if (threadIdx.x < NOTE_BYTES / 16) {
+            tma_load_bytes(notes, from, STAT_BYTES, barrier);
+            bytes += STAT_BYTES;
+        } else if (threadIdx.x < STAT_BYTES / 16) {
             copy_async(notes + 16 * threadIdx.x, from + 4 * threadIdx.x, true);
         }
     }
@@ -105,7 +105,7 @@ struct Stream {
 
     static INLINE Stage stage_at(const Ring& ring) {
         const u32 address = dynamic_shared() + ring.stage * STAGE_BYTES;
-        const u32 notes = dynamic_shared() + NOTES_AT + ring.stage * NOTE_BYTES;
+        const u32 notes = dynamic_shared() + STATS_AT + ring.stage * STAT_BYTES;
         return {address, notes, ring.full()};
     }
     static INLINE int* turn_at(const Ring& ring) {

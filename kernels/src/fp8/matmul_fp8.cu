@@ -55,7 +55,7 @@ matmul_gelu_fp8(u8* codes /* rows, HIDDEN */, u8* transposed /* HIDDEN, rows */,
         }
         cast_patch<false, true>(out, row, column);
     };
-    product<AllJobs<HIDDEN>, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
+    product<HIDDEN, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
 }
 
 // dout weight', times GELU's slope at `hidden`, in e5m2: the gradient of `hidden`. Its column sums
@@ -85,5 +85,5 @@ matmul_gelu_backward_fp8(u8* codes /* rows, HIDDEN */, u8* transposed /* HIDDEN,
         publish();
         cast_patch<true, false>(out, row, column).store_sums(bias_sums);
     };
-    product<AllJobs<HIDDEN>, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
+    product<HIDDEN, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
 }

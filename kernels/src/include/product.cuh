@@ -65,23 +65,22 @@ INLINE void fetch_inputs(const Tiles& from, int row, int column) {
     }
 }
 
-// A job is a patch for each block of a cluster: 256 rows and 128 columns, from this corner.
+// A job is a patch for each block of a cluster, from this corner.
+constexpr int JOB_ROWS = 64 * DOWN * CLUSTER;
+constexpr int JOB_COLUMNS = 64 * ACROSS;
 struct Corner {
     int row, column;
 };
 
-// Those of a result with N columns. They go along its rows, unless the weights are a vocabulary's,
-// and too large for the cache.
+// The jobs go along the rows of a result with N columns, unless the weights are a vocabulary's, and
+// too large for the cache.
 template <int N>
-struct AllJobs {
-    static INLINE int count(int rows) { return ceil_div(rows, 256) * ceil_div(N, 128); }
-    static INLINE Corner corner(int job, int rows) {
-        const int down = ceil_div(rows, 256);
-        const int across = ceil_div(N, 128);
-        if (N <= 8 * C) return {job / across * 256, job % across * 128};
-        return {job % down * 256, job / down * 128};
-    }
-};
+INLINE Corner corner_of(int job, int rows) {
+    const int down = ceil_div(rows, JOB_ROWS);
+    const int across = ceil_div(N, JOB_COLUMNS);
+    if (N <= 8 * C) return {job / across * JOB_ROWS, job % across * JOB_COLUMNS};
+    return {job % down * JOB_ROWS, job / down * JOB_COLUMNS};
+}
 
 // Fills one stage after the other with what a patch needs: this block's rows of x, and the half of
 // the weights that it fetches for the whole cluster.
@@ -107,10 +106,9 @@ struct Nothing {
 };
 
 // x (rows, C) times weight (N, C) transposed, or times weight (C, N) if DEEP_ROWS. For each patch
-// of the Jobs it calls begin(row, column), finish(sums, block, row, column, lap) on each of its
+// it calls begin(row, column), finish(sums, block, row, column, lap) on each of its
 // Blocks, and end(row, column). `lap` is 0 and 1 by turns, from a warpgroup's patch to its next.
-template <class Jobs, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish,
-          class End = Nothing>
+template <int N, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish, class End = Nothing>
 INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish,
                     End end = {}) {
     // A patch takes a stage for each tile of depth.
@@ -120,7 +118,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
     const int group = warpgroup();
     const int rank = blockIdx.x % CLUSTER;
     const int clusters = gridDim.x / CLUSTER;
-    const int jobs = Jobs::count(rows);
+    const int jobs = ceil_div(rows, JOB_ROWS) * ceil_div(N, JOB_COLUMNS);
 
     // Each stage is read by four warps in each block.
     Ring ring = {dynamic_shared() + BARRIERS_AT};
@@ -135,7 +133,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
         // The third warpgroup only fetches, and leaves its registers to the others.
         release_registers<40>();
         for (int job = blockIdx.x / CLUSTER; leader() && job < jobs; job += clusters) {
-            fetch_patch<DEEP_ROWS, STEPS>(ring, x, weight, Jobs::corner(job, rows), rank);
+            fetch_patch<DEEP_ROWS, STEPS>(ring, x, weight, corner_of<N>(job, rows), rank);
         }
     } else {
         // The other two take every second job, and step over each other's stages.
@@ -143,7 +141,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
         if (group == 1) ring.advance(STEPS);
         int lap = 0;
         for (int job = blockIdx.x / CLUSTER + group * clusters; job < jobs; job += 2 * clusters) {
-            const Corner corner = Jobs::corner(job, rows);
+            const Corner corner = corner_of<N>(job, rows);
             const int row = corner.row + 128 * rank;
             const int column = corner.column;
             begin(row, column);

@@ -1,13 +1,13 @@
-"""From an attention's formula to the defines of formula.cuh: CUDA written from its tree."""
+"""CUDA written from a formula's tree, as the defines of formula.cuh and gelu.cuh."""
 
 from functools import cache
 
 from llmcupy.kernels.formula import tiles, tree
 from llmcupy.kernels.formula.derivatives import derivative, is_finite
+from llmcupy.kernels.formula.mlp import activation_of
 from llmcupy.kernels.formula.tiles import always_holds, is_dead
-from llmcupy.kernels.formula.tree import Formula
+from llmcupy.kernels.formula.tree import Formula, Node
 
-Node = tree.Node
 PRODUCT = tree.variable("x")  # q . k, before any scale
 SCALE = tree.variable("scale")
 SCALED = tree.apply("*", PRODUCT, SCALE)  # which is the score
@@ -219,3 +219,21 @@ def tile_defines(formula: Formula) -> dict[str, str | int]:
     statements = [*body.statements, f"dead = {dead}", f"all_visible = {whole}"]
     only_masks = visible != tree.ONE and not unmasked.uses(tree.KEY, tree.SAME_DOC)
     return {"JUDGE": "; ".join(statements), "SCORES": not only_masks}
+
+
+@cache
+def unscaled(node: Node) -> Node:
+    """The tree with a plain x for the score, which attention's code would scale."""
+    if not node.uses(tree.SCORE):
+        return node
+    return PRODUCT if node == tree.SCORE else tree.apply(node.op, *map(unscaled, node.args))
+
+
+@cache
+def activation_defines(mlp: str, fast: bool = True) -> dict[str, str | int]:
+    """Those that put another activation in GELU's place."""
+    activation = activation_of(mlp)
+    if activation is None:
+        return {}
+    nodes = [unscaled(activation), unscaled(derivative(activation, tree.SCORE))]
+    return {"ACTIVATION": filling_out(nodes, None), "FAST": fast, "PACKED": False}

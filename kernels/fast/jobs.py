@@ -9,7 +9,7 @@ import heapq
 
 import numpy as np
 
-from llmcupy.kernels.interface import Array
+from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.runtime.device import Device, ceil_div
 
 Job = tuple[int, int, int, int]  # batch, head, first tile, end of the stream

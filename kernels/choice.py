@@ -1,13 +1,13 @@
-"""The two back ends, and the choice between them. README.md is a map of this folder."""
+"""The choice of a back end for this machine."""
 
 import numpy as np
 
 from llmcupy import Mistake
-from llmcupy.kernels.attention import FUSED_HEAD_SIZES
+from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.interface import Backend
-from llmcupy.kernels.reference import NumpyBackend
-from llmcupy.kernels.runtime.device import BF16, Device
+from llmcupy.kernels.fast.attention import HEAD_SIZES
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.kernels.runtime.device import Device
 from llmcupy.kernels.runtime.driver import driver_version, gpu_count
 
 CURE = (
@@ -29,7 +29,9 @@ def open_gpu(index: int, portable: bool) -> Device:
 
         cupy.cuda.Device(index).use()
         gpu = Gpu(portable)
-        CudaBackend(gpu, np.float32).over_weights(1)[0].kernel("adamw")  # compiles, and loads
+        CudaBackend(gpu).adamw_module(np.zeros(1, np.float32))[0].kernel(
+            "adamw"
+        )  # compiles, and loads
         gpu.cublas  # noqa: B018
     except Mistake:
         raise
@@ -49,7 +51,7 @@ def open_backend(
     portable: bool = False,
     local_rank: int = 0,
 ) -> Backend:
-    """fp8 gets the bf16 back end, whose products a Trainer replaces if its recipe says so."""
+    """fp8 gets the bf16 back end, to whose matmuls a Trainer then gives operands in FP8."""
     count = 0 if device == "cpu" else gpu_count()
     if not count:
         if device == "cuda":
@@ -58,12 +60,14 @@ def open_backend(
             raise Mistake("--dtype bf16 needs a GPU; the CPU back end computes in fp32")
         if dtype == "fp8" and device == "auto":
             raise Mistake("--dtype fp8 needs a GPU, as bf16 does; --device cpu imitates it, slowly")
-        notice = "No GPU found: running on the CPU, with NumPy." if device == "auto" else ""
-        return NumpyBackend(notice=notice)
+        ops = Backend()
+        if device == "auto":
+            ops.notice = "No GPU found: running on the CPU, with NumPy."
+        return ops
 
     gpu = open_gpu(local_rank % count, portable)
     if dtype == "fp32":
-        return CudaBackend(gpu, np.float32)
+        return CudaBackend(gpu)
     if dtype == "fp8" and gpu.arch < 89:
         obstacle = f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.arch / 10}"
         if gpu.arch < 80:
@@ -71,12 +75,14 @@ def open_backend(
         raise Mistake(f"{obstacle}: use --dtype bf16")
     if gpu.arch < 80:
         obstacle = f"bf16 needs compute capability 8.0, and the {gpu.name} has {gpu.arch / 10}"
-    elif head_size not in FUSED_HEAD_SIZES:
+    elif head_size not in HEAD_SIZES:
         obstacle = (
             f"bf16 attention needs a head size that is a multiple of 16, up to 128, not {head_size}"
         )
     else:
-        return CudaBackend(gpu, BF16)
+        return FastBackend(gpu)
     if dtype:
         raise Mistake(f"{obstacle}: use --dtype fp32")
-    return CudaBackend(gpu, np.float32, f"Running in fp32: {obstacle}.")
+    ops = CudaBackend(gpu)
+    ops.notice = f"Running in fp32: {obstacle}."
+    return ops

@@ -1,0 +1,72 @@
+"""A matmul with its weight. It owns its precision: in an FP8 step it casts what it is given."""
+
+from llmcupy.kernels.arrays import Array, Fp8, Operand
+from llmcupy.model.stream import Stream
+from llmcupy.model.tensors import Tensor
+
+
+class Linear:
+    """out = x @ weight.T. A bias is left to the kernel that follows, which adds it at no cost."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        name: str,
+        inputs: int,
+        outputs: int,
+        deviation: float = 0.02,
+        matrices: int = 1,
+        fp8: bool = True,
+    ) -> None:
+        fp8 = fp8 and inputs % 16 == outputs % 16 == 0
+        tensor = Tensor((outputs, inputs), 0, deviation, "matrix", matrices, fp8=fp8)
+        self.stream = stream
+        self.weight = stream.weight(name, tensor)
+        self.fp8 = (
+            stream.fp8.operands(self.weight.name, stream.rows) if stream.fp8 and fp8 else None
+        )
+
+        # A place for an x that nothing else reads. FP8 keeps a copy, so there the layers share it.
+        if not self.fp8:
+            self.input = stream.new(stream.rows, inputs)
+        elif inputs == stream.config.mlp_width:
+            self.input = stream.room(stream.rows, inputs)
+        else:
+            self.input = stream.shared("input", stream.rows, inputs)
+
+    @property
+    def fp8_input(self) -> Fp8 | None:
+        """Where the kernel that makes x can write it in FP8, and so spare a cast."""
+        return self.fp8.x if self.fp8 and self.stream.training else None
+
+    @property
+    def fp8_gradient(self) -> Fp8 | None:
+        """The same for the gradient of the output."""
+        return self.fp8.dout if self.fp8 else None
+
+    def cast(self, values: Operand, fp8: Fp8 | None) -> Operand:
+        if fp8 is None or isinstance(values, Fp8):
+            return values
+        self.stream.ops.cast(fp8, values)
+        return fp8
+
+    def take(self, x: Operand) -> tuple[Operand, Operand]:
+        """x and the weight as the matmul takes them. The backward reads both again."""
+        self.x = self.cast(x, self.fp8_input)
+        self.w: Operand = self.fp8.weight if self.fp8 and self.fp8_input else self.weight.value
+        return self.x, self.w
+
+    def forward(self, out: Array, x: Operand) -> Array:
+        x, weight = self.take(x)
+        self.stream.ops.matmul(out, x, weight.T)
+        return out
+
+    def weight_backward(self, dout: Operand) -> Operand:
+        """The weight's gradient. It returns dout as the matmuls take it."""
+        dout = self.cast(dout, self.fp8_gradient)
+        self.stream.ops.matmul(self.weight.gradient, dout.T, self.x, add=self.stream.add)
+        return dout
+
+    def backward(self, dx: Array, dout: Operand) -> Array:
+        self.stream.ops.matmul(dx, self.weight_backward(dout), self.w)
+        return dx
