@@ -14,10 +14,10 @@ from llmcupy.kernels.formula.names import NAMED, default_temperature, parse_lear
 from llmcupy.kernels.formula.parser import parse
 from llmcupy.kernels.formula.tree import Formula
 from llmcupy.model import parameters
-from llmcupy.model.config import USUAL, Config
+from llmcupy.model.config import Config
 from llmcupy.model.formats import files, load
 from llmcupy.run.session import BACKENDS, note
-from llmcupy.run.settings import Flags, Settings
+from llmcupy.run.settings import USUAL, Flags, Settings
 
 Description = tokenizer.Description
 ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
@@ -69,8 +69,9 @@ def with_options(config: Config, s: Settings) -> Config:
             flag = "--rope-fraction" if s.rope_fraction else "--rope-base"
             raise Mistake(f"{flag} is for rotary positions, and the model's are {positions}")
         options |= {"rope_fraction": float(positions == "learned"), "rope_base": USUAL["rope_base"]}
+    elif s.positions or s.rope:
+        options["rope_fraction"] = options["rope_fraction"] or 1.0
     del options["positions"]
-    options["qk_norm"] = bool(options["qk_norm"])
     return replace(config, rope=positions != "learned", **options)
 
 
@@ -157,6 +158,8 @@ def spelled_out(s: Settings, config: Config, description: Description | None) ->
     s = replace(s, tokenizer=description["name"] if description else None)
     s = replace(s, temperature=config.temperature, relu_alpha=config.alpha)
     options: Flags = dict.fromkeys(USUAL) | config.options
+    if config.positions == "none":
+        options |= {"positions": "none", "rope_fraction": None}
     s = replace(s, **options)
     s.rope = None if s.positions else int(config.rope)
     if config.attention in ATTENTIONS:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from llmcupy import Mistake
 from llmcupy.data import dataset, records, tokenizer
 from llmcupy.kernels.backend import Backend
-from llmcupy.model.config import USUAL, Config
+from llmcupy.model.config import Config
 from llmcupy.run.models import ANY_SIZE, fixed_scalars, with_attention, with_options
 from llmcupy.run.ranks import Ranks
 from llmcupy.run.session import note
@@ -15,6 +15,7 @@ from llmcupy.run.settings import (
     CHANGEABLE,
     FLAGS,
     TRAINING,
+    USUAL,
     Flags,
     Settings,
     flag_name,

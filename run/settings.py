@@ -4,11 +4,13 @@ import math
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, make_dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from llmcupy import Mistake
+from llmcupy.model.config import BASIC, Config
+from llmcupy.model.flag import flags_of
 
 Flags = dict[str, Any]  # some settings, by name
 Range = tuple[type, str, Callable[[Any], bool]]  # a type, what is wanted in words, and its test
@@ -47,8 +49,15 @@ def flag(short: str, parse: Range, default: Any, description: str) -> Any:
     return field(default=default, metadata={"short": short, "range": parse, "help": description})
 
 
+OPTIONS = {name: own for name, own in flags_of(Config).items() if name not in BASIC}
+USUAL = {"positions": "rotary"} | {name: own.default for name, own in OPTIONS.items()}
+Options: Any = make_dataclass(
+    "Options", [(name, Any, flag("", own.range, None, own.help)) for name, own in OPTIONS.items()]
+)
+
+
 @dataclass
-class Settings:
+class Settings(Options):
     """A field's name is its long flag. None leaves a value to the model, data or other flags."""
 
     model: str = flag("-e", PATH, "d12", "a run; a model's file, folder or name; d12, gpt3:c768")
@@ -122,10 +131,6 @@ class Settings:
     attention: str | None = flag("", NAME, None, "a name, as relu2, or a formula: sigmoid(s - 6)")
     learn: str | None = flag("", NAME, None, "the formula's trained scalars, as a=1,b=-6")
     positions: str | None = flag("", POSITIONS, None, "rotary (default), learned or none")
-    rope_fraction: float | None = flag("", SHARE, None, "the share of a head that turns (all)")
-    rope_base: float | None = flag("", FROM_ONE, None, "the base of the rotary speeds (10000)")
-    qk_norm: int | None = flag("", SWITCH, None, "1 gives each q and k a mean square of 1")
-    mlp: str | None = flag("", NAME, None, "gelu (default), relu, relu2 or a formula of x")
     watch: int = flag("", SWITCH, 0, "1 logs and draws what each layer's attention does")
     recall: int = flag("", SWITCH, 0, "1 also gives what an earlier copy of a passage is worth")
     muon_beta: float = flag("", BELOW_ONE, 0.95, "Muon's memory of the gradient: its momentum")

@@ -17,7 +17,7 @@ MARK = "\0"  # before each value, or argparse would drop one that reads "--"
 FLAG = re.compile(r"(-[a-z]{1,2}|--[a-z][\w-]*)(=|$)")  # and no value, as -1 or -abs(s) is
 
 LOADING = "attention learn relu temperature relu_alpha rope device dtype kernels"
-LOADING += " positions rope_fraction rope_base qk_norm mlp"
+LOADING += " " + " ".join(settings.USUAL)
 SCORING = "val_data hellaswag batch seq val_batches val_tokens by_position recall"
 SWEPT = [name for name in settings.TRAINING if name not in ("output", "profile")]
 COMMANDS = {  # name: (summary, required flags, other flags)

@@ -23,8 +23,9 @@ from . import ROOT
 WITHOUT_PLOTS = f"""
 import contextlib, sys
 sys.path[0] = {str(ROOT)!r}
-import cli.plots, train
-cli.plots.live = lambda folder: contextlib.nullcontext(lambda: None)
+import train
+from llmcupy.run.cli import plots
+plots.live = lambda folder: contextlib.nullcontext(lambda: None)
 """
 TINY = (
     "-i text.txt --tokenizer bytes --layers 2 --heads 2 --width 16 -b 2 -t 16 -l 1e-2 -m 3 -s 0 "
