@@ -3,45 +3,26 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llmcupy import Mistake
-from llmcupy.kernels.arrays import Array
-from llmcupy.kernels.backend import Backend
+from llmcupy.files import PARTIAL, whole_files
 from llmcupy.model.config import Config
-from llmcupy.model.formats.files import (
-    OPTION_FIELDS,
-    PARTIAL,
-    Description,
-    StoredModel,
-    TensorFile,
-    refuse_extra_tensors,
-    safetensors_header,
-    whole_files,
-)
+from llmcupy.model.formats import files
+from llmcupy.model.formats.files import Description, StoredModel, TensorFile, safetensors_header
 from llmcupy.model.parameters import shapes
+from llmcupy.model.tensors import Group
 
-FORMAT = 3  # format 2 has no options and a smaller language; 1 no checksums or learned scalars
-NEWER_WORDS = {"layer", "layers", "same_doc", "inf", "sink", "sum(", "sum (", "alibi"}
-NEWER_WORDS |= {"%", "//", "==", "!=", "and", "or", "not", "if"}
+FORMAT = 3  # format 2 has fewer fields in its config, and format 1 no checksums either
 FACTS = ("step", "config", "tokenizer", "state")  # the metadata that has a checksum
 TRAINING_STATE = ("m.", "v.", "momentum.", "fp8.")  # how the names of all other tensors begin
-
-
-class Group(Protocol):
-    """Named tensors in a back end's memory, such as the weights or an optimizer's state."""
-
-    @property
-    def ops(self) -> Backend: ...
-    @property
-    def unpadded(self) -> Mapping[str, Array]: ...
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
@@ -66,14 +47,6 @@ def facts_checksum(metadata: dict[str, str]) -> str:
     return checksum("\n".join(metadata.get(key, "") for key in FACTS).encode())
 
 
-def oldest_format(config: Config) -> int:
-    """2 if that can hold the model, so that an older release still opens it."""
-    words = set(re.findall(r"sum ?\(|[=!]=|//|%|\w+", config.attention)) - dict(config.learn).keys()
-    offset = config.weighting.offset
-    is_new = config.options or words & NEWER_WORDS or offset.op not in ("number", "learned")
-    return 3 if is_new else 2
-
-
 def save_checkpoint(
     folder: Path,
     step: int,
@@ -86,12 +59,9 @@ def save_checkpoint(
     for leftover in folder.glob(f".step_*.{PARTIAL}"):  # of a killed run
         leftover.unlink()
 
-    version = oldest_format(config)
-    left_out = OPTION_FIELDS if version == 2 else ()
-    fields = {name: value for name, value in asdict(config).items() if name not in left_out}
-    facts = {"step": step, "config": fields, "tokenizer": tokenizer, "state": state}
+    facts = {"step": step, "config": asdict(config), "tokenizer": tokenizer, "state": state}
     metadata = {key: json.dumps(fact) for key, fact in facts.items()}
-    metadata["llmcupy_format"] = str(version)
+    metadata["llmcupy_format"] = str(FORMAT)
     table = {}
     for prefix, group in groups.items():
         for name, array in group.unpadded.items():
@@ -190,8 +160,6 @@ class Checkpoint:
         except (KeyError, TypeError, ValueError) as error:
             cure = "use an earlier checkpoint"
             raise Mistake(f"{path} has damaged settings ({error}); {cure}") from None
-        if self.config.layers > len(self.file.names):  # before a table of that many is made
-            raise Mistake(f"{path} lacks most of its {self.config.layers} layers; get a good copy")
 
     def model(self) -> StoredModel:
         """The weights alone."""
@@ -201,7 +169,7 @@ class Checkpoint:
                 weights[name] = self.file.read(f"weights.{name}", shape)
         stored = [name for name in self.file.names if not name.startswith(TRAINING_STATE)]
         problem = f"{self.file.path} has tensors that this llmcupy does not know"
-        refuse_extra_tensors(stored, [f"weights.{name}" for name in weights], problem)
+        files.refuse_extra_tensors(stored, [f"weights.{name}" for name in weights], problem)
         return StoredModel(self.config, weights, self.tokenizer)
 
     def restore(self, **groups: Group) -> None:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from llmcupy import Mistake
+from llmcupy.data.tokenizer import delimiter
 from llmcupy.model.formats.files import (
     GPT2_TOKENIZER,
     GPT2_VOCABS,
+    PICKLE_CURE,
     Description,
     TensorFile,
-    refuse_pickles,
 )
 
 HUB_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")  # OpenAI's, which need no owner
@@ -77,9 +78,7 @@ def weight_files(folder: Path) -> list[TensorFile]:
     else:
         names = {path.name for path in folder.glob("model*.safetensors")}
     if not names:
-        refuse_pickles(folder)
-        cure = "save the model with transformers' save_pretrained"
-        raise Mistake(f"{folder} has no model.safetensors; {cure}")
+        raise Mistake(f"{folder} has no model.safetensors; {PICKLE_CURE}")
 
     files = [TensorFile(folder / name) for name in sorted(names)]
     tensors = [tensor for file in files for tensor in file.names]
@@ -123,8 +122,6 @@ def describe_tokenizer_json(folder: Path) -> Description:
     if is_gpt2s(ids) and not content.get("normalizer") and not splitter.get("add_prefix_space"):
         return GPT2_TOKENIZER
 
-    eos = optional_json(folder / "tokenizer_config.json").get("eos_token")
-    eos = eos["content"] if isinstance(eos, dict) else eos
-    ends = [ids[word] for word in (eos, "<|endoftext|>", "<|end_of_text|>", "</s>") if word in ids]
-    end = ends[0] if ends else None
+    settings = json.dumps(optional_json(folder / "tokenizer_config.json"))
+    end = delimiter(ids, settings)
     return dict(name="tokenizer.json", vocab=max(ids.values()) + 1, json=text, end_of_text=end)

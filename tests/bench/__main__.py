@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from llmcupy.data.shards import open_shard
-from llmcupy.kernels.runtime.device import BF16, ceil_div
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.runtime.device import ceil_div
 from llmcupy.kernels.runtime.driver import gpu_count
 
 from . import CASES, Bench, lengths

@@ -11,6 +11,7 @@ from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
 from llmcupy.model.formats.load import load_model
 from llmcupy.model.model import Model
+from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import initial_weights
 from llmcupy.model.step import Trainer
 
@@ -41,7 +42,7 @@ def batch(text, T):
 
 
 def ours(model, text, T):
-    trainer = Trainer(model, TOKENS // T, T, 0.0)
+    trainer = Trainer(model, TOKENS // T, T, Recipe())
     inputs, targets = batch(text, T)
 
     def step():
