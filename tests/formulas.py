@@ -3,6 +3,7 @@
 import random
 import re
 
+from llmcupy.kernels.attention import Attention
 from llmcupy.model.config import Config
 
 FORMS = ["bare", "sum", "softmax"]
@@ -118,3 +119,9 @@ def randoms(seeds):
 
 def kind_of(name, H, D):
     return Config(1, H, H * D, temperature=0.7, alpha=0.6, rope=False, **attention_of(name))
+
+
+def call_of(config, **fields):
+    """The config's attention as the operations take it, in the second of three layers."""
+    alpha = config.alpha if config.attention == "relu" else None
+    return Attention(config.weighting, config.temperature, alpha, layer=1, layers=3, **fields)

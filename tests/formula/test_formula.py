@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from llmcupy import Mistake
-from llmcupy.kernels import formula_code
-from llmcupy.kernels.formula import tree, values
+from llmcupy.kernels.formula import code as formula_code
+from llmcupy.kernels.formula import parser, tree, values
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import formula_of, parse_learned
 from llmcupy.kernels.formula.parser import parse, parse_activation
@@ -311,10 +311,10 @@ def test_fuzzed_text_is_refused_or_becomes_plain_arithmetic():
         value(derivative(parsed.body, tree.SCORE), next(places(0)))
         code = " ".join(map(str, formula_code.defines(parsed).values()))
         words = set(re.findall(r"\b[A-Za-z_]\w*", code))
-        words -= {*formula.parser.RESERVED, "const", "float", "return", "language", "at", "x"}
+        words -= {*parser.RESERVED, "const", "float", "return", "language", "at", "x"}
         words -= {"scale", "divide", "power", "last_relu", "distance", "exact"}
         words -= {"add", "subtract", "multiply", "fmaf", "constants", "out", "INF"}
-        words -= {"floor_divide", "modulo", *formula.parser.MAY_BE_HIDDEN}
+        words -= {"floor_divide", "modulo", *parser.MAY_BE_HIDDEN}
         words -= {"BARE", "SUM", "SOFTMAX", "True", "False"}
         assert all(word[0] == "t" and word[1:].isdecimal() for word in words), text
     assert accepted > 300

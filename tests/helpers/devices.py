@@ -11,6 +11,24 @@ from llmcupy.kernels.fast.backend import FastBackend
 from ..sim import Sim
 
 
+class DryRun(Sim):
+    """Runs nothing, and notes what it was asked to compile."""
+
+    def __init__(self, hopper):
+        super().__init__(hopper)
+        self.wanted = []
+
+    def load(self, name, defines):
+        self.wanted.append((name, defines))
+        return lambda kernel: lambda *launch: None
+
+    def write(self, *args):
+        pass
+
+    def matmul(self, *args, **keywords):
+        pass
+
+
 def backend_on(device, dtype):
     return FastBackend(device) if dtype == BF16 else CudaBackend(device)
 

@@ -11,7 +11,7 @@ import pytest
 from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.backend import Backend
 from llmcupy.model.config import Config
-from llmcupy.model.model import Model
+from llmcupy.model.model import Model, Scorer
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import tensors
 from llmcupy.model.step import Trainer
@@ -19,6 +19,8 @@ from llmcupy.run.check import rise
 
 from ..formulas import attention_of
 from .devices import backend_on
+
+DECAY = Recipe(weight_decay=0.1)
 
 
 def tiny(name, rope):
@@ -62,6 +64,34 @@ def exact_model(config, weights=None):
 def step(trainer, inputs, targets, number=0, lr=0.0):
     trainer.start_step(inputs, targets, number, lr)
     return trainer.finish_step()
+
+
+def gelu_and_slope(x, mlp="gelu"):
+    value, slope = x.astype(np.float64), np.empty(x.shape)
+    Backend(np.float64).gelu_forward(value, slope, mlp)
+    return value, slope
+
+
+def scorer_of(model, batch, seq):
+    return Scorer(model, model.stream(batch, seq))
+
+
+def whole_logits(model, tokens):
+    """Of each position of one sequence, computed with no cache."""
+    scorer = scorer_of(model, 1, len(tokens))
+    scorer.losses(np.array([tokens]), np.array([tokens]))
+    return scorer.network.x @ model.master.unpadded["wte"].T
+
+
+def check_steps(device, dtype, config, seq, tolerance, recipe=DECAY):
+    """The loss, the norm and every gradient, on a device and on the reference."""
+    ours, exact = (Trainer(model, 2, seq, recipe) for model in model_on(device, dtype, config))
+    for number in range(2):  # on a card the second is a graph's replay
+        batch = random_batch(config, 4, seq, seed=number)
+        expected = step(exact, *batch, number)
+        assert step(ours, *batch, number) == pytest.approx(expected, rel=tolerance / 4)
+        for name, gradient in ours.grads.read().items():
+            assert relative_error(gradient, exact.grads.unpadded[name]) < tolerance, name
 
 
 def check_finite_differences(config, batch, directions):

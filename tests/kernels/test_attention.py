@@ -5,19 +5,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llmcupy.kernels import attention as launchers
 from llmcupy.kernels.arrays import BF16
-from llmcupy.kernels.formula import tree
+from llmcupy.kernels.attention import AttentionWeights, by_head, scores_of
+from llmcupy.kernels.fast.attention import HEAD_SIZES
+from llmcupy.kernels.formula import code, tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import NAMED, formula_of
-from llmcupy.kernels.interface import Site
-from llmcupy.kernels.reference import by_head, rotate
-from llmcupy.kernels.rotary import rotary_table
-from llmcupy.kernels.weights import AttentionWeights
+from llmcupy.kernels.rotary import Rotary, rotary_table
 
-from ..formulas import GALLERY, SOFTPICK, kind_of, random_documents, randoms
+from ..formulas import GALLERY, SOFTPICK, call_of, kind_of, random_documents, randoms
 from ..helpers.harness import assert_close
-from ..helpers.twins import FP32, Twins, dtypes
+from ..helpers.twins import FP32, Twins, dtypes, side_of
 
 attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
 # Infinite or NaN for future keys and for the zeros beyond a sequence's end; -inf for far keys.
@@ -38,12 +36,8 @@ def learned_of(t, kind):
     return t.given(starts * t.rng.uniform(0.8, 1.2, (len(starts), kind.heads)), FP32)
 
 
-def site_of(t, B, T, norms=None):
-    documents = t.given(random_documents(np.random.default_rng(1), B, T), np.int32)
-    return SimpleNamespace(
-        device=Site(1, 3, documents.device, norms and norms.device),
-        exact=Site(1, 3, documents.exact, norms and norms.exact),
-    )
+def documents_of(t, B, T):
+    return t.given(random_documents(np.random.default_rng(1), B, T), np.int32)
 
 
 def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
@@ -65,12 +59,13 @@ def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
         norms = t.poisoned(B, T, 2, H, dtype=FP32)
         t.run("qk_norm_forward", case.qkv, norms)
         t.check(qkv=case.qkv, norms=norms)
-    case.site = site_of(t, B, T, norms)
-    lse = t.poisoned(B, H, T, dtype=FP32)
-    t.run("attention_forward", case.out, lse, case.qkv, kind, case.learned, case.site)
-    given = case.dout, case.out, lse, case.qkv, case.table, kind, rope
-    scalars = case.learned, case.dlearned
-    t.run("attention_backward", case.dqkv, case.dbias, *given, *scalars, case.site)
+    scalars = {"learned": case.learned, "dlearned": case.dlearned}
+    documents = documents_of(t, B, T)
+    case.call = call_of(kind, **scalars, documents=documents, rotary=case.table, norms=norms)
+    case.lse = t.poisoned(B, H, T, dtype=FP32)
+    t.run("attention_forward", case.out, case.lse, case.qkv, case.call)
+    given = case.dout, case.out, case.lse, case.qkv, case.call
+    t.run("attention_backward", case.dqkv, case.dbias, *given, rope)
     return case
 
 
@@ -86,7 +81,8 @@ def in_plain_bf16(case):
     kind = case.kind
     q, k, v = by_head(case.qkv.exact)
     dy = case.dout.exact.reshape(case.qkv.exact[:, :, 0].shape).swapaxes(1, 2)
-    exact = AttentionWeights(q, k, kind, case.learned and case.learned.exact, case.site.exact)
+    call = side_of(case.call, "exact")
+    exact = AttentionWeights(scores_of(q, k), call)
     weights = rounded(exact.w)
     y = rounded(weights @ v)
     dw = dbody = rounded(dy @ v.mT)
@@ -104,15 +100,13 @@ def in_plain_bf16(case):
             return (dw * slope(leaf) - expected * slope(leaf, parsed.term)) / exact.divisor
         return dbody * slope(leaf)
 
-    ds = rounded(along(tree.SCORE)) * kind.score_scale
+    ds = rounded(along(tree.SCORE)) / (np.sqrt(kind.head_size) * kind.temperature)
     dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
-    if case.site.exact.norms is not None:
+    if call.norms is not None:
         qk, dqk = case.qkv.exact[:, :, :2], dqkv[:, :, :2]
-        dqk[...] = (dqk - qk * (dqk * qk).mean(-1, keepdims=True)) * case.site.exact.norms[
-            ..., None
-        ]
+        dqk[...] = (dqk - qk * (dqk * qk).mean(-1, keepdims=True)) * call.norms[..., None]
     if case.table:
-        rotate(dqkv, case.table.exact, -1)
+        Rotary().rotary_backward(dqkv, case.table.exact)
 
     # The kernels take E from the rounded y, so each row's terms share an error of that size.
     sizes = []
@@ -148,7 +142,7 @@ def check_fused(device, attention, B, T, H, D, rope, qk_norm=False):
     if case.dlearned:
         error = abs(t.arena.get(case.dlearned.device) - case.dlearned.exact)
         assert (error <= 2**-6 * sizes + 1e-5).all(), "dlearned"
-    return dqkv
+    return t, case
 
 
 @attentions
@@ -243,9 +237,9 @@ def test_a_saturated_formula_keeps_its_gradient(device, attention):
     kind = kind_of(attention, 2, 6)
     q, k, dw = np.random.default_rng(0).normal(size=(3, 1, 2, 70, 70))
     learned = np.full((len(kind.learn), 2), 0.8)
-    site = Site(documents=np.arange(70)[None] // 30)
+    call = call_of(kind, learned=learned, documents=np.arange(70)[None] // 30)
     narrow, wide = (
-        AttentionWeights(q.astype(dtype), k.astype(dtype), kind, learned, site).backward(dw)
+        AttentionWeights(scores_of(q, k).astype(dtype), call).backward(dw)
         for dtype in (np.float32, np.float64)
     )
     for ours, exact in zip(narrow, wide, strict=True):
@@ -272,9 +266,10 @@ def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
         values[:, :, 1, :, 0] = [78, -78]  # one head's scores are near 1000, and the other's -1000
         qkv, learned = t.given(values), learned_of(t, kind)
         out, lse = t.poisoned(70, 160), t.poisoned(1, 2, 70, dtype=FP32)
-        t.run("attention_forward", out, lse, qkv, kind, learned)
         dqkv, dlearned = t.poisoned(*values.shape), t.gradient(1, 2, add=False)
-        given = t.random(70, 160), out, lse, qkv, None, kind, False, learned, dlearned
+        call = call_of(kind, learned=learned, dlearned=dlearned)
+        t.run("attention_forward", out, lse, qkv, call)
+        given = t.random(70, 160), out, lse, qkv, call, False
         t.run("attention_backward", dqkv, t.gradient(480, add=False), *given)
         assert not out.exact[:, 80:].any() and out.exact[:, :80].any()
         for twin in out, dqkv:
@@ -284,11 +279,11 @@ def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
 
 
 def test_a_row_with_no_key_gives_0_and_one_that_is_masked_gives_the_mean():
-    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 3, 4))
-    hidden = AttentionWeights(q, k, kind_of("softmax(s + log(j < i - 1))", 1, 4))
+    scores = np.random.default_rng(0).normal(size=(1, 1, 3, 3))
+    hidden = AttentionWeights(scores, call_of(kind_of("softmax(s + log(j < i - 1))", 1, 4)))
     assert hidden.w[0, 0].tolist() == [[0, 0, 0], [0, 0, 0], [1, 0, 0]]
     assert not hidden.backward(np.arange(9.0).reshape(1, 1, 3, 3))[0].any()
-    masked = AttentionWeights(q, k, kind_of("softmax(where(j < i - 1, s, -1e30))", 1, 4))
+    masked = AttentionWeights(scores, call_of(kind_of("softmax(where(j < i - 1, s, -1e30))", 1, 4)))
     assert masked.w[0, 0].tolist() == [[1, 0, 0], [0.5, 0.5, 0], [1, 0, 0]]
 
 
@@ -303,7 +298,7 @@ def test_every_back_end_picks_the_same_keys(tensor_cores):
         qkv[0, :, 2] = np.eye(64)[:, None]  # so that the output is the weights
         out = t.poisoned(64, 4 * 64)
         lse = t.poisoned(1, 4, 64, dtype=FP32)
-        t.run("attention_forward", out, lse, t.given(qkv), kind_of(text, 4, 64))
+        t.run("attention_forward", out, lse, t.given(qkv), call_of(kind_of(text, 4, 64)))
         assert len(np.unique(out.exact)) > 8
         assert np.array_equal(t.arena.get(out.device), out.exact)
 
@@ -320,7 +315,7 @@ def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores
     [("relu2", True), (PACKED, True), ("relu", False), ("softmax(relu(s)**2)", False)],
 )
 def test_which_formulas_are_packed(text, packed):
-    assert launchers.formula_defines(formula_of(text))["PACKED"] == packed
+    assert code.defines(formula_of(text))["PACKED"] == packed
 
 
 @pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
@@ -329,7 +324,7 @@ def test_fused_head_sizes(tensor_cores, attention, D):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("D", launchers.FUSED_HEAD_SIZES)
+@pytest.mark.parametrize("D", HEAD_SIZES)
 @pytest.mark.parametrize("form", ["bare", "sum", "softmax"])
 def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
     check_fused(card, f"{form}-{D // 16}", 2, 256 + D % 32, 3, D, D % 3 > 0)
@@ -341,8 +336,8 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
         defines = right(parsed)
         return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
 
-    right = launchers.formula_defines
-    monkeypatch.setattr(launchers, "formula_defines", halved)
+    right = code.defines
+    monkeypatch.setattr(code, "defines", halved)
     with pytest.raises(AssertionError, match="dq"):
         check_fused(device, attention, 1, 70, 1, 64, False)
 
@@ -360,24 +355,14 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
     ids=str,
 )
 def test_fused_with_the_card_full(card, attention, shape):
-    first = check_fused(card, attention, *shape)
-    B, T, H, D, rope = shape
-    t = Twins(card, BF16)  # which draws the same numbers again
-    kind = kind_of(attention, H, D)
-    qkv = t.random(B, T, 3, H, D).device
-    dout = t.random(B * T, H * D).device
-    table = t.given(rotary_table(0, T, D), FP32).device if rope else None
-    learned = learned_of(t, kind).device if kind.learn else None
-    dlearned = card.empty(learned.shape, FP32) if kind.learn else None
-    out = t.poisoned(B * T, H * D).device
-    lse = card.empty((B, H, T), FP32)
-    dbias = card.empty(3 * H * D, FP32)
-    site = site_of(t, B, T).device
+    t, case = check_fused(card, attention, *shape)
+    first = t.arena.get(case.dqkv.device)
+    dout, out, lse, qkv = (twin.device for twin in (case.dout, case.out, case.lse, case.qkv))
+    call = side_of(case.call, "device")
     for _ in range(20):  # a race shows as other bits
         dqkv = card.zeros(qkv.shape, BF16)
-        t.ops.attention_forward(out, lse, qkv, kind, learned, site)
-        given = dout, out, lse, qkv, table, kind, False
-        t.ops.attention_backward(dqkv, dbias, *given, learned, dlearned, site)
+        t.ops.attention_forward(out, lse, qkv, call)
+        t.ops.attention_backward(dqkv, case.dbias.device, dout, out, lse, qkv, call, False)
         assert np.array_equal(t.arena.get(dqkv), first)
 
 
@@ -409,7 +394,7 @@ def test_a_nan_score_stays_nan_and_the_past_is_spared(tensor_cores, attention):
     qkv[0, 40, 1, 0, 5] = np.nan
     out = t.poisoned(70, 64).device
     lse = t.poisoned(1, 1, 70, dtype=FP32).device
-    t.ops.attention_forward(out, lse, t.given(qkv).device, kind_of(attention, 1, 64))
+    t.ops.attention_forward(out, lse, t.given(qkv).device, call_of(kind_of(attention, 1, 64)))
     assert np.isfinite(t.arena.get(out)[:40]).all() and np.isnan(t.arena.get(out)[40:]).all()
 
 
@@ -417,12 +402,11 @@ def check_cached(device, attention, dtype, H, D):
     t = Twins(device, dtype)
     kind = kind_of(attention, H, D)
     cache = t.random(140, 2, H, D)
-    learned = learned_of(t, kind)
-    site = site_of(t, 1, 140)
+    call = call_of(kind, learned=learned_of(t, kind), documents=documents_of(t, 1, 140))
     for start, T in [(0, 3), (3, 1), (135, 2)]:
         out = t.poisoned(T, H * D)
         qkv = t.random(1, T, 3, H, D)
-        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), kind, learned, site)
+        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), call)
         t.check(out=out, cache=cache)
 
 

@@ -104,7 +104,7 @@ def test_the_manual_calls_it_from_a_pytorch_model(where):
     manual = (ROOT / "docs/operations.md").read_text()
     (code,) = re.findall(r"```python\n(import cupy\n.*?Function.*?)```", manual, re.DOTALL)[:1]
     names = {}
-    exec(code.replace("llmcupy.kernels", "kernels"), names)
+    exec(code, names)
 
     torch.manual_seed(0)
     layer = torch.nn.Linear(32, 3 * 2 * 32).to(where, torch.bfloat16)

@@ -4,45 +4,30 @@ import itertools
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from llmcupy.kernels import embedding, hadamard, relu, residual, rotary
+from llmcupy.kernels import library
 from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.dropout import Mask
 from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.kernels.runtime import compiler
 from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
 from llmcupy.model.decoder import Decoder
 from llmcupy.model.model import Model
-from llmcupy.model.optimizer import Recipe, Trainer
+from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import shapes
+from llmcupy.model.step import Trainer
 
 from ..formulas import attention_of
-from ..helpers.devices import backend_on
-from ..sim import Sim
+from ..helpers.devices import DryRun, backend_on
+from ..helpers.harness import Arena
+from ..helpers.library import on_device
 
 pytest.importorskip("cupy")
-
-
-class DryRun(Sim):
-    """Runs nothing, and notes what it was asked to compile."""
-
-    def __init__(self, hopper):
-        super().__init__(hopper)
-        self.wanted = []
-
-    def load(self, name, defines):
-        self.wanted.append((name, defines))
-        return lambda kernel: lambda *launch: None
-
-    def write(self, *args):
-        pass
-
-    def matmul(self, *args, **keywords):
-        pass
 
 
 def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
@@ -51,7 +36,7 @@ def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
     for attention, count in itertools.product(attentions, heads):
         config = Config(1, count, 768, vocab=100, **attention_of(attention))
         model = Model(config, backend_on(device, dtype), dict.fromkeys(shapes(config)))
-        Trainer(model, 1, 64, 0.0).micro_step(True, True)
+        Trainer(model, 1, 64, Recipe()).micro_step(True, True)
         with np.errstate(all="ignore"):
             Decoder(model, 4).feed([1])
     return device.wanted
@@ -63,7 +48,7 @@ def modules_of_the_recipe(dtype, fp8=False, hopper=False):
     config = Config(1, 12, 768, vocab=100)
     model = Model(config, backend_on(device, dtype), dict.fromkeys(shapes(config)))
     for recipe in [Recipe(optimizer="muon", dropout=0.1, fp8=fp8), Recipe(fp8=fp8)]:
-        Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
+        Trainer(model, 1, 64, recipe).micro_step(True, True)
     return device.wanted
 
 
@@ -74,21 +59,22 @@ def modules_of_the_options(hopper):
     options = {"qk_norm": True, "mlp": "relu2", "end_of_text": 0, "learn": [("b", 0)]}
     config = Config(1, 12, 768, vocab=100, attention=attention, **options)
     model = Model(config, FastBackend(device), dict.fromkeys(shapes(config)))
-    Trainer(model, 1, 64, 0.0).micro_step(True, True)
+    Trainer(model, 1, 64, Recipe()).micro_step(True, True)
     return device.wanted
 
 
 def modules_of_the_library():
     """The types that only the stand-alone operations use."""
     device = DryRun(False)
+    run = partial(on_device, Arena(device))
     x = np.zeros((1, 1, 8, 8), np.float16)
-    relu.forward(device, x, x, 1, 1)
-    rotary.forward(device, [x, x], np.zeros((1, 8, 8), np.float32), [x, x, x, x])
-    residual.forward(device, x, x)
-    embedding.backward(device, x, x, np.zeros(1, np.int64))
+    run(library.causal_relu, x)
+    run(library.rotary_embedding, np.zeros((1, 8, 8), np.float32), x, x, x, x)
+    run(library.residual_add_backward, x)
+    run(library.embedding_backward, x.copy(), x, np.zeros(1, np.int64))
     for dtype, size in (np.float32, 4), (np.float64, 4), (np.float32, 1):
         summary = np.zeros((3, 4 * (3 * size + 1)), dtype)
-        hadamard.update(device, summary, np.zeros((1, 8 * size), dtype), 4, 1, 0)
+        run(library.cross_hadamard_update, summary, np.zeros((1, 8 * size), dtype), 4)
     return device.wanted
 
 
@@ -130,7 +116,7 @@ def test_the_trainer_compiles_without_spills(arch):
 def test_dropout_compiles_without_spills_at_other_widths(arch):
     device = DryRun(False)
     for dtype, width in itertools.product((BF16, np.float32), (384, 1600)):
-        backend_on(device, dtype).layernorm(width, SimpleNamespace(rate=0.1))
+        backend_on(device, dtype).layernorm_module(np.zeros((1, width), dtype), Mask(0.1))
     assert_clean(device.wanted, arch)
 
 
@@ -163,7 +149,7 @@ def test_the_library_compiles_without_spills(arch):
 def test_no_source_is_left_out_or_includes_a_system_header():
     modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
     modules += modules_of_the_recipe(BF16, fp8=True, hopper=True) + modules_of_the_library()
-    modules += modules_of_the_options(hopper=True)
+    modules += modules_of_the_options(hopper=True) + modules_of_the_recipe(np.float32)
     names = {name for name, _ in modules}
     assert names == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.rglob("*.cu*"))

@@ -52,7 +52,8 @@ def test_the_libraries_are_of_cupys_cuda(tmp_path, name, folder, cupy_for, wheel
     script = f"""if True:
         import ctypes, sys
         import cuda.pathfinder
-        from kernels import compiler
+        import clone
+        from llmcupy.kernels.runtime import compiler
 
         ctypes.CDLL({str(tmp_path / newest)!r}, ctypes.RTLD_GLOBAL)
         sys.path = [{str(tmp_path)!r}] + [path for path in sys.path if "-packages" not in path]
@@ -67,7 +68,9 @@ def test_the_installed_nvrtc_compiles_for_old_and_new_cards(arch):
         pytest.skip("only CUDA 12 has the cards before Turing")
     types = dict(floatX="float", floatT="float", intX="int", VEC=4)
     layout = dict(SORTERS=1024, DIGITS=256, THREADS=128, PIECE=32, JOINERS=8)
-    cubin, report = compiler.run_nvrtc(*compiler.read_sources("embedding", types | layout), arch)
+    cubin, report = compiler.run_nvrtc(
+        *compiler.read_sources("embedding_sorted", types | layout), arch
+    )
     assert cubin.startswith(b"\x7fELF") and "embedding_sort" in report
 
 
@@ -94,13 +97,13 @@ def test_the_driver_is_never_given_a_path_with_an_accent(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_kernel_runs_from_a_cache_with_an_accent(tmp_path, monkeypatch):
-    from llmcupy.kernels import gelu
+    from llmcupy.kernels.gelu import CudaGelu
     from llmcupy.kernels.runtime.gpu import Gpu
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "Zoë"))
     gpu = Gpu()
     slope = gpu.zeros(4, BF16)
-    gelu.forward(gpu, gpu.zeros(4, BF16), slope)
+    CudaGelu(gpu).gelu_forward(gpu.zeros(4, BF16), slope)
     assert gpu.read(slope).astype(np.float32).tolist() == [0.5] * 4
 
 

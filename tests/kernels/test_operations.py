@@ -1,37 +1,44 @@
 """Second link of the chain of trust: each CUDA operation against the float64 reference."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from llmcupy.kernels.arrays import BF16
-from llmcupy.kernels.interface import Head
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.head import HeadRows
 from llmcupy.kernels.rotary import rotary_table
 
-from ..helpers.harness import TOLERANCE
-from ..helpers.twins import FP32, Twins, dtypes
+from ..helpers.harness import TOLERANCE, assert_close
+from ..helpers.library import LARGE
+from ..helpers.twins import FP32, Twins, check_residual_layernorm, dtypes, transposed
 
 adding = pytest.mark.parametrize("add", [False, True])
 
 
+def test_every_small_operation_has_a_kernel():
+    """What backend.py does not compose of others would otherwise run NumPy's code on a GPU."""
+    operations = {name for base in Backend.__bases__ for name in vars(base) if name[0] != "_"}
+    assert {"relu_forward", "residual_forward", "embedding_backward", "rotate"} <= operations
+    inherited = {
+        name for name in operations if getattr(CudaBackend, name) is getattr(Backend, name)
+    }
+    assert inherited == {"rotary_forward", "rotary_backward"}  # which only call `rotate`
+
+
 @dtypes
 @pytest.mark.parametrize(("C", "positions"), [(72, True), (1037, False)])
-def test_encoder(device, dtype, C, positions):
+def test_embedding(device, dtype, C, positions):
     t = Twins(device, dtype)
-    tokens, out = t.given(t.rng.integers(0, 9, (3, 7)), np.int32), t.poisoned(21, C)
-    t.run(
-        "encoder_forward",
-        out,
-        tokens,
-        t.random(9, C),
-        t.random(10, C) if positions else None,
-        t.given([2], np.int32),
-    )
+    tokens, out = t.rng.integers(0, 9, (3, 7)), t.poisoned(21, C)
+    tables = t.random(9, C), t.random(10, C) if positions else None
+    t.run("embedding_forward", out, t.given(tokens, np.int32), *tables, t.given([2], np.int32))
     t.check(out=out)
-    dwte, dwpe = t.gradient(9, C, add=True), t.gradient(10, C, add=True)
-    t.run("encoder_backward", dwte, dwpe if positions else None, t.random(21, C), tokens, True)
-    t.check(dwte=dwte, dwpe=dwpe)
+    for ops in t.ops, CudaBackend(device, dtype):  # in bf16 the sorted kernel, then the simple one
+        t.ops = ops
+        dwte = t.gradient(11, C, add=True)
+        t.run("embedding_backward", dwte, t.random(21, C), t.given(tokens.reshape(-1), np.int32))
+        assert_close(t.arena.get(dwte.device), dwte.exact, TOLERANCE[FP32])
 
 
 @dtypes
@@ -39,22 +46,7 @@ def test_encoder(device, dtype, C, positions):
     ("rows", "C", "skip"), [(71, 768, True), (71, 768, False), (5, 37, True), (3, 8192, True)]
 )
 def test_residual_layernorm(device, dtype, rows, C, skip):
-    t = Twins(device, dtype)
-    out, stats, x, gain = (
-        t.poisoned(rows, C),
-        t.poisoned(rows, 2, dtype=FP32),
-        t.random(rows, C, mean=1),
-        t.random(C),
-    )
-    branch = (t.random(rows, C), t.random(C)) if skip else (None, None)
-    t.run("residual_layernorm_forward", out, stats, x, *branch, gain, t.random(C))
-    t.check(x=x, stats=stats)
-    t.check(roundings=2, out=out)
-    dx = t.random(rows, C) if skip else t.poisoned(rows, C)
-    dx_bias, dgain, dbias = (t.gradient(C, add=skip) for _ in range(3))
-    inputs = t.random(rows, C), dx if skip else None, x, stats, gain
-    t.run("residual_layernorm_backward", dx, dx_bias, dgain, dbias, *inputs, skip)
-    t.check(dx=dx, dx_bias=dx_bias, dgain=dgain, dbias=dbias)
+    check_residual_layernorm(Twins(device, dtype), rows, C, skip)
 
 
 @dtypes
@@ -62,39 +54,27 @@ def test_residual_layernorm(device, dtype, rows, C, skip):
 @pytest.mark.parametrize(
     ("rows", "inner", "outer"), [(1, 1, 1), (1, 64, 128), (67, 37, 5), (300, 128, 192)]
 )
+@LARGE  # on the shim, NumPy plays cuBLASLt
 def test_matmul(device, dtype, add, rows, inner, outer):
     t = Twins(device, dtype)
     out, x, weight = t.poisoned(rows, outer), t.random(rows, inner), t.random(outer, inner)
     dx, dweight = t.poisoned(rows, inner), t.gradient(outer, inner, add=add)
-    t.run("matmul_forward", out, x, weight)
-    t.run("matmul_backward", dx, dweight, t.random(rows, outer), x, weight, add)
+    dout = t.random(rows, outer)
+    t.run("matmul", out, x, transposed(weight))
+    t.run("matmul", dx, dout, weight)
+    t.run("matmul", dweight, transposed(dout), x, None, add)
     t.check(out=out, dx=dx, dweight=dweight)
 
 
 def check_mlp(device, dtype, rows, C, add):
     t = Twins(device, dtype)
     gelu, slope = t.poisoned(rows, 4 * C), t.poisoned(rows, 4 * C)
-    t.run(
-        "matmul_gelu_forward",
-        gelu,
-        slope,
-        t.random(rows, C),
-        t.random(4 * C, C, scale=C**-0.5),
-        t.random(4 * C),
-    )
+    inputs = t.random(rows, C), t.random(4 * C, C, scale=C**-0.5), t.random(4 * C)
+    t.run("matmul_gelu_forward", gelu, slope, *inputs, "gelu")
     t.check(gelu=gelu, slope=slope)
-    dbias, dweight = t.gradient(4 * C, add=add), t.gradient(C, 4 * C, add=add)
-    t.run(
-        "matmul_gelu_backward",
-        slope,
-        dbias,
-        dweight,
-        t.random(rows, C),
-        gelu,
-        t.random(C, 4 * C),
-        add,
-    )
-    t.check(slope=slope, dweight=dweight)
+    dbias = t.gradient(4 * C, add=add)
+    t.run("matmul_gelu_backward", slope, dbias, t.random(rows, C), t.random(C, 4 * C), "gelu", add)
+    t.check(slope=slope)
     t.check(roundings=2, dbias=dbias)
 
 
@@ -141,9 +121,9 @@ def train_head(t, x, weight, targets, vocab, add):
     rows, C = x.exact.shape
     losses, dx = t.poisoned(rows, dtype=FP32), t.poisoned(rows, C)
     dweight = t.gradient(len(weight.exact), C, add=add)
-    parts = losses, t.poisoned(rows, len(weight.exact)), t.given(targets, np.int32), x, weight
-    sides = {side: [getattr(part, side) for part in parts] for side in ("device", "exact")}
-    head = SimpleNamespace(**{k: Head(*v[:3], vocab, 0.25, *v[3:]) for k, v in sides.items()})
+    logits = t.poisoned(rows, len(weight.exact))
+    head = HeadRows(losses, logits, x, weight, t.given(targets, np.int32), vocab, scale=0.25)
+    t.run("head_forward", head)
     t.run("head_backward", head, dx, dweight, add)
     return losses, dx, dweight
 
@@ -166,7 +146,7 @@ def check_head(device, rows, C, vocab, add, dtype=BF16):
     assert not t.arena.get(dx.device)[1].any()
     assert add or not t.arena.get(dweight.device)[vocab:].any()
     total = t.given([5], FP32)
-    t.run("total", total, losses, True)
+    t.run("column_sums", total, t.given(losses.exact[:, None], FP32), True)
     t.check(total=total)
 
 
@@ -211,7 +191,7 @@ def test_adamw(device, dtype, size_of_gradient):
         t.given([0], FP32),
         t.poisoned(size),
     )
-    t.run("cast", params, master)
+    t.run("round_weights", params, master)
     t.check(params=params)
     grads, decayed = (
         t.given(t.rng.normal(size=size) * size_of_gradient, FP32),

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.fast.backend import FastBackend
-from llmcupy.kernels.interface import Site
+from llmcupy.kernels.fast.skipping import USED
 from llmcupy.kernels.library import causal_attention, causal_attention_backward
 from llmcupy.kernels.rotary import rotary_table
-from llmcupy.kernels.runtime.device import BF16, ceil_div
-from llmcupy.kernels.skipping import USED
+from llmcupy.kernels.runtime.device import ceil_div
 
-from ..formulas import FORMS, kind_of, random_documents, random_formula
+from ..formulas import FORMS, call_of, kind_of, random_documents, random_formula
 from ..helpers.harness import Arena
 from ..helpers.library import on_device
 
@@ -19,7 +19,7 @@ WINDOW = "softmax(where(i - j < 64, s, -inf))"
 FADING = "relu(s - (i - j) / 16)**2 / (1 + sum)"
 
 
-def results(device, kind, qkv, skip, learned=None, documents=None, layer=1):
+def results(device, kind, qkv, skip, learned=None, documents=None):
     """Every output and gradient, and the share of the tiles that were computed."""
     B, T, _, H, D = qkv.shape
     arena = Arena(device)
@@ -33,17 +33,18 @@ def results(device, kind, qkv, skip, learned=None, documents=None, layer=1):
     learned = arena.put(learned, FP32) if kind.learn else None
     tiles = arena.put(np.full((B, H, ceil_div(T, 64), ceil_div(T, 64)), 255), np.uint8)
     counts = arena.put([0, 0], np.uint64)
-    site = Site(layer, 3, arena.put(documents, np.int32), None, tiles if skip else None, counts)
 
     qkv = arena.put(qkv, BF16)
     out, dqkv = arena.poisoned(dout.shape, BF16), arena.poisoned(qkv.shape, BF16)
     lse, dbias = arena.put(np.zeros((B, H, T)), FP32), arena.poisoned(3 * H * D, FP32)
     dlearned = arena.poisoned(learned.shape, FP32) if kind.learn else None
     table = arena.put(rotary_table(0, T, D), FP32)
-    ops.attention_forward(out, lse, qkv, kind, learned, site)
-    ops.attention_backward(
-        dqkv, dbias, dout, out, lse, qkv, table, kind, False, learned, dlearned, site
-    )
+    call = call_of(kind, learned=learned, dlearned=dlearned, rotary=table)
+    call = call._replace(documents=arena.put(documents, np.int32))
+    if skip:
+        call = call._replace(tiles=tiles, counts=counts)
+    ops.attention_forward(out, lse, qkv, call)
+    ops.attention_backward(dqkv, dbias, dout, out, lse, qkv, call, False)
     arena.check_guards()
     computed, whole = arena.get(counts)
     arrays = [arena.get(x) for x in (out, dqkv, lse, dbias, dlearned) if x is not None]
@@ -146,7 +147,7 @@ def test_documents_need_not_be_in_order(device):
 
 
 def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
-    monkeypatch.setattr("llmcupy.kernels.skipping.SHORT", 1)
+    monkeypatch.setattr("llmcupy.kernels.fast.skipping.SHORT", 1)
     attention = "softmax(where(h == 1 or i - j < 64, s, -inf))"
     assert share_with_the_same_bits(tensor_cores, attention, (1, 256, 2, 16)) == (10 + 7) / 20
     plan = tensor_cores.read(tensor_cores.buffers["plan"][-1]).view(np.int32)
