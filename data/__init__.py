@@ -11,7 +11,7 @@ loader.py     batches for training and validation; hellaswag.py scores that benc
 """
 
 import importlib
-import sys
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
@@ -26,7 +26,7 @@ class Damaged(Mistake):
 
 
 def notice(message: str) -> None:
-    LISTENER.get(lambda text: print(text, file=sys.stderr))(message)
+    LISTENER.get(logging.getLogger("llmcupy").warning)(message)
 
 
 def import_extra(module: str, extra: str, needed_by: object) -> ModuleType:

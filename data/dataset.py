@@ -1,5 +1,7 @@
 """From -i and -j to training and validation tokens, and the tokenizer that they agree on."""
 
+import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,21 +9,21 @@ import numpy as np
 
 from llmcupy import Mistake
 from llmcupy.data import files, notice
-from llmcupy.data.copies import Copies, Sieve
+from llmcupy.data.copies import Copies, Document, Sieve
 from llmcupy.data.download import fetch
 from llmcupy.data.files import SHARDS
 from llmcupy.data.prepare import NOTHING_LEFT, held_out
 from llmcupy.data.records import USUAL, Reading
 from llmcupy.data.roles import TRAINING
 from llmcupy.data.shards import HEADER_BYTES, Shard, Tokens, open_shard
-from llmcupy.data.text import separator_of, tokenize
+from llmcupy.data.text import cut_documents, file_documents, tokenize
 from llmcupy.data.tokenizer import (
-    GPT2_FILES,
     NAMED,
     Description,
     Ids,
     Tokenizer,
     can_read,
+    gpt2_file,
     load_tokenizer,
 )
 
@@ -60,36 +62,33 @@ def open_data(
     has_text = bool(train_texts or val_texts or not train)
     tokenizer, vocab, encoder = agree(train_shards + val_shards, has_text, tokenizer, vocab)
 
+    def encode(name: str, paths: list[Path], sieve: Sieve | None) -> list[Shard]:
+        assert encoder
+        return [encode_text(name, file_documents(paths, encoder, reading, sieve), encoder)]
+
     # Text becomes a shard in memory. Validation comes first, so that its copies are known.
     copies = Copies()
-    if encoder and val_texts:
-        ids = encode_files(val_name, val_texts, encoder, reading, copies.hold_out)
-        val_shards = [in_memory(val_name, ids)]
-    if not train_shards and encoder:
-        if train:
-            is_own = {path.resolve() for path in val_texts} >= {p.resolve() for p in train_texts}
-            sieve = None if is_own else copies.leave_out
-            ids = encode_files(name, train_texts, encoder, reading, sieve)
-            if val and not len(ids):  # -j names a copy of this very text
-                is_own = True
-                ids = encode_files(name, train_texts, encoder, reading)
-            if is_own:
-                notice(f"Warning: {name} is both training and validation data")
-        else:
-            name, ids = default_text(encoder, reading)
-        train_shards = [in_memory(name, ids)]
-    elif not reading.earlier:
-        unseen = [shard for shard in train_shards if not is_among(shard, val_shards)]
-        if val and not unseen:
-            notice(f"Warning: {train_shards[0].name} is both training and validation data")
-        else:
-            train_shards = unseen
-    if not sum(shard.count for shard in train_shards):
+    if val_texts:
+        val_shards = encode(val_name, val_texts, copies.hold_out)
+    if encoder and not train:
+        name, text = default_text()
+        documents = cut_documents(name, [io.StringIO(text)], reading, encoder)
+        unseen = [encode_text(name, documents, encoder)]
+    elif set(map(Path.resolve, train_paths)) <= set(map(Path.resolve, val_paths)):
+        unseen = []
+    elif train_texts:
+        unseen = encode(name, train_texts, copies.leave_out)
+    else:
+        unseen = [one for one in train_shards if reading.earlier or not is_among(one, val_shards)]
+    if val and train and not sum(shard.count for shard in unseen):  # the user's own choice
+        notice(f"Warning: {train_paths[0]} is both training and validation data")
+        unseen = train_shards or encode(name, train_texts, None)
+    if not sum(shard.count for shard in unseen):
         raise Mistake(f"{name} {NOTHING_LEFT}")
 
     # With no other validation data, a text's start is held out.
-    training = Tokens(name, train_shards, vocab)
-    if not val_shards and not train_shards[0].layout:
+    training = Tokens(name, unseen, vocab)
+    if not val_shards and not train_shards:
         return cut_at(training, reading.held_out or held_out(len(training), name), tokenizer)
     validation = scorable(val or name, val_shards, vocab) if val_shards else None
     return Data(training, validation, tokenizer, vocab)
@@ -112,7 +111,7 @@ def open_validation(
     shards, texts = open_files(val, paths)
     _, _, encoder = agree(shards, bool(texts), tokenizer, vocab)
     if encoder:
-        shards = [in_memory(val, encode_files(val, texts, encoder, reading))]
+        shards = [encode_text(val, file_documents(texts, encoder, reading, None), encoder)]
     return scorable(val, shards, vocab)
 
 
@@ -209,19 +208,17 @@ def in_memory(name: str, ids: Ids) -> Shard:
     return Shard(name, len(ids), lambda: ids)
 
 
-def encode_files(
-    name: str, paths: list[Path], tokenizer: Tokenizer, reading: Reading, sieve: Sieve | None = None
-) -> Ids:
-    parts = []
+def encode_text(name: str, documents: Iterable[Document], tokenizer: Tokenizer) -> Shard:
+    parts: list[Ids] = [np.empty(0, tokenizer.dtype)]
     count = 0
     try:
-        for part in tokenize(paths, tokenizer, reading=reading, sieve=sieve):
+        for part in tokenize(documents, tokenizer):
             parts.append(part)
             count += len(part)
             check_size(name, count)  # a compressed file or a pipe shows its size only now
     except UnicodeError as error:
         raise Mistake(f"{name}: {error}") from None
-    return np.concatenate(parts) if parts else np.empty(0, tokenizer.dtype)
+    return in_memory(name, np.concatenate(parts))
 
 
 def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
@@ -235,28 +232,23 @@ def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
 def default_tokenizer() -> Description:
     """For the bare command, which is only a demonstration and must run offline."""
     try:
-        fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True)
+        gpt2_file("vocab.json")
     except ConnectionError as error:
         notice(f"Using the byte tokenizer in place of GPT-2's: {error}")
         return NAMED["bytes"]
     return NAMED["gpt2"]
 
 
-def default_text(tokenizer: Tokenizer, reading: Reading) -> tuple[str, Ids]:
+def default_text() -> tuple[str, str]:
+    """Its name, and the text."""
     try:
-        name = "Tiny Shakespeare"
-        text = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL).decode()
+        content = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL)
     except ConnectionError as error:
         from pydoc_data.topics import topics
 
         notice(f"Training on Python's own documentation in place of Tiny Shakespeare: {error}")
-        name = "Python's documentation"
 
         # The topics repeat whole paragraphs, which would leak into validation.
         paragraphs = "\n".join(topics.values()).split("\n\n")
-        text = "\n\n".join(dict.fromkeys(paragraphs))
-    documents = [text]
-    if reading.separator and not reading.earlier:
-        documents = [part for part in text.split(separator_of(reading)) if part.strip()]
-    ids = [token for part in documents for token in [tokenizer.start, *tokenizer.encode(part)]]
-    return name, np.array(ids, tokenizer.dtype)
+        return "Python's documentation", "\n\n".join(dict.fromkeys(paragraphs))
+    return "Tiny Shakespeare", content.decode()

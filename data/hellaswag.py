@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from llmcupy import Mistake
 from llmcupy.data import json_files
 from llmcupy.data.loader import IGNORED, Batch
-from llmcupy.data.records import first_bytes, open_text
+from llmcupy.data.records import open_text
 from llmcupy.data.shards import HEADER_BYTES
 from llmcupy.data.tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
 
@@ -82,14 +82,12 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     if path.suffix.lower() == ".parquet":
         cure = 'pandas.read_parquet(FILE).to_json("val.jsonl", orient="records", lines=True)'
         raise Mistake(f"{path} is Parquet, and --hellaswag reads JSON Lines; convert it: {cure}")
-    if first_bytes(path).startswith(LLMC_START):
-        if not can_read(tokenizer, NAMED["gpt2"]):
-            raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")
-        examples = list(from_llmc(path))
-    elif path.suffix.lower() == ".bin":
-        raise Mistake(f"{path} is not llm.c's HellaSwag file; {CURE}")
-    else:
+    if path.suffix.lower() != ".bin":
         examples = list(from_json_lines(path, load_tokenizer(tokenizer)))
+    elif can_read(tokenizer, NAMED["gpt2"]):
+        examples = list(from_llmc(path))
+    else:
+        raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")
     if not examples:
         raise Mistake(f"{path} is empty; download it again")
     return examples
@@ -98,6 +96,8 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
 def from_llmc(path: Path) -> Iterator[Example]:
     """Each example is five numbers, then the context and the endings, each after its length."""
     content = path.read_bytes()
+    if not content.startswith(LLMC_START):
+        raise Mistake(f"{path} is not llm.c's HellaSwag file; {CURE}")
     words = iter(np.frombuffer(content, "<u2", len(content) // 2)[HEADER_BYTES // 2 :].tolist())
 
     def take(count: int) -> list[int]:
@@ -116,7 +116,7 @@ def from_llmc(path: Path) -> Iterator[Example]:
 
 
 def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
-    with open_text(path) as file:
+    with open_text(path) as (file, _):
         for where, record in json_files.lines(path, file):
             endings = record.get("endings")
             texts = [record.get("ctx"), *endings] if isinstance(endings, list) else [None]

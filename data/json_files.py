@@ -1,4 +1,4 @@
-"""The records of a JSON file, one at a time: JSON Lines, an array, or an object with an array."""
+"""The records of a JSON file, one at a time. `json` reads JSON Lines, and `ijson` the rest."""
 
 import json
 import re
@@ -10,45 +10,30 @@ from llmcupy.data import Damaged
 
 CHUNK = 1 << 20  # characters read at a time
 LONGEST = 1 << 25  # characters in a record. Parsing one takes about ten bytes for each.
-START = r'\s*(\[\s*\{?|\{)\s*"'
-SPACE = re.compile(r"[\s\ufeff]*")  # joined files repeat the byte-order mark
+# An object's first key, or an array's first string. Prose may begin with ["Hello," she said] too.
+START = r'\s*((\[\s*)?\{\s*"(\\.|[^"\\])*"\s*:|\[\s*"(\\.|[^"\\])*("\s*,|"\s*\]\s*\Z|\\?\Z))'
 Records = Iterator[tuple[object, Any]]  # where each record is, and the record
 
 
-def is_cut_off(error: json.JSONDecodeError) -> bool:
-    """Whether more text could mend the error. The longest word that can be cut is -Infinity."""
-    return error.msg.startswith("Unterminated string") or error.pos > len(error.doc) - 10
+def records(path: Path, file: TextIO, start: str) -> Records:
+    """A file is JSON Lines, unless it is an array or its first line leaves an object open."""
+    start = start.lstrip()
+    if start.startswith("[") or re.match(r".*[^}\s]\s*\n", start):
+        return values(path, file, is_array=start.startswith("["))
+    return lines(path, file)
 
 
-def looks_like_json(start: str) -> bool:
-    """By the start of a file. A text may begin with ["Hello," she said] too."""
-    if not re.match(START, start):
-        return False
-    start = start.strip()
-    try:
-        _, end = json.JSONDecoder().raw_decode(start)
-    except json.JSONDecodeError as error:
-        return is_cut_off(error)
-    except RecursionError:
-        return True
-    return bool(re.match(r"\s*(\Z|[{\ufeff])", start[end:]))
+def check_length(path: Path, length: int) -> None:
+    if length > LONGEST:
+        cure = "cut it up, save it as plain text, or if it holds a list: jq '.KEY' FILE > LIST.json"
+        raise Damaged(f"{path} has a record of over {LONGEST:,} characters, the limit; {cure}")
 
 
-def too_long(where: object, limit: int) -> Damaged:
-    cure = "cut it up, or save it as plain text; if it holds a list, name that with --text-field"
-    return Damaged(f"{where} has a record of over {limit:,} characters, the limit; {cure}")
-
-
-def lines(path: Path, file: TextIO, limit: int = LONGEST, first: int = 1, top: str = "") -> Records:
-    """Each line's object. `top` was read already; it starts line number `first`."""
-    *whole, rest = top.split("\n")
-    whole.append(rest + file.readline(limit + 1))
-    more = iter(lambda: file.readline(limit + 1), "")
-    for number, line in enumerate((line for part in (whole, more) for line in part), first):
+def lines(path: Path, file: TextIO) -> Records:
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST + 1), ""), 1):
+        check_length(path, len(line))
         where = f"{path}, line {number}"
-        if len(line) > limit:
-            raise too_long(where, limit)
-        if line := line.lstrip("\ufeff").strip():
+        if line := line.lstrip("\ufeff").strip():  # joined files repeat the byte-order mark
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
@@ -58,107 +43,37 @@ def lines(path: Path, file: TextIO, limit: int = LONGEST, first: int = 1, top: s
             yield where, record
 
 
-class Reader:
-    """Gives `json` one value at a time, so that only that value is in memory."""
+def values(path: Path, file: TextIO, is_array: bool) -> Records:
+    """An array's items, or objects that span lines. They are built from the parser's events, as
+    `ijson.items` needs memory that grows with the square of the nesting."""
+    import ijson
 
-    def __init__(self, path: Path, file: TextIO, limit: int) -> None:
-        self.path = path
-        self.file = file
-        self.limit = limit
-        self.text = ""  # of which all before `at` is done with
-        self.at = 0
-        self.lines_before = 0  # the line ends that stood before `text`
-
-    def read_more(self) -> bool:
-        more = self.file.read(max(CHUNK, len(self.text) - self.at))
-        if more:
-            self.lines_before = self.line(self.at) - 1
-            self.text = self.text[self.at :] + more
-            self.at = 0
-        return bool(more)
-
-    def line(self, position: int) -> int:
-        return self.lines_before + self.text.count("\n", 0, position) + 1
-
-    def error(self, cause: str, position: int) -> Damaged:
-        cure = "give one value, or an object a line"
-        return Damaged(f"{self.path} is not JSON ({cause}, line {self.line(position)}); {cure}")
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while True:
-            space = SPACE.match(self.text, self.at)
-            self.at = space.end() if space else self.at
-            if self.at < len(self.text) or not self.read_more():
-                return self.text[self.at : self.at + 1]
-
-    def take(self, expected: str) -> None:
-        if self.peek() != expected:
-            raise self.error(f"Expecting {repr(expected) if expected else 'the end'}", self.at)
-        self.at += 1
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = json.JSONDecoder().raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                if is_cut_off(error) and len(self.text) - self.at > self.limit:
-                    raise too_long(self.path, self.limit) from None
-                if not (is_cut_off(error) and self.read_more()):
-                    raise self.error(error.msg.removesuffix(" starting at"), error.pos) from None
-            except (ValueError, RecursionError) as error:
-                raise self.error(str(error), self.at) from None
-            else:
-                if end < len(self.text) - 10 or not self.read_more():  # a number may go on
-                    self.at = end
-                    return value
-
-    def members(self, opening: str, closing: str) -> Iterator[int]:
-        """Stops before each member of an array or an object, for the caller to read it."""
-        self.take(opening)
-        count = 0
-        while self.peek() != closing:
-            if count:
-                self.take(",")
-            count += 1
-            yield count
-        self.take(closing)
-
-
-def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value)
-
-
-def records(path: Path, file: TextIO, field: str, limit: int = LONGEST) -> Records:
-    reader = Reader(path, file, limit)
-    if reader.peek() == "[":
-        for number in reader.members("[", "]"):
-            yield f"{path}, item {number}", reader.value()
-        reader.take("")
-    elif reader.peek():
-        yield from first_object(reader, field)
-        yield from lines(path, file, limit, reader.line(reader.at), reader.text[reader.at :])
-
-
-def first_object(reader: Reader, field: str) -> Records:
-    """It is a record, unless it holds them under `field`, as {"data": [...]} does."""
-    where = f"{reader.path}, line {reader.line(reader.at)}"
-    record = {}
-    is_record = True
-    for _ in reader.members("{", "}"):
-        key = str(reader.value())
-        reader.take(":")
-        if key != field or reader.peek() != "[":
-            record[key] = reader.value()
-            continue
-        is_record = False
-        for number in reader.members("[", "]"):
-            item = reader.value()
-            if is_turn(item):
-                item = {field: [item]}
-            elif isinstance(item, dict):
-                item = {field: item.get("text", item)}
-            yield f"{reader.path}, item {number}", item
-    if is_record:
-        yield where, record
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    builder = ijson.ObjectBuilder()
+    depth = -1 if is_array else 0  # a record begins and ends at depth 0
+    count = 0
+    length = 0  # characters read since the last record
+    while True:
+        chunk = file.read(CHUNK)
+        try:
+            if not chunk:
+                parser.close()  # which fails inside a value
+                return
+            parser.send(chunk.encode())
+        except (ijson.JSONError, UnicodeError) as error:
+            cause = " ".join(str(error).split())
+            cure = "mend it; if it has NaN, `jq .` turns that into null"
+            raise Damaged(f"{path} is not JSON ({cause}); {cure}") from None
+        for event, value in events:
+            depth -= event.startswith("end")
+            if depth >= 0:
+                builder.event(event, value)
+            if depth == 0 and not event.startswith("start"):
+                count += 1
+                length = 0
+                yield f"{path}, item {count}", builder.value
+            depth += event.startswith("start")
+        events.clear()
+        check_length(path, length)
+        length += len(chunk)

@@ -17,7 +17,6 @@ from typing import NoReturn
 import numpy as np
 
 from llmcupy import Mistake
-from llmcupy.data.records import first_bytes
 from llmcupy.data.tokenizer import LLAMA3_VOCAB, NAMED, Description, Ids, describe_tokenizer
 
 HEADER_BYTES = 1024
@@ -26,7 +25,7 @@ LLAMA3_SHARD = (20240801, 7)  # and for ids of four
 TOKENIZER_FILE = "shards.json"  # where `prepare` records its tokenizer, and each shard's checksum
 WINDOW = 1 << 16  # tokens; a fingerprint covers 64 such windows
 QUICK = 1 << 26  # tokens that can be read from shards without delaying the start
-AGAIN = "download or prepare it again"
+AGAIN = "download it again (`git lfs pull`, if it came by Git), or prepare it again"
 parse_json = lru_cache(maxsize=1)(json.loads)  # a folder's shards share one shards.json
 
 
@@ -88,7 +87,8 @@ def open_npy(path: Path) -> np.memmap:
 
 def open_shard(path: Path) -> Shard:
     """Tell the format by the first bytes, and check the size against it."""
-    head = first_bytes(path)
+    with path.open("rb") as file:
+        head = file.read(HEADER_BYTES)
     size = path.stat().st_size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
     fits_header = count and size == HEADER_BYTES + 2 * count and not any(head[12:])
@@ -114,10 +114,8 @@ def open_shard(path: Path) -> Shard:
         cure = "give it to --hellaswag" if magic == 20240522 else AGAIN
         raise Mistake(f"{path} is no llm.c token shard (magic {magic}, version {version}); {cure}")
     elif looks_like_text(head):
-        raise Mistake(
-            f"{path} holds text, not tokens: it starts {head[:30]!r}. "
-            "Download it again if that is an HTML error page; to train on it as text, name it .txt"
-        )
+        found = f"holds text, not tokens: it starts {head[:30]!r}"
+        raise Mistake(f"{path} {found}; {AGAIN}. To train on it as text, name it .txt")
     else:
         dtype = np.dtype(bare_dtype(head, size))
         offset = 0

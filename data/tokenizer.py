@@ -26,12 +26,9 @@ NAMED: dict[str, Description] = {
 LLAMA3_VOCAB = 128256
 LLAMA3_BEGIN = 128000  # llm.c puts it before each document. The next id is end-of-text.
 
-OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
-VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
-MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
-GPT2_FILES = {
-    "vocab.json": (VOCAB_SHA256, OPENAI + "encoder.json"),
-    "merges.txt": (MERGES_SHA256, OPENAI + "vocab.bpe"),
+GPT2_SHA256 = {
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
 }
 GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 END_OF_TEXT = "<|endoftext|>"
@@ -90,6 +87,10 @@ class Tokenizer:
         return {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
 
 
+def gpt2_file(name: str) -> bytes:
+    return fetch(name, GPT2_SHA256[name], "openai-community/gpt2")
+
+
 class GPT2Tokenizer(Tokenizer):
     name = "gpt2"
     end_of_text = start = 50256
@@ -97,7 +98,7 @@ class GPT2Tokenizer(Tokenizer):
     def __init__(self) -> None:
         import tiktoken
 
-        vocab = json.loads(fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True))
+        vocab = json.loads(gpt2_file("vocab.json"))
         words = sorted(vocab, key=vocab.get)
         self.pieces = [word.translate(UNSPELLING).encode("latin-1") for word in words]
 
@@ -111,7 +112,7 @@ class GPT2Tokenizer(Tokenizer):
         return np.array(self.encoding.encode_ordinary(text), np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:
-        return {name: fetch(name, *source, hub=True) for name, source in GPT2_FILES.items()}
+        return {name: gpt2_file(name) for name in GPT2_SHA256}
 
 
 class CharacterTokenizer(Tokenizer):

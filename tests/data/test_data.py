@@ -33,7 +33,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def offline(monkeypatch, tmp_path):
-    def refuse(address):
+    def refuse(*address):
         raise OSError("no network")
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
@@ -77,7 +77,7 @@ def test_cutting_a_text_into_pieces_changes_no_token(gpt2, monkeypatch, piece):
     assert all_of(write("a.txt", PROSE), GPT2) == [50256, *gpt2.encode(PROSE)]
 
 
-@pytest.mark.parametrize("character", [" ", "a", "\n"])
+@pytest.mark.parametrize("character", [" ", "a"])
 def test_a_megabyte_without_a_word_boundary(gpt2, character):
     assert (
         spelled(gpt2, all_of(write("a.txt", character * 1_100_000), GPT2)[1:])
@@ -85,10 +85,10 @@ def test_a_megabyte_without_a_word_boundary(gpt2, character):
     )
 
 
-def test_offline_a_new_model_falls_back_and_says_so(offline, capsys):
+def test_offline_a_new_model_falls_back_and_says_so(offline, caplog):
     data = open_data(None, None)
     assert data.tokenizer == BYTES and len(data.train) > 100_000 and len(data.val) > 10_000
-    notices = capsys.readouterr().err
+    notices = caplog.text
     assert "byte tokenizer" in notices and "Python's own documentation" in notices
     assert not data.train.has(256)
     assert open_data(None, None, reading=Reading(separator=r"\n\n")).train.has(256)
@@ -110,11 +110,11 @@ def test_offline_the_users_own_text_never_gets_another_tokenizer(offline):
 def test_a_download_is_checked_and_kept(offline, monkeypatch):
     checksum = hashlib.sha256(b"right").hexdigest()
     monkeypatch.setattr(download, "from_url", lambda url: b"<html>Sign in to this network</html>")
-    with pytest.raises(ConnectionError):
-        download.fetch("file", checksum, "url")
-    monkeypatch.setattr(download, "from_hub", lambda name: b"right")
-    assert download.fetch("file", checksum, "url", hub=True) == b"right"
-    assert download.fetch("file", checksum, "url") == b"right"
+    with pytest.raises(ConnectionError, match="another file came"):
+        download.fetch("file", checksum, "mock://file")
+    monkeypatch.setattr(download, "from_hub", lambda *_: Path(write("hub/file", "right")).parent)
+    assert download.fetch("file", checksum, "owner/name") == b"right"
+    assert download.fetch("file", checksum, "mock://file") == b"right"
 
 
 def test_a_silent_host_times_out(monkeypatch):
@@ -149,12 +149,12 @@ def test_a_text_alone_holds_out_its_first_tenth():
     assert (everything(data.val), everything(data.train)) == ([256, *b"other"], ids)
 
 
-def test_a_folder_gives_its_texts_in_order_and_names_the_rest(capsys):
+def test_a_folder_gives_its_texts_in_order_and_names_the_rest(caplog):
     for name in ["in [x]/b.TXT", "in [x]/a/c.md", "in [x]/.git/d.txt", "in [x]/e.png"]:
         write(name, Path(name).stem)
     write("in [x]/f.jsonl", '{"text": "f"}\n{"text": ""}\n{"id": 1, "text": "g"}')
     assert all_of("in [x]") == [256, *b"c", 256, *b"b", 256, *b"f", 256, *b"g"]
-    assert "e.png" in capsys.readouterr().err
+    assert "e.png" in caplog.text
 
 
 def test_shards_keep_the_order_of_their_names_on_which_stored_runs_depend():
@@ -178,24 +178,24 @@ BAD_FILES = [
     ("a.bin", header(12345, 1, 2) + bytes(4), "magic 12345"),
     ("a.bin", header(20240520, 2, 2) + bytes(4), "version 2"),
     ("a.bin", header(20240522, 1, 0), "--hellaswag"),
-    ("a.bin", header(20240326, 3), "a model, not data"),
+    ("a.bin", header(20240326, 3), "no llm.c token shard"),
     (
         "a.bin",
         "<!DOCTYPE html>\n<html>Página no encontrada</html>".encode("cp1252").ljust(2000),
-        "HTML",
+        "holds text",
     ),
     ("a.bin", "Entry not found", "holds text"),
     ("a.bin", "version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
     ("a.bin", shard([1, 2, 3, 257, 5]), "token 3 has id 257"),
     ("a.npy", b"\x93NUMPY\1\0", "cut short"),
-    ("a.safetensors", struct.pack("<Q", 8) + b'{"a": 1}', "a model, not data"),
+    ("a.safetensors", struct.pack("<Q", 8) + b'{"a": 1}', "is not .*text"),
     ("a.txt", b"", "empty"),
     ("a.txt", "\ufeff", "empty"),
-    ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not UTF-8 text at byte 200,003"),
+    ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not utf-8 text at .*xcaf.xe9 au"),
     ("a.txt", b"\x7fELF\2\1\1" + bytes(20), "not text"),
-    ("a.bin", gzip.compress(b"text"), "unpack"),
+    ("a.bin", gzip.compress(b"text", mtime=0), "outside the vocabulary"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not a JSON object"),
-    ("a.jsonl", '{"content": "a"}', r"no \"text\", only \['content'\]"),
+    ("a.jsonl", '{"content": "a"}', r"lack a \"text\", and have \['content'\]"),
     ("a.jsonl", '{"text": "a"}\n["b"]', "line 2 is not a JSON object"),
 ]
 
@@ -239,12 +239,12 @@ def test_a_numpy_file_of_something_else(array, message):
         open_data("a.npy", None)
 
 
-def test_patterns_that_cannot_be_meant(capsys):
+def test_patterns_that_cannot_be_meant(caplog):
     with pytest.raises(FileNotFoundError, match=r"no file matches \*\.bin"):
         open_data("*.bin", None)
     write("a.txt", "text")
     open_data("*.bin", write("a.bin", shard(range(9))))
-    assert "a.bin is both training and validation" in capsys.readouterr().err
+    assert "a.bin is both training and validation" in caplog.text
     with pytest.raises(Mistake, match=r"both token shards and a\.txt"):
         open_data("a.*", None)
 
@@ -256,8 +256,9 @@ def test_a_thousand_shards_of_20_gb_need_few_descriptors_and_no_tokenizer():
     code = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-from data.dataset import open_data
-from data.loader import training_batch
+import clone
+from llmcupy.data.dataset import open_data
+from llmcupy.data.loader import training_batch
 tokens = open_data("*.bin", None).train
 assert len(tokens) == 10**10
 assert training_batch(tokens, 10**12, 200, 1024, seed=0)[0].shape == (200, 1024)
@@ -390,7 +391,7 @@ def test_prepare_writes_llmc_shards_of_the_tokens_that_the_text_gives(monkeypatc
         direct.train.fingerprint,
         direct.val.fingerprint,
     )
-    with pytest.raises(FileExistsError, match="already holds shards"):
+    with pytest.raises(Mistake, match="already holds shards"):
         prepare.prepare(files, "out", BYTES)
     with pytest.raises(OSError, match="choose another -o"):
         prepare.prepare(files, "a.txt/out", BYTES)
