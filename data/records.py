@@ -177,6 +177,8 @@ def documents(path: Path, reading: Reading) -> Iterator[TextIO]:
     """Each must be read before the next is asked for. Plain text is one: the file itself."""
     field = reading.field or "text"
     kind = suffix(path)
+    if kind == ".safetensors":
+        raise Mistake(f"{path} is a model, not data; give it to -e")
     if kind == ".parquet":
         yield from record_texts(path, parquet_records(path, field), field, not reading.earlier)
         return

@@ -114,7 +114,7 @@ def open_shard(path: Path) -> Shard:
         cure = "give it to --hellaswag" if magic == 20240522 else AGAIN
         raise Mistake(f"{path} is no llm.c token shard (magic {magic}, version {version}); {cure}")
     elif looks_like_text(head):
-        found = f"holds text, not tokens: it starts {head[:30]!r}"
+        found = f"holds text, as an HTML page or a Git LFS pointer does: {head[:30]!r}"
         raise Mistake(f"{path} {found}; {AGAIN}. To train on it as text, name it .txt")
     else:
         dtype = np.dtype(bare_dtype(head, size))

@@ -188,7 +188,7 @@ BAD_FILES = [
     ("a.bin", "version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
     ("a.bin", shard([1, 2, 3, 257, 5]), "token 3 has id 257"),
     ("a.npy", b"\x93NUMPY\1\0", "cut short"),
-    ("a.safetensors", struct.pack("<Q", 8) + b'{"a": 1}', "is not .*text"),
+    ("a.safetensors", struct.pack("<Q", 8) + b'{"a": 1}', "a model, not data"),
     ("a.txt", b"", "empty"),
     ("a.txt", "\ufeff", "empty"),
     ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not utf-8 text at .*xcaf.xe9 au"),
