@@ -256,7 +256,7 @@ def test_a_checkpoint_without_checksums_opens(tmp_path):
 
     metadata["config"] = json.dumps(asdict(CLASSIC) | {"layers": 10**9})
     save_file(load_file(path), tmp_path / "deep.safetensors", metadata)
-    with pytest.raises(Mistake, match="layers.* 1000000000"):
+    with pytest.raises(Mistake, match=r"layers.* 1000000000"):
         load_model(str(tmp_path / "deep.safetensors"))
 
 

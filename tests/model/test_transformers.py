@@ -27,6 +27,7 @@ from llmcupy.model.formats.files import fold_temperature
 from llmcupy.model.formats.hub import download
 from llmcupy.model.formats.huggingface import export_huggingface
 from llmcupy.model.formats.load import load_model
+from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer
 
 from ..formulas import GALLERY, attention_of, randoms
@@ -210,7 +211,7 @@ def test_an_export_has_the_models_logits_and_attention(folder, name):
 def test_an_export_has_the_trainers_gradients(folder, name):
     theirs = answers(folder, name)
     config, weights, *_ = model = stored_model(name)
-    trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, 0.0)
+    trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, Recipe())
     step(trainer, np.array([IDS[:-1]], np.int32), np.array([IDS[1:]], np.int32))
     kind = NEOX if RANDOM[name][0] == NEOX.class_name else GPT2
     gradients = {
