@@ -70,22 +70,13 @@ def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
 
 def weight_files(folder: Path) -> list[TensorFile]:
     """Those that transformers would read, and not the backups beside them."""
-    index = optional_json(folder / "model.safetensors.index.json")
     if (folder / "model.safetensors").exists():
-        names = {"model.safetensors"}
-    elif index.get("weight_map"):
-        names = {Path(name).name for name in index["weight_map"].values()}
-    else:
-        names = {path.name for path in folder.glob("model*.safetensors")}
-    if not names:
-        raise Mistake(f"{folder} has no model.safetensors; {PICKLE_CURE}")
-
-    files = [TensorFile(folder / name) for name in sorted(names)]
-    tensors = [tensor for file in files for tensor in file.names]
-    if len(set(tensors)) < len(tensors):
-        cure = "name the one that you mean model.safetensors"
-        raise Mistake(f"{folder} holds several models ({', '.join(sorted(names))}); {cure}")
-    return files
+        return [TensorFile(folder / "model.safetensors")]
+    index = optional_json(folder / "model.safetensors.index.json")
+    if not index.get("weight_map"):
+        raise Mistake(f"{folder} has no model.safetensors or index of its parts; {PICKLE_CURE}")
+    names = {Path(name).name for name in index["weight_map"].values()}
+    return [TensorFile(folder / name) for name in sorted(names)]
 
 
 def has_tokenizer(folder: Path) -> bool:

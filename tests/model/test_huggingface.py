@@ -139,6 +139,9 @@ def test_huggingface_folders_as_others_save_them(tmp_path):
     save_file(tensors, tmp_path / "model-00001-of-00002.safetensors")
     extras = {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": np.ones((1, 1, 6, 6), bool)}
     save_file(extras, tmp_path / "model-00002-of-00002.safetensors")
+    parts = dict.fromkeys(tensors, "model-00001-of-00002.safetensors")
+    parts |= dict.fromkeys(extras, "model-00002-of-00002.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": parts}))
     rounded = {
         name: tensor.astype(bfloat16).astype(np.float32) for name, tensor in model.weights.items()
     }
@@ -272,7 +275,7 @@ def test_a_backup_beside_the_weights_is_not_read():
     assert_same(load_model("model"), random_model())
 
     (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
-    with pytest.raises(Mistake, match="several models"):
+    with pytest.raises(Mistake, match="or index of its parts"):
         load_model("model")
     index = {"weight_map": dict.fromkeys(tensors, "model-00001-of-00001.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
