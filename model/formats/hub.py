@@ -2,11 +2,11 @@
 
 import json
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llmcupy import Mistake
+from llmcupy.data.download import from_hub
 from llmcupy.data.tokenizer import delimiter
 from llmcupy.model.formats.files import (
     GPT2_TOKENIZER,
@@ -37,7 +37,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
     """The folder of "owner/name", or of one of HUB_NAMES, in Hugging Face's cache."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+    from huggingface_hub.errors import RepositoryNotFoundError
 
     repository = name
     if name in HUB_NAMES:
@@ -51,12 +51,7 @@ def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
             cached = Path(path).parent
         if cached and name in HUB_NAMES:  # these never change
             return cached
-        # Ask with a time limit first: offline, a download retries for long.
-        with suppress(HfHubHTTPError):  # any answer will do
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=10)
-        # Given a commit, a snapshot makes only requests that the library retries.
-        commit = Path(hub.hf_hub_download(repository, "config.json")).parent.name
-        return Path(str(hub.snapshot_download(repository, revision=commit, allow_patterns=wanted)))
+        return from_hub(repository, wanted)
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         if cached:
             return cached
