@@ -10,6 +10,20 @@ from llmcupy.kernels.fast.backend import FastBackend
 
 from ..sim import Sim
 
+ON_GPU, ON_HOPPER = (pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-hopper"))
+# Each formula and head size is compiled anew, which is slow on the shim. So a test of something
+# that the portable kernels and Hopper's share takes one kind there, and both on the card.
+portable_on_the_shim, hopper_on_the_shim = (
+    pytest.mark.parametrize("tensor_cores", [shim, ON_GPU, ON_HOPPER], indirect=True)
+    for shim in ("sim", "sim-hopper")
+)
+
+
+def breadth(*cases):
+    """Further cases of a test, which only the card runs. A tuple has several arguments."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*case, marks=pytest.mark.breadth) for case in cases]
+
 
 class DryRun(Sim):
     """Runs nothing, and notes what it was asked to compile."""

@@ -10,6 +10,7 @@ import pytest
 
 from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.backend import Backend
+from llmcupy.model import gpt2, stream
 from llmcupy.model.config import Config
 from llmcupy.model.model import Model, Scorer
 from llmcupy.model.optimizer import Recipe
@@ -70,6 +71,12 @@ def gelu_and_slope(x, mlp="gelu"):
     value, slope = x.astype(np.float64), np.empty(x.shape)
     Backend(np.float64).gelu_forward(value, slope, mlp)
     return value, slope
+
+
+def limit_head_rows(monkeypatch, rows):
+    """So that a small batch goes through the head in several pieces."""
+    for module in gpt2, stream:
+        monkeypatch.setattr(module, "HEAD_ROWS", rows)
 
 
 def scorer_of(model, batch, seq):

@@ -1,5 +1,6 @@
 """Plain, fused and cached attention against the float64 reference, for many formulas."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from llmcupy.kernels.formula.names import NAMED, formula_of
 from llmcupy.kernels.rotary import Rotary, rotary_table
 
 from ..formulas import GALLERY, SOFTPICK, call_of, kind_of, random_documents, randoms
+from ..helpers.devices import breadth, hopper_on_the_shim, portable_on_the_shim
 from ..helpers.harness import assert_close
 from ..helpers.twins import FP32, Twins, dtypes, side_of
 
@@ -26,6 +28,11 @@ AWKWARD = [
 
 # Packed on Hopper, as relu2 is, but with no divisor, a negative factor, and a ReLU in that factor.
 PACKED = "-relu(s - 0.3)**2 / (1 + relu(n - 9))"
+
+
+# B, T, H, D, and whether q and k were turned. The first three share their compiled kernels.
+RAGGED = [(2, 1, 2, 64, False), (2, 70, 3, 64, True), (1, 261, 2, 64, True)]
+OTHERS = [(1, 128, 1, 64, False), (1, 131, 2, 128, True)]
 
 
 def learned_of(t, kind):
@@ -145,15 +152,12 @@ def check_fused(device, attention, B, T, H, D, rope, qk_norm=False):
     return t, case
 
 
-@attentions
 @pytest.mark.parametrize(
-    "shape",
+    ("attention", "shape"),
     [
-        (2, 1, 2, 64, False),
-        (2, 70, 3, 64, True),
-        (1, 128, 1, 64, False),
-        (1, 261, 2, 64, True),
-        (2, 131, 2, 128, True),
+        *product(["softmax", "relu"], RAGGED),
+        *product(["softmax"], OTHERS),
+        *breadth(*product(["relu"], OTHERS)),
     ],
     ids=str,
 )
@@ -161,8 +165,15 @@ def test_fused(tensor_cores, attention, shape):
     check_fused(tensor_cores, attention, *shape)
 
 
-@pytest.mark.parametrize("attention", ["relu2", PACKED, AWKWARD[0], AWKWARD[1], *randoms([0, 1])])
+@pytest.mark.parametrize("attention", ["relu2", PACKED, *AWKWARD])
+@hopper_on_the_shim
 def test_fused_formulas(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
+
+
+@hopper_on_the_shim
+@pytest.mark.parametrize("attention", [*randoms([1]), *breadth(*randoms([0]))])
+def test_fused_random_formulas(tensor_cores, attention):
     check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
 
 
@@ -176,6 +187,7 @@ EMPTY_ROWS = [
 
 
 @pytest.mark.parametrize("attention", EMPTY_ROWS)
+@portable_on_the_shim
 def test_fused_with_whole_rows_masked(tensor_cores, attention):
     check_fused(tensor_cores, attention, 1, 131, 2, 64, False)
 
@@ -202,6 +214,7 @@ def test_an_infinity_that_the_formula_hides_stays_hidden(device, attention):
 @pytest.mark.parametrize(
     "attention", ["softmax(s + tanh(1 / (i - j)))", "sigmoid(s - 1 / (j - i))"]
 )
+@portable_on_the_shim
 def test_the_diagonals_distance_is_plus_0(tensor_cores, attention):
     check_fused(tensor_cores, attention, 1, 70, 1, 64, False)
 
@@ -209,6 +222,7 @@ def test_the_diagonals_distance_is_plus_0(tensor_cores, attention):
 @pytest.mark.parametrize(
     "attention", ["softmax(s + a * j)", "softmax(s + a * (j - 5), sink=b)", "exp(s + 30 * a) / sum"]
 )
+@hopper_on_the_shim
 def test_a_slope_that_a_row_shares_does_not_magnify_rounding(tensor_cores, attention):
     t = Twins(tensor_cores, BF16)
     case = forward_and_backward(t, attention, 1, 200, 2, 64, False)
@@ -257,6 +271,7 @@ def test_plain_with_qk_norm(device, D):
 
 
 @pytest.mark.parametrize("attention", ["softmax(s, sink=b)", "softmax(1.001 * s, sink=1000 + b)"])
+@portable_on_the_shim
 def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
     for dtype in BF16, FP32:
         t = Twins(tensor_cores, dtype)
@@ -303,6 +318,7 @@ def test_every_back_end_picks_the_same_keys(tensor_cores):
         assert np.array_equal(t.arena.get(out.device), out.exact)
 
 
+@hopper_on_the_shim
 def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores):
     """There dw - E is 0 but for rounding, and the slope is 2 / s**3."""
     t = Twins(tensor_cores, BF16)
@@ -318,7 +334,9 @@ def test_which_formulas_are_packed(text, packed):
     assert code.defines(formula_of(text))["PACKED"] == packed
 
 
-@pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
+@pytest.mark.parametrize(
+    ("attention", "D"), [("softmax", 16), ("relu2", 96), *breadth(("consmax", 48))]
+)
 def test_fused_head_sizes(tensor_cores, attention, D):
     check_fused(tensor_cores, attention, 1, 70, 3, D, True)
 
@@ -330,7 +348,7 @@ def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
     check_fused(card, f"{form}-{D // 16}", 2, 256 + D % 32, 3, D, D % 3 > 0)
 
 
-@pytest.mark.parametrize("attention", randoms([0]))
+@pytest.mark.parametrize("attention", ["sum-0", *breadth("bare-0", "softmax-0")])
 def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
     def halved(parsed):
         defines = right(parsed)

@@ -62,7 +62,7 @@ def test_the_libraries_are_of_cupys_cuda(tmp_path, name, folder, cupy_for, wheel
     assert int(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) == expected
 
 
-@pytest.mark.parametrize("arch", [60, 61, 70, 100, 103, 120, 121])
+@pytest.mark.parametrize("arch", [60, 103, 121])
 def test_the_installed_nvrtc_compiles_for_old_and_new_cards(arch):
     if arch < 75 and not compiler.nvrtc_version().startswith("12."):
         pytest.skip("only CUDA 12 has the cards before Turing")

@@ -11,6 +11,7 @@ from llmcupy.kernels.rotary import rotary_table
 from llmcupy.kernels.runtime.device import ceil_div
 
 from ..formulas import FORMS, call_of, kind_of, random_documents, random_formula
+from ..helpers.devices import breadth, hopper_on_the_shim, portable_on_the_shim
 from ..helpers.harness import Arena
 from ..helpers.library import on_device
 
@@ -86,17 +87,19 @@ def fading(form, seed):
         "softmax(where(same_doc and i - j > 3, a * s, -inf))",  # some rows have no key
     ],
 )
+@hopper_on_the_shim
 def test_the_same_bits(tensor_cores, attention):
     assert share_with_the_same_bits(tensor_cores, attention, (1, 275, 1, 16)) < 1
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["softmax", *breadth("bare", "sum")])
+@portable_on_the_shim
 def test_the_same_bits_with_a_random_formula(tensor_cores, form):
     assert share_with_the_same_bits(tensor_cores, fading(form, 0), (1, 256, 1, 16)) < 1
 
 
 def test_a_window_computes_just_its_tiles(tensor_cores):
-    share = share_with_the_same_bits(tensor_cores, WINDOW, (1, 320, 1, 16))
+    share = share_with_the_same_bits(tensor_cores, WINDOW, (1, 300, 1, 16))
     assert share == (5 + 4) / 15
 
 
@@ -114,7 +117,7 @@ def test_the_backward_leaves_out_what_the_forward_found_dead(tensor_cores):
         qkv[:, :, 0, :, 0] = 20
         qkv[:, :192, 1, :, 0] = -20
 
-    share = share_with_the_same_bits(tensor_cores, FADING, (1, 320, 1, 16), hide_far_keys)
+    share = share_with_the_same_bits(tensor_cores, FADING, (1, 300, 1, 16), hide_far_keys)
     assert 15 / 45 + 2 * 6 / 45 <= share < 1
 
 

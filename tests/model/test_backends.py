@@ -12,17 +12,19 @@ from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.runtime import host
 from llmcupy.kernels.runtime.collective import NcclSum, gradient_sum
-from llmcupy.model import stream
 from llmcupy.model.config import Config
 from llmcupy.model.decoder import Decoder
 from llmcupy.model.model import Model
 from llmcupy.model.step import Trainer
 
 from ..formulas import randoms
+from ..helpers.devices import breadth, hopper_on_the_shim
 from ..helpers.models import (
     DECAY,
     ONE_RANK,
+    VARIANTS,
     check_steps,
+    limit_head_rows,
     model_on,
     random_batch,
     relative_error,
@@ -38,11 +40,11 @@ from ..helpers.models import (
 
 @variants
 def test_fp32_steps(device, config, monkeypatch):
-    monkeypatch.setattr(stream, "HEAD_ROWS", 8)
+    limit_head_rows(monkeypatch, 8)
     check_steps(device, np.float32, config, 7, 1e-5)
 
 
-@variants
+@pytest.mark.parametrize("config", [VARIANTS[0], VARIANTS[3], *breadth(*VARIANTS[1:3])])
 def test_bf16_steps(tensor_cores, config):
     # ReLU's gradient jumps where rounding turns a score's sign.
     # A share of 2^-8 of them makes an error of 2^-4.
@@ -71,6 +73,7 @@ def test_steps_and_the_cache_with_a_learned_formula(device, name):
     test_cached_logits_are_those_of_the_whole_sequence(device, config, np.float32, 1e-5)
 
 
+@hopper_on_the_shim
 def test_bf16_steps_with_a_learned_formula_and_a_width_of_no_whole_tile(tensor_cores):
     check_steps(tensor_cores, BF16, wide(tiny("consmax", True), width=96, heads=2), 67, 2**-5)
 

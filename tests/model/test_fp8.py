@@ -1,6 +1,7 @@
 """FP8: each kernel against NumPy, then whole steps, their scales, and their mishaps."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from llmcupy.kernels.layernorm import Branch, Norm
 from llmcupy.kernels.rotary import rotary_table
 from llmcupy.kernels.runtime.collective import GradientSum, gradient_sum
 from llmcupy.kernels.runtime.device import fp8_arguments
-from llmcupy.model import block, stream
+from llmcupy.model import block
 from llmcupy.model.config import Config
 from llmcupy.model.linear import Linear
 from llmcupy.model.model import Model
@@ -26,6 +27,7 @@ from llmcupy.model.parameters import tensors
 from llmcupy.model.step import Trainer, training_bytes
 
 from ..formulas import call_of
+from ..helpers.devices import breadth
 from ..helpers.harness import Arena, assert_close
 from ..helpers.library import LARGE
 from ..helpers.models import (
@@ -33,6 +35,7 @@ from ..helpers.models import (
     check_finite_differences,
     exact_model,
     gelu_and_slope,
+    limit_head_rows,
     model_on,
     random_batch,
     ranks_in_threads,
@@ -187,8 +190,15 @@ def assert_same_cast(device, ours, theirs):
 
 # Hopper's own product takes widths in 64s: half a tile deep, and one and a half. With 528 rows the
 # shim's warpgroups take several patches each.
-@pytest.mark.parametrize(("rows", "width"), [(144, 80), (16, 64), (528, 192)])
-@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "width", "add"),
+    [
+        (144, 80, False),
+        (16, 64, True),
+        (528, 192, False),
+        *breadth((144, 80, True), (528, 192, True)),
+    ],
+)
 def test_products_with_gelu_both_ways(both_paths, rows, width, add):
     ops, arena = both_paths
 
@@ -247,9 +257,16 @@ def test_layernorm_writes_fp8(ops, arena, width, rate):
     assert ours.amax[0] == pytest.approx(theirs.amax[0], rel=2**-7)
 
 
-# 16 does not divide the last length, which takes a cast of its own.
-@pytest.mark.parametrize(("seq", "size"), [(128, 64), (80, 32), (144, 96), (72, 64)])
-@pytest.mark.parametrize("name", ["softmax", "relu2"])
+# A length that 16 does not divide takes a cast of its own.
+@pytest.mark.parametrize(
+    ("name", "seq", "size"),
+    [
+        ("softmax", 80, 64),
+        ("softmax", 72, 64),
+        ("relu2", 80, 96),
+        *breadth(*product(["softmax", "relu2"], [128, 144], [32, 64, 96]), ("relu2", 72, 64)),
+    ],
+)
 def test_attentions_backward_writes_the_cast_of_its_bf16_result(both_paths, name, seq, size):
     ops, arena = both_paths
     config = Config(1, 2, 2 * size, vocab=37, attention=name)
@@ -373,7 +390,7 @@ def errors(trainer, other):
 
 def check_without_rounding(monkeypatch, config, recipe):
     """With codes that hold any number, the steps must be the exact ones."""
-    monkeypatch.setattr(stream, "HEAD_ROWS", 32)  # 48 rows: a whole piece and a short one
+    limit_head_rows(monkeypatch, 32)  # 48 rows: a whole piece and a short one
 
     def encode(out, values):
         out.codes[...] = values
@@ -428,9 +445,9 @@ def test_a_new_linear_may_read_the_input_of_another(monkeypatch, request, output
     check_finite_differences(SMALL, random_batch(SMALL, 1, 5), directions=1)
 
 
-@pytest.mark.parametrize("name", ["softmax", "consmax", "everything"])
+@pytest.mark.parametrize("name", ["softmax", "everything", *breadth("consmax")])
 def test_steps_are_as_near_the_exact_ones_as_the_references(tensor_cores, monkeypatch, name):
-    monkeypatch.setattr(stream, "HEAD_ROWS", 64)
+    limit_head_rows(monkeypatch, 64)
     config = wide(with_everything() if name == "everything" else tiny(name, name == "softmax"))
     model, exact = model_on(with_fp8(tensor_cores), BF16, config)
     ours = Trainer(model, 2, 48, FP8)

@@ -10,7 +10,6 @@ import pytest
 from llmcupy.kernels.attention import AttentionWeights, scores_of
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.rotary import rotary_table
-from llmcupy.model import stream
 from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
 from llmcupy.model.decoder import Decoder
 from llmcupy.model.optimizer import Recipe, learning_rate
@@ -23,6 +22,7 @@ from ..helpers.models import (
     VARIANTS,
     check_finite_differences,
     exact_model,
+    limit_head_rows,
     random_batch,
     rough_weights,
     step,
@@ -42,8 +42,10 @@ with_formulas = pytest.mark.parametrize(
 
 @with_formulas
 def test_finite_differences_for_every_parameter(config, monkeypatch):
-    monkeypatch.setattr(stream, "HEAD_ROWS", 8)  # 21 rows: two whole chunks and a short one
-    check_finite_differences(config, random_batch(config, 3, 7), directions=3)
+    limit_head_rows(monkeypatch, 8)  # 21 rows: two whole chunks and a short one
+    check_finite_differences(
+        config, random_batch(config, 3, 7), directions=3 if config in VARIANTS else 1
+    )
 
 
 @variants

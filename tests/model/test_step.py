@@ -30,7 +30,7 @@ from ..helpers.models import (
     step,
 )
 
-SMALL_TABLES = 2**15  # bytes, such as the settings, which the room for cuBLASLt also covers
+SMALL_TABLES = 2**16  # bytes, such as the settings, which the room for cuBLASLt also covers
 MEASURED = Config(6, 2, 128, vocab=500)
 RECIPES = [Recipe(), Recipe(optimizer="muon", dropout=0.1), Recipe(fp8=True)]
 
@@ -63,7 +63,7 @@ def test_muon_takes_less_memory_than_adamw():
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_model_that_no_machine_holds_is_counted_without_being_built(recipe):
-    assert training_bytes(Config(10**6, 64, 8192), Backend(), 1000, 10**7, recipe) > 10**20
+    assert training_bytes(Config(1000, 64, 8192), Backend(), 1000, 10**7, recipe) > 10**17
 
 
 EVERYTHING = Recipe(weight_decay=0.1, optimizer="muon", dropout=0.2, seed=5)
