@@ -132,6 +132,7 @@ GROUPS = {
     "hopper, packed": lambda: of_attention(modules_of(BF16, True, [12], ["relu2"])),
     "hopper options": lambda: modules_of_the_options(hopper=True),
     "hopper, wide": lambda: of_attention(modules_of(BF16, True, [6], [*BOTH, "relu2"])),
+    "hopper, relu": lambda: of_attention(modules_of(BF16, True, [12], ["relu", "relu2-alibi"])),
     "hopper, other sizes": lambda: of_attention(modules_of(BF16, True, [8, 24])),
     "hopper, other names": lambda: of_attention(modules_of(BF16, True, [12], NAMED)),
 }
@@ -150,6 +151,7 @@ ARCHS = {
     "hopper, packed": ([90], []),
     "hopper options": ([90], []),
     "hopper, wide": ([], [90]),
+    "hopper, relu": ([], [90]),
     "hopper, other sizes": ([], [90]),
     "hopper, other names": ([], [90]),
 }
@@ -166,7 +168,7 @@ def test_it_compiles_without_spills(group, arch, tmp_path):
     modules = GROUPS[group]()
     assert modules
     assert_clean(modules, arch)
-    if group.startswith("hopper") and group != "hopper, other sizes":
+    if group.startswith("hopper") and not group.startswith("hopper, other"):
         assert_attention_keeps_its_own_rows(modules, tmp_path)
 
 
