@@ -81,7 +81,7 @@ def open_data(
     else:
         unseen = [one for one in train_shards if reading.earlier or not is_among(one, val_shards)]
     if val and train and not sum(shard.count for shard in unseen):  # the user's own choice
-        notice(f"Warning: {train_paths[0]} is both training and validation data")
+        notice(f"{train_paths[0]} is both training and validation data")
         unseen = train_shards or encode(name, train_texts, None)
     if not sum(shard.count for shard in unseen):
         raise Mistake(f"{name} {NOTHING_LEFT}")

@@ -117,8 +117,8 @@ def from_llmc(path: Path) -> Iterator[Example]:
 
 def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
     with open_text(path) as (file, _):
-        for where, record in json_files.lines(path, file):
-            endings = record.get("endings")
+        for where, record in json_files.records(path, file):
+            endings: Any = record.get("endings") if isinstance(record, dict) else None
             texts = [record.get("ctx"), *endings] if isinstance(endings, list) else [None]
             if not all(isinstance(text, str) for text in texts):
                 raise Mistake(f'{where} needs a text under "ctx" and a list under "endings"')

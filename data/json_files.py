@@ -1,4 +1,7 @@
-"""The records of a JSON file, one at a time. `json` reads JSON Lines, and `ijson` the rest."""
+"""The records of a JSON file: an array's items, or objects one after the other, as in JSON Lines.
+
+`json` decodes one at a time, so memory stays flat. (ijson would refuse the NaN that Python writes.)
+"""
 
 import json
 import re
@@ -12,68 +15,43 @@ CHUNK = 1 << 20  # characters read at a time
 LONGEST = 1 << 25  # characters in a record. Parsing one takes about ten bytes for each.
 # An object's first key, or an array's first string. Prose may begin with ["Hello," she said] too.
 START = r'\s*((\[\s*)?\{\s*"(\\.|[^"\\])*"\s*:|\[\s*"(\\.|[^"\\])*("\s*,|"\s*\]\s*\Z|\\?\Z))'
+BETWEEN = re.compile(r"[\s,\ufeff]*")  # joined files repeat the byte-order mark
 Records = Iterator[tuple[object, Any]]  # where each record is, and the record
 
 
-def records(path: Path, file: TextIO, start: str) -> Records:
-    """A file is JSON Lines, unless it is an array or its first line leaves an object open."""
-    start = start.lstrip()
-    if start.startswith("[") or re.match(r".*[^}\s]\s*\n", start):
-        return values(path, file, is_array=start.startswith("["))
-    return lines(path, file)
-
-
-def check_length(path: Path, length: int) -> None:
-    if length > LONGEST:
-        cure = "cut it up, save it as plain text, or if it holds a list: jq '.KEY' FILE > LIST.json"
-        raise Damaged(f"{path} has a record of over {LONGEST:,} characters, the limit; {cure}")
-
-
-def lines(path: Path, file: TextIO) -> Records:
-    for number, line in enumerate(iter(lambda: file.readline(LONGEST + 1), ""), 1):
-        check_length(path, len(line))
-        where = f"{path}, line {number}"
-        if line := line.lstrip("\ufeff").strip():  # joined files repeat the byte-order mark
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise Damaged(f"{where} is not a JSON object; give one a line, or one array")
-            yield where, record
-
-
-def values(path: Path, file: TextIO, is_array: bool) -> Records:
-    """An array's items, or objects that span lines. They are built from the parser's events, as
-    `ijson.items` needs memory that grows with the square of the nesting."""
-    import ijson
-
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    builder = ijson.ObjectBuilder()
-    depth = -1 if is_array else 0  # a record begins and ends at depth 0
+def records(path: Path, file: TextIO) -> Records:
+    decoder = json.JSONDecoder()
+    text = file.read(CHUNK)
+    in_array = text.lstrip().startswith("[")
+    at = text.index("[") + 1 if in_array else 0  # all of `text` before this is done with
+    lines_before = 0  # the line ends that stood before `text`
     count = 0
-    length = 0  # characters read since the last record
     while True:
-        chunk = file.read(CHUNK)
+        between = BETWEEN.match(text, at)
+        at = between.end() if between else at
+        if in_array and text.startswith("]", at):
+            in_array = False
+            at += 1
+            continue
         try:
-            if not chunk:
-                parser.close()  # which fails inside a value
+            record, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # More text may mend an open string, or a cut word, of which -Infinity is the longest.
+            is_cut = error.msg.startswith("Unterminated string") or error.pos > len(text) - 10
+            if is_cut and len(text) - at > LONGEST:
+                cure = "cut it up, or if it holds a list, take that out: jq .KEY FILE"
+                raise Damaged(f"{path} has a record over {LONGEST:,} characters; {cure}") from None
+            if is_cut and (more := file.read(max(CHUNK, len(text) - at))):
+                lines_before += text.count("\n", 0, at)
+                text = text[at:] + more
+                at = 0
+            elif at == len(text) and not in_array:
                 return
-            parser.send(chunk.encode())
-        except (ijson.JSONError, UnicodeError) as error:
-            cause = " ".join(str(error).split())
-            cure = "mend it; if it has NaN, `jq .` turns that into null"
-            raise Damaged(f"{path} is not JSON ({cause}); {cure}") from None
-        for event, value in events:
-            depth -= event.startswith("end")
-            if depth >= 0:
-                builder.event(event, value)
-            if depth == 0 and not event.startswith("start"):
-                count += 1
-                length = 0
-                yield f"{path}, item {count}", builder.value
-            depth += event.startswith("start")
-        events.clear()
-        check_length(path, length)
-        length += len(chunk)
+            else:
+                cause = f"line {lines_before + error.lineno}: {error.msg}"
+                raise Damaged(f"{path} is not JSON ({cause}); mend or download it again") from None
+        except (ValueError, RecursionError) as error:  # thousands of digits, or of brackets
+            raise Damaged(f"{path} is not JSON that Python can read ({error})") from None
+        else:
+            count += 1
+            yield f"{path}, record {count}", record

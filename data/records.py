@@ -184,7 +184,7 @@ def documents(path: Path, reading: Reading) -> Iterator[TextIO]:
         return
     with open_text(path) as (file, start):
         if kind in JSON or (kind not in TABLES and re.match(json_files.START, start)):
-            found = unwrapped(path, json_files.records(path, file, start), field)
+            found = unwrapped(path, json_files.records(path, file), field)
         elif kind in TABLES or (reading.field and not path.is_file()):  # a pipe has no suffix
             found = tables.records(path, file, field.lower())
         else:

@@ -25,15 +25,16 @@ def width(cells: list[str]) -> int:
 
 def find_header(path: Path, lines: list[str], field: str) -> tuple[int, str, list[str]]:
     """Its line's number, its delimiter and its names."""
-    headers = []  # each is wider than the last
+    headers = []  # the lines that may be one
     widest = 0
     for number, line in enumerate(lines[:20], 1):
         splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in LONE + "\t,;|"}
         delimiter = max(splits, key=lambda mark: len(splits[mark]))
         names = as_names(splits[delimiter])
         if width(names) > widest:
-            widest = width(names)
             headers.append((number, delimiter, names))
+            if all(names[1 : width(names)]):  # else it may be a title that spans columns
+                widest = width(names)
     found = [header for header in headers if field in header[2]]
     if len(found) != 1 or found[0][2].count(field) != 1:
         raise Mistake(

@@ -106,6 +106,7 @@ def test_a_missing_field_names_the_others_and_the_flag(name):
 TABLES = {
     "title.csv": ("Saved by hand, in May\n\nno;text;year\n1;a;1850\n", ["a"]),
     "padded title.csv": ("Poems;;\n;;\nno;text;note\n1;a;\n2;b;c\n", ["a", "b"]),
+    "groups.csv": ("Source,,Content\nno,year,text\n1,1850,a\n", ["a"]),
     "joined.csv": ('no,text\n1,a\n\n\ufeff"No","Text"\n2,b\ntext,no\nc,3\n', ["a", "b", "c"]),
     "joined lone.csv": ("text\na\n\ufefftext\nb\n", ["a", "b"]),
     "commas.tsv": ("a, b\ttext\tno\nx\tone, two\t1\n", ["one, two"]),
@@ -123,7 +124,7 @@ JSON = {
     "object.json": ('\n{\n "by": {"a": 1},\n "text": "a"\n}\n', ["a"]),
     "listed.json": ('{"text": ["a", null, "b"]}', ["a", "b"]),
     "nested.json": ('{\n"text": [\n{"text": "a"},\n{"text": "b"}]}', ["a", "b"]),
-    "gaps.json": ('[{"no": 1}, {"text": null}, {"text": "a", "no": 1e999}]', ["a"]),
+    "gaps.json": ('[{"no": 1}, {"text": NaN}, {"text": "a", "no": NaN}]', ["a"]),
     "by jq.json": ('{\n "text": "a"\n}\n{\n "text": "b"\n}\n', ["a", "b"]),
     "joined.jsonl": ('\ufeff{"text": "a"}\n\n\ufeff{"text": "b"}\n', ["a", "b"]),
 }
@@ -285,9 +286,9 @@ BAD_FILES = [
     ("a.arrow", arrow_stream, "is not .*text"),
     ("a.tar.gz", tar, "unpack an archive"),
     ("a.txt", lambda: r"{\rtf1\ansi a}", "rtf.*save it as plain text"),
-    ("a.json", lambda: '["a", "b', "not JSON .*EOF"),
+    ("a.json", lambda: '["a", "b', "not JSON .*Unterminated"),
     ("a.json", lambda: "[" * 100_000, "not JSON"),
-    ("a.json", lambda: '[{"text": "a", "no": NaN}]', "NaN, `jq .`"),
+    ("a.json", lambda: '[{"text": "a"},\n', "not JSON .*line 2"),
     ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
     ("a.csv", lambda: 'id,text\n1,"a\n', "line 2: .*quotes"),
 ]

@@ -194,9 +194,9 @@ BAD_FILES = [
     ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not utf-8 text at .*xcaf.xe9 au"),
     ("a.txt", b"\x7fELF\2\1\1" + bytes(20), "not text"),
     ("a.bin", gzip.compress(b"text", mtime=0), "outside the vocabulary"),
-    ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not a JSON object"),
+    ("a.jsonl", '{"text": "a"}\n{"text": "b', "not JSON .line 2"),
     ("a.jsonl", '{"content": "a"}', r"lack a \"text\", and have \['content'\]"),
-    ("a.jsonl", '{"text": "a"}\n["b"]', "line 2 is not a JSON object"),
+    ("a.jsonl", '{"text": "a"}\n["b"]', "record 2 has .* no string"),
 ]
 
 
@@ -424,7 +424,7 @@ def test_hellaswag_from_json_lines():
         ({"label": 2}, "label"),
         ({"ctx": 1}, "ctx"),
     ]:
-        with pytest.raises(Mistake, match=f"h.jsonl, line 1 .*{message}"):
+        with pytest.raises(Mistake, match=f"h.jsonl, record 1 .*{message}"):
             read_hellaswag(write("h.jsonl", json.dumps(record | change)), BYTES)
 
 

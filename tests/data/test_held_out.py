@@ -232,12 +232,15 @@ def test_a_json_array_is_read_in_flat_memory(monkeypatch):
     assert count == 2000 and peak < os.path.getsize("a.json") / 4
 
 
-@pytest.mark.parametrize("chunk", [1, 7])
+@pytest.mark.parametrize("chunk", [1, 3, 7, 16])
 def test_json_may_be_cut_anywhere_as_it_is_read(chunk, monkeypatch):
     monkeypatch.setattr(json_files, "CHUNK", chunk)
-    records = [{"n": -1.5e-7, "x": [{}], "text": f'🙂 "{n}"\\'} for n in range(5)]
+    records = [{"n": -1.5e-7, "x": float("-inf"), "text": f'🙂 "{n}"\\'} for n in range(5)]
     ids = spelled(*(record["text"] for record in records))
     assert read(write("a.json", json.dumps(records, indent=1))) == ids
+    assert read(write("a.jsonl", "\n".join(map(json.dumps, records)))) == ids
+    with pytest.raises(Mistake, match="line 6"):
+        read(write("a.jsonl", lines(STORIES[:5]) + "oops\n" + lines(STORIES)))
 
 
 @pytest.mark.parametrize("form", ["{0}", "[{0}]", '{{"text": "a"}}\n{0}\n'])
