@@ -33,6 +33,8 @@ class Linear:
             self.input = stream.room(stream.rows, inputs)
         else:
             self.input = stream.shared("input", stream.rows, inputs)
+        if self.fp8:
+            stream.fleeting.add(id(self.input))
 
     @property
     def fp8_input(self) -> Fp8 | None:
@@ -52,6 +54,10 @@ class Linear:
 
     def take(self, x: Operand) -> tuple[Operand, Operand]:
         """x and the weight as the matmul takes them. The backward reads both again."""
+        if not self.fp8 and (isinstance(x, Fp8) or id(x) in self.stream.fleeting):
+            raise ValueError(
+                f"{self.weight.name} reads another Linear's input, which FP8 does not keep"
+            )
         self.x = self.cast(x, self.fp8_input)
         self.w: Operand = self.fp8.weight if self.fp8 and self.fp8_input else self.weight.value
         return self.x, self.w

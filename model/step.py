@@ -158,7 +158,9 @@ def training_bytes(config: Config, ops: Backend, batch: int, seq: int, recipe: R
         GPT2(with_options(stream, recipe))
         # The master weights, their gradients and two moments; or with Muon one, and room to work.
         per_weight = 4 * ops.wide.itemsize + (ops.dtype.itemsize if ops.dtype != ops.wide else 0)
-        return stream.bytes + per_weight * flat_size(stream.table)
+        in_fp32 = recipe.optimizer == "muon" and ops.dtype == ops.wide  # where that room is larger
+        more_room = 4 * layers * config.width**2 * ops.wide.itemsize if in_fp32 else 0
+        return stream.bytes + per_weight * flat_size(stream.table) + more_room
 
     # Every layer takes the same, so a model of any depth is counted at once.
     shallow = count(1)

@@ -69,6 +69,7 @@ class Stream:
         self.table: Table = {}  # the weights that the parts have declared
         self.bytes = 0  # of all buffers
         self.buffers: dict[object, Array] = {}
+        self.fleeting: set[int] = set()  # the ids of inputs that will be gone by the backward
         self.enter_layer(None)
 
         # Inputs, targets and documents are neighbours, so that one copy brings them all.

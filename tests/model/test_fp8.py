@@ -440,8 +440,12 @@ def test_a_new_linear_may_read_the_input_of_another(monkeypatch, request, output
     monkeypatch.setattr(block, "Attention", WithBypass)
     tensors.cache_clear()
     request.addfinalizer(tensors.cache_clear)
-    trainer = check_without_rounding(monkeypatch, SMALL, FP8)
-    assert isinstance(trainer.network.blocks[0].attention.bypass.x, Fp8) == (outputs == 32)
+    if outputs == 32:
+        trainer = check_without_rounding(monkeypatch, SMALL, FP8)
+        assert isinstance(trainer.network.blocks[0].attention.bypass.x, Fp8)
+    else:  # it would need x itself, which is gone by the backward
+        with pytest.raises(ValueError, match="bypassw reads another Linear's input"):
+            check_without_rounding(monkeypatch, SMALL, FP8)
     check_finite_differences(SMALL, random_batch(SMALL, 1, 5), directions=1)
 
 
