@@ -180,7 +180,7 @@ def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
 @dtypes
 @pytest.mark.parametrize("norm", [np.inf, np.nan])
 def test_nothing_changes_when_the_norm_is_not_finite(device, dtype, norm):
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         actual, exact = run_muon(device, dtype, np.ones((2, 16, 64)), norm)
     assert not actual.any() and not exact.any()
 
