@@ -7,8 +7,9 @@ from pathlib import Path
 
 from llmcupy import Mistake
 from llmcupy.data import Damaged, notice
+from llmcupy.data import roles as naming
 from llmcupy.data.records import JSON, STDIN, TABLES, Reading, documents, suffix
-from llmcupy.data.roles import ROLES, TEST, TRAINING, UNKNOWN, VALIDATION, assign, words_of
+from llmcupy.data.roles import ROLES, TEST, TRAINING, UNKNOWN, VALIDATION, words_of
 
 SHARDS = (".bin", ".npy")
 TEXT = (".txt", ".md", ".jsonl", ".ndjson", ".parquet")
@@ -91,6 +92,7 @@ def survey(patterns: list[str], reading: Reading, shards: bool = True) -> Roles:
                 reason = "another name for a file that is read"
             reasons[path] = reasons.get(path, reason) and reason  # once wanted, it stays wanted
 
+    assign = naming.assign_as_stored if reading.earlier else naming.assign
     roles = assign(list(first_names.values())) if first_names else {}
     return {path: why or roles[path] for path, why in reasons.items()}
 
@@ -113,7 +115,7 @@ def split(roles: Roles, given: list[Path] | None = None) -> Split:
     train = having(roles, TRAINING)
     if not train:
         names = ", ".join(map(str, choose_validation(roles)[:3]))
-        raise Mistake(f"{names} and all beside it are named as held out; name a file to train on")
+        raise Mistake(f"{names} and all beside it are named as held out; name files with -i and -j")
     settled = {path.resolve() for path in given or []}
     unknown = [path for path in having(roles, UNKNOWN) if path.resolve() not in settled]
     if unknown:

@@ -32,7 +32,7 @@ class Reading:
 
     field: str | None = None  # --text-field: the key or column of a document; None is "text"
     separator: str | None = None  # --separator: the text that stands between documents
-    earlier: bool = False  # for a run of format 3 or before: it keeps <|endoftext|>, and copies
+    earlier: bool = False  # a run of format 3 or before keeps <|endoftext|>, copies and roles
     held_out: int | None = None  # the tokens at a text's start that are validation, if settled
 
 
@@ -46,15 +46,30 @@ def suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
+class Source(io.BufferedReader):
+    """Python's xz and bzip2 readers stop in silence at a damaged stream after the first. Only at
+    the true end has their last read come back empty."""
+
+    has_more = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        self.has_more = bool(data)
+        return data
+
+    def close(self) -> None:
+        """Standard input stays open."""
+
+
 class Unpacked(io.RawIOBase):
     """A file's bytes, decompressed if need be. Unlike a pipe, it fills every read."""
 
-    def __init__(self, path: Path, source: Any) -> None:
+    def __init__(self, path: Path, file: Any) -> None:
         from xopen import xopen
 
         self.path = path
-        self.source = source
-        self.stream: Any = xopen(source, "rb", threads=0)
+        self.source = Source(file)
+        self.stream: Any = xopen(self.source, "rb", threads=0)
 
     def readable(self) -> bool:
         return True
@@ -62,8 +77,8 @@ class Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             count: int = self.stream.readinto(buffer)
-            if not count and self.source.read(1):  # xz ends in silence at a damaged stream
-                raise EOFError("it does not unpack to its end; `xz -d` may do it")
+            if not count and self.source.has_more:
+                raise EOFError("it does not unpack to its end; if it is only padded, use `xz -d`")
         except Exception as error:  # each decompressor has its own family of errors
             raise Damaged(f"{self.path} is cut short or damaged ({error}); {AGAIN}") from None
         return count

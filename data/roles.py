@@ -35,11 +35,15 @@ def title(name: Name) -> tuple[str, ...]:
     return tuple(word for word in name if word not in ROLES)
 
 
-def names_of(paths: list[Path]) -> list[list[Name]]:
-    """For each path, the names of its folders and its file, below the folder that all share."""
+def below_shared_folder(paths: list[Path]) -> list[str]:
     whole = [os.path.abspath(path) for path in paths]
     shared = os.path.commonpath(whole)
-    below = [os.path.relpath(path, shared) for path in whole]
+    return [os.path.relpath(path, shared) for path in whole]
+
+
+def names_of(paths: list[Path]) -> list[list[Name]]:
+    """For each path, the names of its folders and its file, below the folder that all share."""
+    below = below_shared_folder(paths)
     stems = [re.sub(r"(?i)(\.\w+)?(\.(gz|xz|zstd?|bz2))?$", "", path) for path in below]
 
     # Words that differ only in a role are parted, as wikitrain and wikival. Constraint is not.
@@ -81,3 +85,13 @@ def assign(paths: list[Path]) -> dict[Path, str]:
         path: role if role and (all_say_train or any(map(is_label, names[path]))) else TRAINING
         for path, role in roles.items()
     }
+
+
+def assign_as_stored(paths: list[Path]) -> dict[Path, str]:
+    """The roles in a run of format 3 or before: the first word that fits, else training."""
+    roles = {}
+    for path, name in zip(paths, below_shared_folder(paths), strict=True):
+        words = re.findall("[a-z]+", name.lower())
+        known = ["train", "training", "val", "valid", "validation", "dev", "test"]
+        roles[path] = next((ROLES[word] for word in known if word in words), TRAINING)
+    return roles

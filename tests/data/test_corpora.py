@@ -1,5 +1,6 @@
 """Corpora as people get them: which files are read, in which formats, and with which tokenizer."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -16,7 +17,7 @@ import pytest
 from filelock import FileLock
 
 from llmcupy import Mistake
-from llmcupy.data import dataset, records, text
+from llmcupy.data import dataset, records, tables, text
 from llmcupy.data.dataset import open_data, open_validation
 from llmcupy.data.loader import training_batch
 from llmcupy.data.prepare import prepare
@@ -106,6 +107,9 @@ def test_a_missing_field_names_the_others_and_the_flag(name):
 TABLES = {
     "title.csv": ("Saved by hand, in May\n\nno;text;year\n1;a;1850\n", ["a"]),
     "padded title.csv": ("Poems;;\n;;\nno;text;note\n1;a;\n2;b;c\n", ["a", "b"]),
+    "sentence.csv": ("Saved by hand, in May\nno,text\n1,a\n", ["a"]),
+    "kinds.csv": ("kind,text\ntext,a\nfilm,b\ntext,c\n", ["a", "b", "c"]),
+    "speech.tsv": ('no\ttext\n1\t"Go\n2\ton\n3\thome"\n', ['"Go', "on", 'home"']),
     "groups.csv": ("Source,,Content\nno,year,text\n1,1850,a\n", ["a"]),
     "joined.csv": ('no,text\n1,a\n\n\ufeff"No","Text"\n2,b\ntext,no\nc,3\n', ["a", "b", "c"]),
     "joined lone.csv": ("text\na\n\ufefftext\nb\n", ["a", "b"]),
@@ -144,7 +148,10 @@ def test_a_file_as_people_save_it(name):
         "word\nfilm\ntext\nsong\n",
         ",kind\n0,text\n1,film\n",
         'no,body\n1,"\ntext\n"',
-        "Saved by hand, in May\nno,text\n1,a\n",
+        "Poems, text, 1850\nno,text,year\n1,a,1850\n",
+        "Poems, text\nSaved in May\n\nno,body\n1,a\n",
+        "text,Poems\nno,text\n1,a\n",
+        "Poems, text\nno;text\n1;a\n",
         "Text\nno,text\n1,a\n",
         "text,text\na,b\n",
         "",
@@ -184,6 +191,22 @@ def test_every_stream_of_a_joined_file_is_read(compress):
     parts = ["a", "", PROSE * 200]
     write("a.txt", b"".join(compress(part.encode()) for part in parts))
     assert read("a.txt") == spelled("".join(parts))
+
+
+@pytest.mark.parametrize("between", [bytes(4), bytes(512), b"?" * 50])
+@pytest.mark.parametrize("compress", [lzma.compress, bz2.compress, gzip.compress, zstd])
+def test_the_last_stream_is_never_lost_in_silence(compress, between):
+    write("a.txt", compress(b"head ") + between + compress(b"tail"))
+    try:
+        assert read("a.txt") == spelled("head tail")
+    except Mistake as error:
+        assert "damaged" in str(error)
+
+
+def test_quotes_far_down_a_plain_tsv_never_merge_rows(monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK", 10)
+    with pytest.raises(Mistake, match="line 12: a pair of quotes"):
+        read(write("a.tsv", "no\ttext\n" + "1\ta\n" * 9 + '2\t"Go\n3\thome"\n'))
 
 
 def test_a_lone_column_keeps_its_commas():

@@ -85,6 +85,15 @@ def test_a_word_in_a_title_is_no_role():
         splits("set")
 
 
+def test_a_stored_run_keeps_the_roles_that_its_files_had():
+    texts = write_texts("set", "notes.txt", "train.txt", "valset.txt", "dev-setup.md")
+    assert splits("set", earlier=True) == (texts[0] + texts[1] + texts[2], texts[3])
+    val, train = write_texts("held", "val.txt", "test.txt")
+    with pytest.raises(Mistake, match="-i and -j"):
+        splits("held", earlier=True)
+    assert splits("held/test.txt", "held/val.txt", earlier=True) == (train, val)
+
+
 def test_only_held_out_files_are_refused():
     write_texts("set", "val.txt", "test.txt")
     with pytest.raises(Mistake, match="named as held out"):
