@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,11 @@ from llmcupy import Mistake
 from llmcupy.data import tokenizer
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.choice import open_backend
-from llmcupy.model import decoder, gpt2, model, sampling
+from llmcupy.model import gpt2, model
 from llmcupy.model.formats import checkpoint, files
 from llmcupy.model.formats.load import load_model
-from llmcupy.run import folder, length, run, session, watch
+from llmcupy.run import folder, log, ranks, record, run, samples, watch
+from llmcupy.run.settings import MODEL, SETTINGS, Settings, keywords
 from llmcupy.train import train as loop
 
 __all__ = ["Model", "Run", "load", "train"]
@@ -32,32 +32,31 @@ Ids = Sequence[int] | NDArray[np.integer[Any]]
 Floats = NDArray[np.float32]
 
 
-def train(*, callback: Callable[[session.Record], object] | None = None, **settings: Any) -> Run:
+def train(*, callback: Callable[[folder.Row], object] | None = None, **settings: Any) -> Run:
     """The keywords are the long flags. `callback` gets each row, and a true answer ends the run."""
-    if wrong := settings.keys() & {"format", "by_position", "recall", "paths", "profile"}:
-        raise Mistake(f"{min(wrong)} is no setting of train")
+    for name in settings:
+        if name not in SETTINGS | MODEL or name == "profile":
+            raise Mistake(f"{name} is no setting: those are the long flags, with underscores")
     if not (callback is None or callable(callback)):
         raise Mistake(f"callback must be a function of a row, not {callback!r}")
 
-    def follow(started: run.Run, signals: list[Exception]) -> None:
-        def record(row: session.Record) -> None:
-            if callback and callback(row):
-                signals.append(session.Stopped())
+    def follow(started: run.Run) -> None:
+        stops = started.stops
 
-        report.record = record
+        def on_row(row: folder.Row) -> None:
+            if callback and callback(dict(row)):
+                stops.append(run.Stopped())
+
+        started.folder.on_row = on_row
         try:
-            loop(started, signals)
-        except session.Stopped as stop:
+            loop(started)
+        except run.Stopped as stop:
             stop.__traceback__ = None  # whose frames would keep the GPU's memory
-            log.warning("warning: the callback gave a true answer, which ended the run early")
+            log.warning("the callback gave a true answer, which ended the run early")
 
-    report: Any = session.Report()
-    log = logging.getLogger("llmcupy")
-    report.note = lambda text: (log.warning if text[:7].lower() == "warning" else log.info)(text)
-    report.notice = log.warning
     try:
-        with session.Session(report):
-            return Run(run.carry_out(follow, settings).absolute(), settings.get("device", "auto"))
+        path = run.carry_out(follow, keywords(**settings), ranks.Ranks(), opened={})
+        return Run(path.absolute(), settings.get("device", "auto"))
     except OSError as error:  # before the first step, so of a file that was named
         raise Mistake(str(error)) from None
 
@@ -70,7 +69,7 @@ class Run:
         # The folder may go on without us, so we remember which checkpoint is this run's.
         self._saved = None
         last = checkpoint.latest_checkpoint(path)
-        if last and folder.read_settings(path)["flags"]["save"]:
+        if last and record.read_record(path).settings.save:
             self._saved = last, checkpoint.Checkpoint(last).file.metadata
 
     @cached_property
@@ -92,7 +91,7 @@ def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32"
     if not isinstance(name, str | os.PathLike):
         raise Mistake(f"name must be a string or a path, not {name!r}")
     stored = load_model(os.fspath(name))
-    seq = length.trained_length(os.fspath(name), stored.config)
+    seq = record.trained_length(os.fspath(name), stored.config)
     return Model(stored, open_backend(device, dtype, stored.config.head_size), seq)
 
 
@@ -152,27 +151,21 @@ class Model:
         seq: int | None = None,
     ) -> str | list[int]:
         """What follows the prompt: text for text, ids for ids. With no seed, calls differ."""
-        counts = {"tokens": tokens, "top_k": top_k, "seed": 0 if seed is None else seed}
-        for name, count in counts.items():
-            if not isinstance(count, Integral) or count < 0:
-                raise Mistake(f"{name} must be a whole number from 0, not {count!r}")
-        seq = self.seq if seq is None else seq
-        if not isinstance(seq, Integral) or seq < 1:
-            raise Mistake(f"seq must be a whole number from 1, not {seq!r}")
-        numbers = isinstance(temperature, Real) and isinstance(top_p, Real)
-        if not (numbers and temperature >= 0 and 0 <= top_p <= 1):
-            raise Mistake("temperature must be a number from 0, and top_p one from 0 to 1")
-        vocab = self.config.vocab
+        s = Settings(
+            sample_tokens=tokens,
+            sample_temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=secrets.randbits(62) if seed is None else seed,
+            stop_at_end=bool(stop_at_end),
+            seq=self.seq if seq is None else seq,
+        )
         if isinstance(prompt, str):
-            prompt_ids = self.encode(prompt) or [self._tokenizer.start]
-            vocab = min(vocab, self._tokenizer.vocab)  # any further tokens have no spelling
+            ids = samples.encode_prompt(prompt, self._tokenizer)
         else:
-            prompt_ids = checked(prompt, vocab, at_least=1)
-
-        stop = self._tokenizer.end_of_text if stop_at_end else None
-        cache = decoder.Decoder(self._model, min(seq, len(prompt_ids) + tokens))
-        sampler = sampling.Sampler(vocab, seed, temperature, top_k, top_p)
-        sample = list(sampler.generate(cache, prompt_ids, tokens, stop))
+            ids = checked(prompt, self.config.vocab, at_least=1)
+        words = self._tokenizer if isinstance(prompt, str) or stop_at_end else None
+        sample = list(samples.Samples(s, self._model, words, ids).tokens())
         return self.decode(sample) if isinstance(prompt, str) else sample
 
     @cached_property

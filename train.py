@@ -16,8 +16,7 @@ def not_installed(error: ModuleNotFoundError) -> int:
 
 
 try:
-    from llmcupy.run.run import Run
-    from llmcupy.run.session import Stopped
+    from llmcupy.run.run import Run, Stopped
 except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
     sys.exit(130)
 except ModuleNotFoundError as error:
@@ -26,8 +25,8 @@ except ModuleNotFoundError as error:
     sys.exit(not_installed(error))
 
 
-def train(run: Run, signals: list[Exception]) -> None:
-    """Train from the run's first step to its last, or until `signals` holds a reason to stop."""
+def train(run: Run) -> None:
+    """Train from the run's first step to its last, or until `run.stops` holds a reason to stop."""
     settings = run.settings
     trainer = run.trainer
     log = run.folder  # which writes the logs, and reports each line
@@ -52,8 +51,8 @@ def train(run: Run, signals: list[Exception]) -> None:
             if step + 1 < settings.steps:
                 inputs, targets = run.batch(step + 1)
         except Exception as failure:  # ends in a checkpoint, like a signal, and goes before one
-            signals.insert(0, failure)
-        stop = run.world.agree(signals)  # the first reason that any rank has, or None
+            run.stops.insert(0, failure)
+        stop = run.world.agree(run.stops)  # the first reason that any rank has, or None
 
         # Wait for the step's loss and its gradient's norm.
         loss, norm = trainer.finish_step()

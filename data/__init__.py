@@ -12,13 +12,9 @@ loader.py     batches for training and validation; hellaswag.py scores that benc
 
 import importlib
 import logging
-from collections.abc import Callable
-from contextvars import ContextVar
 from types import ModuleType
 
 from llmcupy import Mistake
-
-LISTENER: ContextVar[Callable[[str], None]] = ContextVar("listener")  # takes this thread's notices
 
 
 class Damaged(Mistake):
@@ -26,7 +22,7 @@ class Damaged(Mistake):
 
 
 def notice(message: str) -> None:
-    LISTENER.get(logging.getLogger("llmcupy").warning)(message)
+    logging.getLogger("llmcupy").warning(message)
 
 
 def import_extra(module: str, extra: str, needed_by: object) -> ModuleType:

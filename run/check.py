@@ -16,9 +16,8 @@ from llmcupy.model.config import Config
 from llmcupy.model.model import Model
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer
-from llmcupy.run import models, plan
-from llmcupy.run.session import result
-from llmcupy.run.settings import Flags, Settings
+from llmcupy.run import models, plan, result
+from llmcupy.run.settings import Given, settings_of
 
 EXACT = Backend(np.float64)
 # By an element's bytes. Rounding to bf16 errs by up to 2^-8, and an operation rounds a few times.
@@ -132,9 +131,12 @@ def wrong_kernels(config: Config, ops: Backend, seq: int) -> Iterator[str]:
             yield f"{names[place]} differs from NumPy's by {errors[place]:.2%}"
 
 
-def check(given: Flags) -> None:
-    s = Settings(**given, batch=2)
-    own = models.new_config(s, 1) if s.model in models.SIZES else models.open_model(s).config
+def check(given: Given) -> None:
+    s = settings_of(given.flags | {"batch": 2})
+    if s.model in models.SIZES:
+        own = models.new_config(s.model, given.flags)
+    else:
+        own = models.open_model(s.model, given.flags).config
     config = replace(own, layers=2, heads=2, width=2 * own.head_size, vocab=101, end_of_text=0)
     config = replace(config, context=max(s.seq, 16))
     plan.require_memory(s, lambda batch: EXACT.working_bytes(2, s.seq, 2, config.width, 128), EXACT)

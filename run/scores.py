@@ -2,7 +2,7 @@
 
 import gc
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 
 from llmcupy import Mistake
 from llmcupy.data import dataset, hellaswag, loader, shards, tokenizer
+from llmcupy.model.formats import files
 from llmcupy.model.model import Model, Scorer
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import training_bytes
-from llmcupy.run.folder import read_settings
-from llmcupy.run.length import trained_length
-from llmcupy.run.models import backend, open_model, with_context, with_delimiter
-from llmcupy.run.plan import count_validation, reading, require_memory
+from llmcupy.run import log, models, plan, result
 from llmcupy.run.ranks import Ranks
-from llmcupy.run.session import note, result
-from llmcupy.run.settings import Flags, Settings, from_stored
+from llmcupy.run.record import record_of, trained_length
+from llmcupy.run.settings import Given, Settings, settings_of
 
 LLMC_HELLASWAG = "dev/data/hellaswag/hellaswag_val.bin"
 HELLASWAG_TOKENS = 16384  # of a batch, at most: enough to fill a GPU
@@ -67,7 +65,7 @@ def open_hellaswag(
     if s.score_hellaswag == 0 or not (s.hellaswag or s.score_hellaswag):
         return []
     if not s.hellaswag and not Path(LLMC_HELLASWAG).exists():
-        note(f"warning: no HellaSwag, as {LLMC_HELLASWAG} is missing; --hellaswag names a file")
+        log.warning(f"no HellaSwag, as {LLMC_HELLASWAG} is missing; --hellaswag names a file")
         return []
     return hellaswag.read_hellaswag(s.hellaswag or LLMC_HELLASWAG, description)
 
@@ -94,26 +92,21 @@ def own_validation(
     s: Settings, description: tokenizer.Description | None, vocab: int
 ) -> shards.Tokens:
     """The validation data of the run that -e names, or whose checkpoint or best/ it names."""
-    path = Path(s.model).expanduser().absolute()
-    folder = path.parent if path.is_file() else path
-    if folder.name == "best":
-        folder = folder.parent
-    if not (folder / "settings.json").exists():
+    record = record_of(s.model)
+    if not record:
         raise Mistake("eval has nothing to score: give -j DATA or --hellaswag FILE")
-
-    stored = read_settings(folder)
-    run = replace(from_stored(stored["flags"]), output=str(folder))
-    how = reading(run, stored)
+    run = record.settings
+    how = plan.reading(run, record)
     tokens: shards.Tokens | None
     if run.val_data:
         tokens = dataset.open_validation(run.val_data, description, vocab, how)
     else:
         tokens = dataset.open_data(run.train_data, None, description, vocab, reading=how).val
-    own, plus, checksum = stored["data"]["val"].partition("+")
+    own, plus, checksum = record.data["val"].partition("+")
     is_same = tokens and own.startswith(tokens.fingerprint)
     if not (tokens and is_same) or (plus and tokens.checksum not in ("", plus + checksum)):
-        raise Mistake(f"{folder} had no validation data, or that has changed since: give -j DATA")
-    note(f"scoring the run's own validation data, from {tokens.name}")
+        raise Mistake(f"{s.model} had no validation data, or that has changed since: give -j DATA")
+    log.info(f"scoring the run's own validation data, from {tokens.name}")
     return tokens
 
 
@@ -156,34 +149,42 @@ def report_recall(scorer: Scorer, tokens: shards.Tokens, passages: int = 64) -> 
         result(f"recall at distance {distance}: the loss falls by {fall} ({len(rows)} passages)")
 
 
-def evaluate(given: Flags) -> None:
-    s = replace(Settings(val_batches=-1), **given)
-    config, weights, description = open_model(s)
-    s.seq = given.get("seq") or trained_length(s.model, config)
-    config = with_context(config, s.seq)
-    ops = backend(s, config)
+def load_for_use(given: Given) -> tuple[Settings, files.StoredModel]:
+    """For `eval` and `sample`, whose -t is by default the length of training."""
+    name = given.flags["model"]
+    stored = models.open_model(name, given.flags)
+    s = settings_of({"seq": trained_length(name, stored.config), "val_batches": -1} | given.flags)
+    return s, stored._replace(config=models.with_context(stored.config, s.seq))
+
+
+def evaluate(given: Given) -> None:
+    s, (config, weights, description) = load_for_use(given)
+    by_position = given.flags.get("by_position")
+    recall = given.flags.get("recall")
+    ops = models.backend(s, config)
     tokens = None
     if s.val_data:
         description = tokenizer.with_end_of_text(description)
-        tokens = dataset.open_validation(s.val_data, description, config.vocab, reading(s))
-    elif s.by_position or s.recall or not s.hellaswag:
+        tokens = dataset.open_validation(s.val_data, description, config.vocab, plan.reading(s))
+    elif by_position or recall or not s.hellaswag:
         tokens = own_validation(s, description, config.vocab)
-    if tokens and s.attention:
-        config = with_delimiter(config, description, tokens)
+    if tokens and "attention" in given.flags:
+        config = models.with_documents(config, description, tokens)
     examples = open_hellaswag(s, description)
     model = Model(config, ops, weights)
 
     if tokens:
-        count_validation(s)
+        s = plan.with_val_tokens(s)
         shallow = replace(config, layers=1)  # scoring keeps one layer's activations
-        require_memory(s, lambda batch: training_bytes(shallow, ops, batch, s.seq, Recipe()), ops)
+        needed = partial(training_bytes, shallow, ops, seq=s.seq, recipe=Recipe())
+        plan.require_memory(s, needed, ops)
         scorer = Scorer(model, model.stream(s.batch, s.seq))
-        if s.recall:  # first, as it may refuse the data
+        if recall:  # first, as it may refuse the data
             report_recall(scorer, tokens)
         total, sums, counts = position_sums(scorer, tokens, s, Ranks())
         loss = total / counts.sum()
         result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {counts.sum():,} tokens")
-        if s.by_position:
+        if by_position:
             report_by_position(sums, counts)
     if examples:
         correct = count_correct(model, examples, s, Ranks())

@@ -9,7 +9,7 @@ from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.attention import AttentionWeights, by_head, scores_of
 from llmcupy.model.gpt2 import GPT2
 from llmcupy.model.step import Trainer
-from llmcupy.run.session import Record
+from llmcupy.run.folder import Row
 
 PAIRS = 2**16  # of a query and a key, for each head. This bounds the host's work
 
@@ -28,7 +28,7 @@ def attention_of(network: GPT2, layer: int, rows: Array) -> AttentionWeights:
     return AttentionWeights(scores, on_host, rows)
 
 
-def figures(attention: AttentionWeights) -> Record:
+def figures(attention: AttentionWeights) -> Row:
     """Over all heads and the chosen rows. Entropy and distance leave out rows of only zeros."""
     w = attention.w[0]
     distances = attention.variables["i"] - attention.variables["j"]
@@ -45,8 +45,8 @@ def figures(attention: AttentionWeights) -> Record:
     }
 
 
-def watch(trainer: Trainer, tokens: shards.Tokens, has_stepped: bool) -> Iterator[Record]:
-    """A record for each layer, from the first sequence of `tokens` and the last step's gradient."""
+def watch(trainer: Trainer, tokens: shards.Tokens, has_stepped: bool) -> Iterator[Row]:
+    """A row for each layer, from the first sequence of `tokens` and the last step's gradient."""
     batches = loader.validation_batches(tokens, trainer.stream.batch, trainer.stream.seq)
     trainer.losses(*next(batches))  # as a validation does, so with no dropout and no FP8
     # The middles of equal stretches. An odd number of them keeps out of step with a mask's period.
@@ -55,7 +55,7 @@ def watch(trainer: Trainer, tokens: shards.Tokens, has_stepped: bool) -> Iterato
     rows = ((np.arange(count) + 0.5) * length / count).astype(int)
     for layer in range(trainer.model.config.layers):
         attention = attention_of(trainer.network, layer, rows)
-        record: Record = {name: float(value) for name, value in figures(attention).items()}
+        record: Row = {name: float(value) for name, value in figures(attention).items()}
         if has_stepped:
             own = [g for name, g in trainer.grads.padded.items() if name.startswith(f"h.{layer}.")]
             squares = sum(float(np.vdot(g, g)) for g in map(trainer.ops.read, own))

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from llmcupy import Mistake
-from llmcupy.files import write_whole as write_whole
 from llmcupy.kernels.formula.parser import parse
 from llmcupy.model.config import Config
 from llmcupy.model.tensors import Weights

@@ -1,110 +1,113 @@
 """From a command line to an exit status: training and the subcommands."""
 
+import io
 import json
 import os
 import sys
+import time
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from llmcupy import Mistake
-from llmcupy.data import prepare, tokenizer
+from llmcupy.data import prepare
 from llmcupy.model.formats import huggingface, llmc, load
 from llmcupy.model.model import Model
-from llmcupy.run import (
-    check,
-    folder,
-    length,
-    models,
-    plan,
-    ranks,
-    run,
-    samples,
-    scores,
-    session,
-    settings,
-)
-from llmcupy.run.cli import compare, flags, progress, sweep
-from llmcupy.run.cli.progress import note, result
-
-Flags = settings.Flags
+from llmcupy.run import check, folder, log, models, plan, record, result, samples, scores
+from llmcupy.run.cli import compare, flags, sweep, terminal
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.run import Loop, Run, carry_out
+from llmcupy.run.settings import Given, settings_of
 
 
-def sample_command(given: Flags) -> None:
-    s = settings.Settings(**given)
-    config, weights, description = models.open_model(s)
-    s.seq = given.get("seq") or length.trained_length(s.model, config)
-    config = models.with_context(config, s.seq)
+def train_command(given: Given, loop: Loop, world: Ranks) -> None:
+    def train(run: Run) -> None:
+        with terminal.deferred_signals() as run.stops:
+            terminal.follow(loop, run)
+
+    carry_out(train, given, world, opened={})
+
+
+def sample_command(given: Given) -> None:
+    s, (config, weights, description) = scores.load_for_use(given)
     model = Model(config, models.backend(s, config), weights)
-    print_sample = samples.sample_printer(s, model, description)
-    tokens_per_s = print_sample()
-    if tokens_per_s:
-        note(f"{tokens_per_s:,.0f} tokens/s")
+    times = []
+    for text in samples.Samples(s, model, samples.known_tokenizer(description)).text():
+        if not terminal.write(sys.stdout, text):
+            return
+        times.append(time.perf_counter())
+    terminal.write(sys.stdout, "\n")
+    if len(times) > 3:  # the prompt comes first, and the first two tokens load kernels
+        log.info(f"{1 / np.diff(times[2:]).mean():,.0f} tokens/s")
 
 
-def export_command(given: Flags) -> None:
-    path = Path(given["output"])
+def export_command(given: Given) -> None:
+    name = given.flags["model"]
+    dtype = given.flags.get("dtype", "fp32")
+    path = Path(given.flags["output"])
     folder.refuse_source(path)
-    model = load.load_model(given["model"])
-    if given.get("dtype") == "fp8":
+    model = load.load_model(name)
+    if dtype == "fp8":
         raise Mistake("--dtype fp8 is for training, whose model is an ordinary one: drop the flag")
-    if given["format"] == "llmc":
-        llmc.export_llmc(model, path, given.get("dtype", "fp32"))
-    elif given.get("dtype") == "bf16":
+    if given.flags["format"] == "llmc":
+        llmc.export_llmc(model, path, dtype)
+    elif dtype == "bf16":
         raise Mistake("--format hf is written in fp32: drop --dtype")
     else:
         beside: dict[str, bytes] = {}  # the files that go with the weights
-        if model.tokenizer and model.tokenizer["name"]:
-            beside |= tokenizer.load_tokenizer(model.tokenizer).huggingface_files()
-        seq = length.trained_length(given["model"], model.config)
+        if words := samples.known_tokenizer(model.tokenizer):
+            beside |= words.huggingface_files()
+        seq = record.trained_length(name, model.config)
         if seq < model.config.context:
-            beside[length.EXPORTED] = json.dumps({"seq": seq}).encode()
+            beside[record.EXPORTED] = json.dumps({"seq": seq}).encode()
         huggingface.export_huggingface(model, path, beside)
     result(f"wrote {path}")
 
 
-def prepare_command(given: Flags) -> None:
-    s = settings.Settings(**given)
-    output = given["output"]
+def prepare_command(given: Given) -> None:
+    s = settings_of(given.flags)
+    output = given.flags["output"]
     folder.refuse_source(Path(output))
-    description = models.choose_tokenizer(s, None)
-    train, val = prepare.prepare(s.paths, output, description, plan.reading(s))
+    description = models.choose_tokenizer(s.tokenizer, None)
+    train, val = prepare.prepare(given.paths, output, description, plan.reading(s))
     result(f"{train:,} training and {val:,} validation tokens; train on them with -i {output}")
 
 
-def compare_command(given: Flags) -> None:
-    compare.compare(given["paths"], given.get("output", "compare.png"))
+def compare_command(given: Given) -> None:
+    compare.compare(given.paths, given.flags.get("output", "compare.png"))
 
 
-SUBCOMMANDS = {
-    "sample": sample_command,
-    "eval": scores.evaluate,
-    "check": check.check,
-    "export": export_command,
-    "prepare": prepare_command,
-    "compare": compare_command,
-}
-
-
-def run_command(words: list[str], loop: run.Loop, world: ranks.Ranks) -> None:
+def run_command(words: list[str], loop: Loop, world: Ranks) -> None:
     command, given = flags.parse(words)
     if command == "train":
-        run.carry_out(loop, given, world)
-        return
+        return train_command(given, loop, world)
     if world.size > 1:
         raise Mistake(f"{command} is a job for one process: start it without mpiexec or srun")
-    progress.lost_results.clear()
-    commands = SUBCOMMANDS | {"sweep": lambda _: sweep.sweep(given, loop)}
-    commands[command](given)
-    if progress.lost_results:  # a run has its logs, but here the result is all that there is
-        raise RuntimeError(f"cannot print the result ({progress.lost_results[0].strerror})")
+    subcommands: dict[str, Callable[[Given], None]] = {
+        "prepare": prepare_command,
+        "sample": sample_command,
+        "eval": scores.evaluate,
+        "check": check.check,
+        "export": export_command,
+        "sweep": partial(sweep.sweep, loop=loop),
+        "compare": compare_command,
+    }
+    terminal.lost_results.clear()
+    subcommands[command](given)
+    if terminal.lost_results:  # a run has its logs, but here the result is all that there is
+        raise RuntimeError(f"cannot print the result ({terminal.lost_results[0].strerror})")
 
 
-def main(words: list[str], loop: run.Loop) -> int:
-    world = ranks.Ranks()
+def main(words: list[str], loop: Loop) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # what a terminal cannot spell ends no run
+        sys.stdout.reconfigure(errors="backslashreplace")
+    world = Ranks()
     status = 0
-    with session.Session(progress.Terminal()), open(os.devnull, "w") as nowhere:
+    with terminal.printing(), np.errstate(all="ignore"), open(os.devnull, "w") as nowhere:
         try:
-            progress.allow_any_text()
             try:
                 world.join()
             except Mistake:
@@ -115,7 +118,7 @@ def main(words: list[str], loop: run.Loop) -> int:
             with redirect_stdout(out), redirect_stderr(err):
                 run_command(words, loop, world)
         except (Exception, KeyboardInterrupt) as error:
-            message, status = progress.explain(error)
+            message, status = terminal.explain(error)
             world.fail(message, status, error)
         world.leave()
     return status

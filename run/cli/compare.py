@@ -5,35 +5,46 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median, stdev
-from typing import Any
 
 import numpy as np
 
 from llmcupy import Mistake
-from llmcupy.run import folder as run_folder
-from llmcupy.run import models, plan, settings
-from llmcupy.run.cli.plots import Record, curve, draw_comparison, is_foreign
-from llmcupy.run.cli.progress import note, result
+from llmcupy.run import log, models, result
+from llmcupy.run.cli.plots import curve, draw_comparison, is_foreign
+from llmcupy.run.folder import Row, not_ours, read_metrics
+from llmcupy.run.record import Fact, Record, read_record
+from llmcupy.run.settings import CHANGEABLE
 
-# What sets a run's losses or its speed. Data and first weights count by their fingerprints.
-IGNORED = {*settings.CHANGEABLE, "seed", "val_batches", "val_tokens"}
-IGNORED -= {"steps", "batch", "kernels", "tokenizer"}
-COMPARED = [name for name in settings.TRAINING if name not in IGNORED]
-SIZE = ["layers", "heads", "width"]
+# All other flags set a run's losses or its speed. The data counts by its fingerprints.
+IGNORED = CHANGEABLE | {"seed", "val_batches", "val_tokens"}
+IGNORED -= {"steps", "batch", "kernels", "tokenizer", "train_data", "val_data"}
 DIVERGED = 1.1  # a run that ends above this many times its first loss
+
+
+def experiment(record: Record) -> dict[str, Fact]:
+    """Equal for runs that differ only by seed."""
+    facts = {name: fact for name, fact in record.facts().items() if name not in IGNORED}
+    config = record.config
+    if record.settings.model in models.SIZES and config.rope:  # then the name says only the sizes
+        facts["model"].value = (config.layers, config.heads, config.width)
+    facts["device"] = facts["dtype"] = Fact(record.hardware, f"on {record.hardware}")
+    return facts
 
 
 @dataclass
 class Run:
-    stored: dict[str, Any]
-    validations: list[Record]
-    tokens_per_s: float
+    record: Record
+    validations: list[Row]
+    tokens_per_s: float = 0
     fault: str = ""  # why the run is set aside, if it is
     seconds: float = 0  # of all its steps
-    seed: int = 0
+
+    @property
+    def seed(self) -> int:
+        return self.record.settings.seed
 
     def losses(self) -> list[float]:
-        return [record["val_loss"] for record in self.validations]
+        return [row["val_loss"] for row in self.validations]
 
     def seconds_to(self, loss: float) -> float:
         """When the validation loss first fell to `loss`, on a straight line between validations."""
@@ -41,62 +52,26 @@ class Run:
         pair = [self.validations[index], self.validations[max(index - 1, 0)]]
         return float(np.interp(loss, *curve(pair, "val_loss", "seconds")))
 
-    def settings(self) -> dict[str, Any]:
-        """Equal for runs that differ only by seed, however their flags were spelled."""
-        s = settings.from_stored(self.stored["flags"])
-        values = {name: getattr(s, name) for name in COMPARED}
-        config = models.with_attention(models.ANY_SIZE, s)
-        attention = (models.as_tree(config), sorted(config.learn))
-        values |= dict.fromkeys(["relu", "relu_alpha", "attention", "learn"], attention)
-        if s.model in models.SIZES and s.rope != 0:  # then its name says only its sizes
-            values |= dict.fromkeys(["model", *SIZE], (s.layers, s.heads, s.width))
-        values |= dict.fromkeys(["device", "dtype"], self.stored["hardware"])
-        values["weights"] = self.stored.get("weights")
-        values["train_data"] = self.stored["data"]["train"]
-        values["val_data"] = self.stored["data"]["val"]
-        return values
-
-    def spelled_out(self) -> dict[str, str]:
-        """Each setting as it could be typed, but for those that another one implies."""
-        s = settings.from_stored(self.stored["flags"])
-        chosen = settings.Settings(relu=s.relu, attention=s.attention, learn=s.learn)
-        usual = models.with_attention(models.ANY_SIZE, chosen)
-        implied: dict[str, Any] = {"temperature": usual.temperature, "relu_alpha": usual.alpha}
-        if s.model in models.SIZES:
-            sizes = {name: getattr(s, name) for name in SIZE}
-            is_named_size = models.SIZES[s.model][:3] == tuple(sizes.values())
-            implied |= sizes if is_named_size else {"model": s.model}
-        own = {name: getattr(s, name) for name in COMPARED if getattr(s, name) != implied.get(name)}
-        words = settings.Given(own).words
-        if self.stored.get("weights"):
-            words["weights"] = f"weights {self.stored['weights']}"
-        train = self.stored["data"]["train"]
-        words["train_data"] = f"data {train[:8]}{train[16:]}"  # the fingerprint, and any checksum
-        fingerprint, _, count = self.stored["data"]["val"].rpartition(":")
-        words["val_data"] = f"scored on {count} of {fingerprint[:8]}"
-        return words | {"device": f"on {self.stored['hardware']}"}
-
 
 def read_run(folder: Path) -> Run:
-    stored = run_folder.read_settings(folder)
-    s = settings.from_stored(stored["flags"])
-    run = Run(stored, [], 0, seed=s.seed)
-    records = run_folder.read_metrics(folder)
-    steps = [record for record in records if "loss" in record]
-    usual_speed = median([record["tokens_per_s"] for record in steps] or [0])
-    for record in sorted(records, key=lambda record: (record["step"], "loss" in record)):
-        if "val_loss" in record:
-            record |= {"tokens": record["step"] * s.step_tokens, "seconds": run.seconds}
-            run.validations.append(record)
-        elif "loss" in record:  # one run is not charged for compiling the kernels of all
-            compiles = record["step"] in stored.get("starts", [0])
-            speed = usual_speed if compiles else record["tokens_per_s"]
+    record = read_record(folder)
+    s = record.settings
+    run = Run(record, [])
+    rows = read_metrics(folder)
+    steps = [row for row in rows if "loss" in row]
+    usual_speed = median([row["tokens_per_s"] for row in steps] or [0])
+    for row in sorted(rows, key=lambda row: (row["step"], "loss" in row)):
+        if "val_loss" in row:
+            row |= {"tokens": row["step"] * s.step_tokens, "seconds": run.seconds}
+            run.validations.append(row)
+        elif "loss" in row:  # one run is not charged for compiling the kernels of all
+            speed = usual_speed if row["step"] in record.starts else row["tokens_per_s"]
             run.seconds += s.step_tokens / max(speed, 0.1)  # the log rounds it to a tenth
 
     losses = run.losses()
-    reached = records[-1]["step"] + ("loss" in records[-1]) if records else 0
-    if "diverged" in stored:
-        run.fault = f"diverged at step {stored['diverged']}"
+    reached = rows[-1]["step"] + ("loss" in rows[-1]) if rows else 0
+    if record.diverged is not None:
+        run.fault = f"diverged at step {record.diverged}"
     elif reached < s.steps:
         run.fault = f"unfinished, at step {reached} of {s.steps}"
     elif not steps or not losses:
@@ -123,23 +98,24 @@ def spread(values: list[float], form: str) -> str:
     return format(mean(values), form) + deviation
 
 
-def labels(runs: list[Run]) -> list[str]:
+def labels(records: list[Record]) -> list[str]:
     """What was typed for each run's settings that differ. Runs that are alike share a label."""
-    values = [run.settings() for run in runs]
-    differing = {name for own in values for name in own if own[name] != values[0][name]}
-    typed = [run.stored.get("words", {}) for run in runs]  # older runs have none
+    facts = [experiment(record) for record in records]
+    differing = {name for own in facts for name in own if own[name] != facts[0][name]}
+    typed = [record.words for record in records]  # older runs have none
     chosen = {name for name in differing if len({words.get(name) for words in typed}) > 1}
 
     def join(words: dict[str, str], names: set[str]) -> str:
-        return " ".join(words[name] for name in words if name in names)
+        return " ".join(dict.fromkeys(words[name] for name in words if name in names)).strip()
 
     # The first of each group speaks for it. If it left those flags out, it shows their values.
-    firsts = [values.index(own) for own in values]
-    short = {k: join(typed[k], chosen) or join(runs[k].spelled_out(), chosen) for k in firsts}
+    spelled = [{name: fact.words for name, fact in own.items() if fact.words} for own in facts]
+    firsts = [facts.index(own) for own in facts]
+    short = {k: join(typed[k], chosen) or join(spelled[k], chosen) for k in firsts}
     shown = {}
     for k, label in short.items():
         is_clear = typed[k] and label and list(short.values()).count(label) == 1
-        shown[k] = label if is_clear else join(runs[k].spelled_out(), differing)
+        shown[k] = label if is_clear else join(spelled[k], differing)
     return [shown[k] or ("(defaults)" if differing else "(all alike)") for k in firsts]
 
 
@@ -162,7 +138,7 @@ def print_table(groups: dict[str, list[Run]]) -> None:
     for name in sorted(groups, key=lambda name: mean(run.losses()[-1] for run in groups[name])):
         group = groups[name]
         if len({run.seed for run in group}) < len(group):
-            note(f"warning: runs of {name} share a seed, so their spread is too small")
+            log.warning(f"runs of {name} share a seed, so their spread is too small")
         final = spread([run.losses()[-1] for run in group], ".4f")
         best = spread([min(run.losses()) for run in group], ".4f")
         speed = spread([run.tokens_per_s for run in group], ",.0f")
@@ -182,17 +158,18 @@ def compare(paths: list[str], picture: str) -> None:
     if Path(picture).suffix not in (".png", ".svg", ".pdf") or not Path(picture).parent.is_dir():
         raise Mistake(f"-o {picture} must name a .png, .svg or .pdf file in a folder that exists")
     if is_foreign(Path(picture)):
-        raise run_folder.not_ours(Path(picture))
+        raise not_ours(Path(picture))
     folders = {run.resolve(): run for path in paths for run in runs_in(Path(path))}.values()
     runs = [read_run(folder) for folder in folders]
+    stored = [run.record for run in runs]
     for run in runs:
-        run.stored = plan.with_checksums(run.stored, [other.stored for other in runs])
+        run.record = run.record.with_checksums(stored)
     for key, what in [("train", "training data"), ("val", "validation tokens")]:
-        if len({run.stored["data"][key] for run in runs}) > 1:
-            note(f"warning: these runs saw different {what}, so their losses do not compare")
+        if len({run.record.data[key] for run in runs}) > 1:
+            log.warning(f"these runs saw different {what}, so their losses do not compare")
 
     groups: dict[str, list[Run]] = {}
-    names = labels(runs)
+    names = labels([run.record for run in runs])
     for run, name in zip(runs, names, strict=True):
         if not run.fault:
             groups.setdefault(name, []).append(run)
@@ -200,13 +177,13 @@ def compare(paths: list[str], picture: str) -> None:
     # Losses on other tokens are never ranked together, nor subtracted.
     tables: dict[str, dict[str, list[Run]]] = {}
     for name, group in groups.items():
-        tables.setdefault(group[0].stored["data"]["val"], {})[name] = group
+        tables.setdefault(group[0].record.data["val"], {})[name] = group
     for table in tables.values():
         print_table(table)
     if groups:
         curves = {name: [run.validations for run in group] for name, group in groups.items()}
         draw_comparison(curves, Path(picture))
-        note(f"± and the bands are one standard deviation over seeds; the curves are in {picture}")
+        log.info(f"± and the bands of {picture} are one standard deviation over the seeds")
     for folder, run, name in zip(folders, runs, names, strict=True):
         if run.fault:
             result(f"set aside: {folder}, with {name}, {run.fault}")

@@ -1,22 +1,18 @@
-"""Loss curves. As a script it redraws a run's loss.png, so that training never waits for that."""
+"""A run's loss.png and watch.png, and `compare`'s picture. Only drawing imports matplotlib."""
 
-import json
 import os
 import struct
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-Record = dict[str, Any]
+from llmcupy.files import whole_files
+from llmcupy.run.folder import Row, not_ours
+
 Curve = tuple[Sequence[float], Sequence[float]]
 MAX_POINTS = 2000  # of a training curve: more than the picture has pixels across
-REST = 20  # after a drawing, the script ignores requests for this many times as long
 CREATOR = "Drawn by llmcupy"  # in each picture's metadata, where it can be read as plain bytes
 
 
@@ -30,14 +26,13 @@ def redraw_file(figure: Any, path: Path) -> None:
     """A viewer never sees half of it. Releases up to 0.3.0 left no mark but the picture's size."""
     size = struct.pack(">II", *figure.canvas.get_width_height())
     if is_foreign(path) and path.read_bytes()[16:24] != size:
-        raise ValueError(f"{path} is not ours to replace")
-    partial = path.with_name(f".{path.name}")
-    figure.savefig(partial, metadata={"Creator": CREATOR})
-    os.replace(partial, path)
+        raise not_ours(path)
+    with whole_files(path) as [file]:
+        figure.savefig(file, format="png", metadata={"Creator": CREATOR})
 
 
-def curve(records: list[Record], x: str, y: str) -> Curve:
-    points = [record for record in records if y in record]
+def curve(rows: list[Row], x: str, y: str) -> Curve:
+    points = [row for row in rows if y in row]
     return [point[x] for point in points], [point[y] for point in points]
 
 
@@ -58,14 +53,12 @@ def new_figure(x_labels: list[str], y_label: str) -> tuple[Any, list[Any]]:
     return figure, panels
 
 
-def draw_run(folder: Path) -> None:
-    *lines, _ = (folder / "metrics.jsonl").read_bytes().split(b"\n")  # the last may be half written
-    records = [json.loads(line) for line in lines]
+def draw_run(folder: Path, rows: list[Row], title: str) -> None:
     figure, (panel,) = new_figure(["step"], "loss (nats per token)")
-    steps, losses = curve(records, "step", "loss")
+    steps, losses = curve(rows, "step", "loss")
     panel.plot(thinned(steps), thinned(losses), linewidth=0.8, alpha=0.6, label="training")
 
-    steps, losses = curve(records, "step", "val_loss")
+    steps, losses = curve(rows, "step", "val_loss")
     if losses:
         panel.plot(
             steps, losses, "o-" if len(steps) < 60 else "-", markersize=4, label="validation"
@@ -73,36 +66,36 @@ def draw_run(folder: Path) -> None:
         loss, step = min(zip(losses, steps, strict=True))
         panel.plot(step, loss, "k*", markersize=11, label=f"best: {loss:.4f} at step {step}")
 
-    steps, accuracies = curve(records, "step", "hellaswag")
+    steps, accuracies = curve(rows, "step", "hellaswag")
     if accuracies:
         right = panel.twinx()
         right.plot(steps, accuracies, "C2.--")
         right.set_ylabel("HellaSwag accuracy", color="C2")
 
-    panel.set_title(json.loads((folder / "settings.json").read_bytes())["attention"], fontsize=10)
+    panel.set_title(title, fontsize=10)
     panel.xaxis.get_major_locator().set_params(integer=True)
     panel.legend()
     redraw_file(figure, folder / "loss.png")
-    if watched := [record for record in records if "layer" in record]:
+    if watched := [row for row in rows if "layer" in row]:
         draw_watched(watched, folder)
 
 
-def draw_watched(records: list[Record], folder: Path) -> None:
+def draw_watched(rows: list[Row], folder: Path) -> None:
     from matplotlib import colormaps, figure
 
-    names = [name for name in records[-1] if name not in ("step", "layer")]
-    last = max(record["layer"] for record in records)
+    names = [name for name in rows[-1] if name not in ("step", "layer")]
+    last = max(row["layer"] for row in rows)
     picture = figure.Figure(figsize=(14, 8), layout="constrained")
     picture.suptitle(f"from layer 0, in purple, to layer {last}, in yellow")
     for place, name in enumerate(names, 1):
         panel = picture.add_subplot((len(names) + 3) // 4, 4, place, title=name, xlabel="step")
         for layer, colour in enumerate(colormaps["viridis"](np.linspace(0, 1, last + 1))):
-            own = [record for record in records if record["layer"] == layer]
+            own = [row for row in rows if row["layer"] == layer]
             panel.plot(*curve(own, "step", name), ".-", color=colour)
     redraw_file(picture, folder / "watch.png")
 
 
-def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
+def draw_comparison(groups: dict[str, list[list[Row]]], path: Path) -> None:
     """Each group's mean and standard deviation, as wide as the text of a paper."""
     import matplotlib
 
@@ -127,47 +120,3 @@ def draw_comparison(groups: dict[str, list[list[Record]]], path: Path) -> None:
         for text in figure.legend(handles=panels[0].lines, ncols=columns, **place).get_texts():
             text.set_parse_math(False)  # a $ in a file name is not TeX
         figure.savefig(path, bbox_inches="tight", dpi=300, metadata={"Creator": CREATOR})
-
-
-@contextmanager
-def live(folder: Path) -> Iterator[Callable[[], None]]:
-    """A function that has loss.png redrawn. The script ends when we do, even by a kill."""
-
-    def redraw() -> None:
-        assert process.stdin
-        with suppress(OSError):  # a lost picture is no reason to lose the run
-            process.stdin.write(b"\n")
-
-    # Ctrl-C must not reach the script: it gets a session of its own, or on Windows a group.
-    with subprocess.Popen(
-        [sys.executable, __file__, str(folder)],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        start_new_session=True,
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-    ) as process:
-        yield redraw
-
-
-def try_to_draw(folder: Path) -> None:
-    try:
-        draw_run(folder)
-    except (OSError, ValueError) as error:
-        with suppress(OSError):
-            print(f"warning: a picture was not redrawn: {error}", file=sys.stderr)
-
-
-def serve(folder: Path) -> None:
-    """Draw on each request from standard input, unless resting, and once more at its end."""
-    new_figure(["step"], "")  # loads matplotlib, which is no part of a drawing's time
-    rested = 0.0
-    while os.read(0, 65536):  # requests that piled up make one drawing
-        began = time.monotonic()
-        if began >= rested:
-            try_to_draw(folder)
-            rested = began + REST * (time.monotonic() - began)
-    try_to_draw(folder)
-
-
-if __name__ == "__main__":
-    serve(Path(sys.argv[1]))

@@ -1,6 +1,5 @@
 """--optimizer, --muon-lr, --dropout, --beta1, --beta2, --clip and --dtype fp8."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -19,13 +18,10 @@ from ..helpers.running import (
     call,
     logged,
     refusal,
+    stored_flags,
     tensors,
     workspace,  # noqa: F401
 )
-
-
-def stored_flags(folder):
-    return json.loads(Path(folder, "settings.json").read_text())["flags"]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from llmcupy.kernels import attention as launchers
-from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels import attention, gelu
 from llmcupy.kernels.cuda import CudaBackend
-from llmcupy.kernels.formula import tree
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.kernels.formula import code, tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import NAMED
 
@@ -26,7 +26,7 @@ SPARSE = ["--attention", "relu(a * s)**2 * (i - j < 9) / (1 + sum)", "--learn", 
 
 def run_on(device, monkeypatch):
     def open_backend(_, dtype, *others):
-        return CudaBackend(device, "float32" if dtype == "fp32" else BF16)
+        return CudaBackend(device) if dtype == "fp32" else FastBackend(device)
 
     monkeypatch.setattr("llmcupy.run.models.open_backend", open_backend)
 
@@ -44,7 +44,7 @@ def test_no_false_alarm_on_a_card(line):
 
 def test_the_kernels_pass_in_both_types(tensor_cores, monkeypatch):
     run_on(tensor_cores, monkeypatch)
-    shown = call("check -t 140", *SPARSE).stdout
+    shown = call("check -t 70", *SPARSE).stdout
     assert shown.count(": right") == 3 and "fp32, plain" in shown and "bf16" in shown
 
 
@@ -56,14 +56,19 @@ def test_a_stored_model_brings_its_settings():
 
 @pytest.mark.parametrize(
     ("flags", "first"),
-    [("-r 1", "h.1.qkvb"), ("--attention consmax", "h.1.qkvb"), ("--mlp relu2", "h.1.fcb")],
+    [
+        ("--attention relu2", "h.1.qkvb"),
+        ("--attention consmax", "h.1.qkvb"),
+        ("--mlp relu2", "h.1.fcb"),
+    ],
 )
 def test_a_halved_slope_in_numpy_is_found_where_it_starts(flags, first, monkeypatch):
     def halved(node, leaf):
         return tree.times(tree.number(0.5), right(node, leaf))
 
     right = derivative
-    monkeypatch.setattr(formula, "slope", halved)
+    for module in (attention, gelu):
+        monkeypatch.setattr(module, "derivative", halved)
     wrong = re.findall(r"^    (\S+): the backward", call(f"{SMALL} {flags}", status=1).stdout, re.M)
     assert wrong[0] == first and wrong[-1] == "wte"
 
@@ -74,8 +79,8 @@ def test_a_halved_slope_in_the_kernels_is_found_there_alone(device, dtype, monke
         defines = right(parsed)
         return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
 
-    right = launchers.formula_defines
-    monkeypatch.setattr(launchers, "formula_defines", halved)
+    right = code.defines
+    monkeypatch.setattr(code, "defines", halved)
     run_on(device, monkeypatch)
     shown = call(f"check -t 70 --dtype {dtype}", status=1).stdout
     assert ": right" in shown and "attention_backward: dqkv" in shown

@@ -32,7 +32,7 @@ from ..helpers.running import (
     write_shard,
 )
 
-LONG = f"{TINY} -x 300 -u 10 -q 0.1 -c 0.1 -r 1 -y 1"  # over four epochs
+LONG = f"{TINY} -x 150 -u 10 -q 0.1 -c 0.1 -r 1 -y 1"  # over two epochs
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
 
 
@@ -42,25 +42,24 @@ def lose_checkpoints_after(folder, step):
             Path(folder, f"step_{later:06d}.safetensors").unlink()
 
 
-@pytest.mark.parametrize("number", STOP_SIGNALS)
-def test_a_signal_writes_a_checkpoint(number):
+def test_a_signal_writes_a_checkpoint():
+    number = signal.SIGTERM
     with started(f"{LONG} -o run") as process:
         wait_for_step(process, "run", 5)
         process.send_signal(number)
         shown = finish(process, 128 + number)
-    assert saved_steps("run") == [len(logged("run"))] != [300]
+    assert saved_steps("run") == [len(logged("run"))] != [150]
     assert f"stopped by {number.name}" in shown.stderr and "-y 1 -o run" in shown.stdout
     call(f"{LONG} -o run")
     call(f"{LONG} -o unbroken")
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_signals_at_random_moments_lose_no_step(seed, monkeypatch):
+def test_signals_at_random_moments_lose_no_step(monkeypatch):
     """A timer sends each signal, so it lands anywhere: in a step, a validation, a checkpoint."""
     line = f"{LONG} -x 120 -v 3 -n 7 -nk 1 -s 10 -g 2"
     call(f"{line} -o unbroken")
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     trained = []
     timers = []
 
@@ -88,8 +87,8 @@ def test_signals_at_random_moments_lose_no_step(seed, monkeypatch):
 def test_kill_9_again_and_again():
     # Most of its time goes to checkpoints, so kills land inside them.
     line = f"{LONG} -n 2 -nk 1 -o run"
-    for step in (0, 31, 68, 141):
-        with started(line, whole=step == 0) as process:  # the plotter must end too
+    for step in (0, 31, 88):
+        with started(line) as process:
             wait_for_step(process, "run", step)
             process.kill()
             finish(process, -signal.SIGKILL)

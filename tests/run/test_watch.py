@@ -77,7 +77,7 @@ def test_it_can_start_on_resuming_and_all_readers_cope():
     assert_same_run("run", "plain")
     assert logged("run", "layer") == [(4, 0), (4, 1), (6, 0), (6, 1)]
     assert "(all alike)" in call("compare run plain").stdout
-    plots.draw_run(Path("run"))
+    plots.draw_run(Path("run"), read_metrics(Path("run")), "ReLU")
     assert Path("run/watch.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -129,8 +129,8 @@ def test_recall_of_a_model_that_copies_from_128_tokens_back(monkeypatch):
     ids[::50] = 0
     tokens = shards.Tokens("ids", [shards.Shard("ids", len(ids), lambda: ids)], len(ids))
     model = SimpleNamespace(config=SimpleNamespace(end_of_text=0))
-    acts = SimpleNamespace(inputs=np.zeros((4, 400)))
-    scores.report_recall(SimpleNamespace(model=model, acts=acts, losses=losses), tokens)
+    stream = SimpleNamespace(inputs=np.zeros((4, 400)))
+    scores.report_recall(SimpleNamespace(model=model, stream=stream, losses=losses), tokens)
     assert "18 passages" in lines[0]
     assert falls("\n".join(lines)).tolist() == [[64, 0, 0], [128, 2, 0], [256, 0, 0], [336, 0, 0]]
 

@@ -1,38 +1,34 @@
 """The terminal: results on standard output; settings, progress and warnings on standard error."""
 
-import codecs
 import errno
-import io
+import logging
 import math
 import os
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TextIO
 
 from tqdm import tqdm
 
 from llmcupy import Mistake
-from llmcupy.run import session
+from llmcupy.run import RESULT, log, result
 from llmcupy.run.cli import plots
+from llmcupy.run.folder import Row
+from llmcupy.run.run import Loop, Run, Stopped
 
 LINE_SECONDS = 1.0  # between the plain lines that stand in for the bar where there is no terminal
+FIRST_DRAWING = 10.0  # seconds into a run. A shorter run draws loss.png only at its end
+DRAWING_SHARE = 0.02  # of a run's time, at most
 STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"]  # those that the system has
 READER_LEFT = (errno.EPIPE, errno.EINVAL)  # Windows reports a closed pipe as EINVAL
-# A terminal obeys control codes, so a sample shows them spelled out, but for tab and new line.
+# A terminal obeys control codes, so they are spelled out, but for tab and new line.
 ESCAPES = {code: f"\\x{code:02x}" for code in [*range(9), *range(11, 32), *range(127, 160)]}
 
 lost_results: list[OSError] = []  # why standard output failed, unless its reader just left
-
-
-def allow_any_text() -> None:
-    """A sample or a file name must not end a run because the terminal cannot spell it."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def write(stream: TextIO, text: str) -> bool:
@@ -40,7 +36,7 @@ def write(stream: TextIO, text: str) -> bool:
     if stream is None:  # closed before Python started
         return False
     try:
-        stream.write(text)
+        stream.write(text.translate(ESCAPES))
         stream.flush()
     except OSError as error:
         if stream is sys.stdout and error.errno not in READER_LEFT:
@@ -51,21 +47,34 @@ def write(stream: TextIO, text: str) -> bool:
     return True
 
 
-def note(text: str) -> None:
-    with tqdm.external_write_mode():
-        write(sys.stderr, text + "\n")
+class Printer(logging.Handler):
+    """Prints what the logger hears, above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        stream = sys.stdout if record.levelno == RESULT else sys.stderr
+        with tqdm.external_write_mode():
+            write(stream, f"{prefix}{record.getMessage()}\n")
 
 
-def result(text: str) -> None:
-    with tqdm.external_write_mode():
-        write(sys.stdout, text + "\n")
+@contextmanager
+def printing() -> Iterator[None]:
+    printer = Printer()
+    level = log.level
+    log.addHandler(printer)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(printer)
+        log.setLevel(level)
 
 
 def explain(error: BaseException) -> tuple[str, int]:
     """The last words and the exit status: 2 for a mistake, 1 for a failure, 128 + a signal."""
     if os.environ.get("LLMCUPY_TRACEBACK"):
         write(sys.stderr, "".join(traceback.format_exception(error)))
-    if isinstance(error, session.Stopped | KeyboardInterrupt):
+    if isinstance(error, Stopped | KeyboardInterrupt):
         number = signal.Signals(error.args[0] if error.args else signal.SIGINT)
         return f"stopped by {number.name}", 128 + number
     if isinstance(error, MemoryError):
@@ -79,60 +88,73 @@ def explain(error: BaseException) -> tuple[str, int]:
     return f"error: {error!r}. This is a bug in llmcupy; LLMCUPY_TRACEBACK=1 shows where", 1
 
 
-def stream_text(prompt: str, tokens: Iterable[int], spell: Callable[[int], bytes]) -> float:
-    """Print each character once all its bytes have come, and no stray byte. Returns tokens/s."""
-    characters = codecs.getincrementaldecoder("utf-8")("ignore")
-    times = []
-    with tqdm.external_write_mode():
-        if not write(sys.stdout, prompt):
-            return 0
-        for token in tokens:
-            text = characters.decode(spell(token))
-            if not write(sys.stdout, text.translate(ESCAPES)):
-                return 0
-            times.append(time.perf_counter())
-        write(sys.stdout, "\n")
-    if len(times) <= 2:  # the first two tokens load kernels
-        return 0
-    return (len(times) - 2) / (times[-1] - times[1])
-
-
 class Progress:
-    """A bar on a terminal, and elsewhere a line now and then."""
+    """Follows a run: with a bar on a terminal, elsewhere a line now and then, and in loss.png."""
 
-    def __init__(self, start: int, steps: int) -> None:
-        self.start = start
-        self.steps = steps
-        self.last_line = -math.inf
+    def __init__(self, run: Run) -> None:
+        self.folder = run.folder
+        self.start = run.start
+        self.steps = run.settings.steps
+        self.next_line = -math.inf
+        self.next_drawing = time.monotonic() + FIRST_DRAWING
         self.bar = tqdm(
-            initial=start, total=steps, unit="step", disable=None, leave=False, dynamic_ncols=True
+            initial=run.start,
+            total=self.steps,
+            unit="step",
+            disable=None,
+            leave=False,
+            dynamic_ncols=True,
         )
 
-    def show(
-        self,
-        step: int,
-        loss: float,
-        tokens_per_s: float,
-        utilisation: float | None = None,
-        tiles: float | None = None,
-    ) -> None:
-        status = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s"
-        if utilisation is not None:
-            status += f", {utilisation:.0%} utilisation"
-        if tiles is not None:
-            status += f", {tiles:.0%} of the tiles"
+    def show(self, row: Row) -> None:
+        if "loss" in row:
+            return self.show_step(row)
+        if "hellaswag" in row:
+            result(f"step {row['step']}: HellaSwag accuracy {row['hellaswag']:.4f}")
+        elif "val_loss" in row:
+            result(f"step {row['step']}: validation loss {row['val_loss']:.4f}")
+        if time.monotonic() >= self.next_drawing:
+            self.draw()
+
+    def show_step(self, row: Row) -> None:
+        step = row["step"]
+        status = f"loss {row['loss']:.4f}, {row['tokens_per_s']:,.0f} tokens/s"
+        if "utilisation" in row:
+            status += f", {row['utilisation']:.0%} utilisation"
+        if "tiles" in row:
+            status += f", {row['tiles']:.0%} of the tiles"
         now = time.monotonic()
         if step == self.start:
             self.began = now  # after the first step, which compiles
         if not self.bar.disable:
             self.bar.set_postfix_str(status, refresh=False)
             self.bar.update()
-        elif now - self.last_line >= LINE_SECONDS or step + 1 == self.steps:
+        elif now >= self.next_line or step + 1 == self.steps:
             if step > self.start:
                 left = (now - self.began) / (step - self.start) * (self.steps - step - 1)
                 status += f", {tqdm.format_interval(left)} left"
-            note(f"step {step + 1}/{self.steps}: {status}")
-            self.last_line = now
+            write(sys.stderr, f"step {step + 1}/{self.steps}: {status}\n")
+            self.next_line = now + LINE_SECONDS
+
+    def draw(self) -> None:
+        began = time.monotonic()
+        try:
+            plots.draw_run(self.folder.path, self.folder.history, self.folder.record.config.formula)
+        except (OSError, ValueError) as error:  # a lost picture is no reason to lose the run
+            log.warning(f"a picture was not redrawn: {error}")
+        self.next_drawing = began + (time.monotonic() - began) / DRAWING_SHARE
+
+
+def follow(loop: Loop, run: Run) -> None:
+    """Carry out the loop with its progress shown."""
+    progress = Progress(run)
+    run.folder.on_row = progress.show
+    try:
+        with progress.bar:
+            loop(run)
+    finally:
+        if run.folder.writing:
+            progress.draw()
 
 
 @contextmanager
@@ -146,7 +168,7 @@ def deferred_signals() -> Iterator[list[Exception]]:
         # make, timeout and launchers pass on a signal that we also got directly: that is still one.
         if number == signal.SIGINT and time.monotonic() > first + 1:
             raise KeyboardInterrupt
-        received.append(session.Stopped(number))
+        received.append(Stopped(number))
         if first == math.inf:
             first = time.monotonic()
             with suppress(RuntimeError):  # the signal came in the middle of another write
@@ -165,30 +187,3 @@ def deferred_signals() -> Iterator[list[Exception]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-class Terminal(session.Report):
-    """It also keeps the run's loss.png up to date."""
-
-    note = staticmethod(note)
-    result = staticmethod(result)
-    sample = staticmethod(stream_text)
-    signals = staticmethod(deferred_signals)
-
-    @contextmanager
-    def following(self, folder: Path, start: int, steps: int) -> Iterator[None]:
-        self.progress = Progress(start, steps)
-        with plots.live(folder) as self.redraw, self.progress.bar:
-            yield
-
-    def record(self, record: session.Record) -> None:
-        step = record["step"]
-        if "loss" in record:
-            speed = record["tokens_per_s"]
-            usage = record.get("utilisation"), record.get("tiles")
-            return self.progress.show(step, record["loss"], speed, *usage)
-        if "hellaswag" in record:
-            result(f"step {step}: HellaSwag accuracy {record['hellaswag']:.4f}")
-        elif "val_loss" in record:
-            result(f"step {step}: validation loss {record['val_loss']:.4f}")
-        self.redraw()
