@@ -15,7 +15,7 @@ from llmcupy.data.files import SHARDS
 from llmcupy.data.prepare import NOTHING_LEFT, held_out
 from llmcupy.data.records import USUAL, Reading
 from llmcupy.data.roles import TRAINING
-from llmcupy.data.shards import HEADER_BYTES, Shard, Tokens, open_shard
+from llmcupy.data.shards import HEADER_BYTES, Shard, Tokens, in_memory, open_shard
 from llmcupy.data.text import cut_documents, file_documents, tokenize
 from llmcupy.data.tokenizer import (
     NAMED,
@@ -31,7 +31,6 @@ CHAR_RNN = "https://raw.githubusercontent.com/karpathy/char-rnn/master"
 SHAKESPEARE_URL = f"{CHAR_RNN}/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TEXT_LIMIT = 256 << 20  # bytes or tokens; text is tokenized at every start and kept in memory
-Found = tuple[list[Shard], list[Path]]  # shards or texts, never both
 
 
 @dataclass
@@ -79,7 +78,8 @@ def open_data(
     elif train_texts:
         unseen = encode(name, train_texts, copies.leave_out)
     else:
-        unseen = [one for one in train_shards if reading.earlier or not is_among(one, val_shards)]
+        held = [] if reading.earlier else val_shards
+        unseen = [one for one in train_shards if not any(same_tokens(one, two) for two in held)]
     if val and train and not sum(shard.count for shard in unseen):  # the user's own choice
         notice(f"{train_paths[0]} is both training and validation data")
         unseen = train_shards or encode(name, train_texts, None)
@@ -96,7 +96,7 @@ def open_data(
 
 def cut_at(text: Tokens, cut: int, tokenizer: Description | None) -> Data:
     """A text in memory as validation tokens, up to `cut`, and training tokens."""
-    ids = text.shards[0].load()
+    ids = text.shards[0].read(0, len(text))
     cut = min(cut, len(ids) - 1)
     train = Tokens(text.name, [in_memory(text.name, ids[cut:])], text.vocab)
     val = scorable(text.name, [in_memory(text.name, ids[:cut])], text.vocab)
@@ -140,7 +140,8 @@ def has_shards(pattern: str | None, reading: Reading = USUAL) -> bool:
     return bool(shards)
 
 
-def open_files(pattern: str, paths: list[Path]) -> Found:
+def open_files(pattern: str, paths: list[Path]) -> tuple[list[Shard], list[Path]]:
+    """Shards or texts, never both."""
     texts = [path for path in paths if path.suffix.lower() not in SHARDS]
     if not texts:
         return [open_shard(path) for path in paths], []
@@ -150,15 +151,11 @@ def open_files(pattern: str, paths: list[Path]) -> Found:
     return [], texts
 
 
-def is_among(shard: Shard, others: list[Shard]) -> bool:
-    """Whether one of them has the same tokens. Their starts nearly always tell."""
-    start = min(shard.count, 4096)
-    return any(
-        shard.count == other.count
-        and np.array_equal(shard.read(0, start), other.read(0, start))
-        and np.array_equal(shard.load(), other.load())
-        for other in others
-    )
+def same_tokens(one: Shard, other: Shard) -> bool:
+    """It reads no further than to the first difference."""
+    windows = ((start, min(4096, one.count - start)) for start in range(0, one.count, 4096))
+    alike = (np.array_equal(one.read(*window), other.read(*window)) for window in windows)
+    return one.count == other.count and all(alike)
 
 
 def check_size(name: str, size: int) -> None:
@@ -175,7 +172,7 @@ def agree(
         # llm.c's header stands for GPT-2's ids, which counts against a tokenizer from elsewhere.
         theirs = shard.tokenizer
         foreign = tokenizer and tokenizer["name"] in (None, "tokenizer.json")
-        if foreign and not theirs and shard.layout == (np.dtype("<u2"), HEADER_BYTES):
+        if foreign and not theirs and shard.dtype == "<u2" and shard.offset == HEADER_BYTES:
             theirs = NAMED["gpt2"]
         if theirs and not tokenizer:
             tokenizer = theirs
@@ -204,20 +201,13 @@ def label(tokenizer: Description) -> str:
     return f"{tokenizer['name'] or 'its own'}, {tokenizer['vocab']:,} tokens"
 
 
-def in_memory(name: str, ids: Ids) -> Shard:
-    return Shard(name, len(ids), lambda: ids)
-
-
 def encode_text(name: str, documents: Iterable[Document], tokenizer: Tokenizer) -> Shard:
     parts: list[Ids] = [np.empty(0, tokenizer.dtype)]
     count = 0
-    try:
-        for part in tokenize(documents, tokenizer):
-            parts.append(part)
-            count += len(part)
-            check_size(name, count)  # a compressed file or a pipe shows its size only now
-    except UnicodeError as error:
-        raise Mistake(f"{name}: {error}") from None
+    for part in tokenize(documents, tokenizer):
+        parts.append(part)
+        count += len(part)
+        check_size(name, count)  # a compressed file or a pipe shows its size only now
     return in_memory(name, np.concatenate(parts))
 
 

@@ -75,13 +75,10 @@ def count_correct(
 def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     """From llm.c's .bin or the original JSON Lines, for a model with this tokenizer."""
     path = Path(name).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"--hellaswag {name} is not a file; {CURE}")
+    if not path.is_file() or path.suffix.lower() == ".parquet":
+        raise FileNotFoundError(f"--hellaswag {name} is not a .bin or JSON Lines file; {CURE}")
     if not tokenizer:
         raise Mistake(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
-    if path.suffix.lower() == ".parquet":
-        cure = 'pandas.read_parquet(FILE).to_json("val.jsonl", orient="records", lines=True)'
-        raise Mistake(f"{path} is Parquet, and --hellaswag reads JSON Lines; convert it: {cure}")
     if path.suffix.lower() != ".bin":
         examples = list(from_json_lines(path, load_tokenizer(tokenizer)))
     elif can_read(tokenizer, NAMED["gpt2"]):

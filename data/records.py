@@ -167,10 +167,8 @@ def record_texts(path: Path, records: Records, field: str, is_strict: bool) -> I
     for count, (where, record) in enumerate(records, 1):
         text = record.get(field) if isinstance(record, dict) else record
         if isinstance(text, bytes):  # Parquet's binary type
-            try:
+            with decoding(f"{where}, row {count}"):
                 text = text.decode()
-            except UnicodeDecodeError:
-                raise Mistake(f"{where}, row {count} is not UTF-8 text; decode it") from None
         if isinstance(text, str):
             yield io.StringIO(text)
         elif text is None or text != text:  # NaN is how pandas writes a gap

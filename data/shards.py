@@ -7,9 +7,9 @@ import re
 import struct
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NoReturn
@@ -31,31 +31,34 @@ parse_json = lru_cache(maxsize=1)(json.loads)  # a folder's shards share one sha
 
 @dataclass
 class Shard:
+    """Ids in a file, from the byte at `offset` on; or `ids` in memory."""
+
     name: str
     count: int
-    load: Callable[[], Ids]  # all of its ids
+    dtype: np.dtype[np.integer]
+    offset: int = 0
     tokenizer: Description | None = None  # if the data tells
-    layout: tuple[np.dtype[np.integer], int] | None = None  # a file's type of id, and first byte
+    ids: Ids | None = None
 
     def read(self, start: int, count: int) -> Ids:
-        if not self.layout:
-            return self.load()[start : start + count]
+        if self.ids is not None:
+            return self.ids[start : start + count]
 
         # Read, not mapped: a mapped file that is cut or lost would kill the process.
-        dtype, offset = self.layout
-        ids = np.fromfile(self.name, dtype, count, offset=offset + start * dtype.itemsize)
+        first_byte = self.offset + start * self.dtype.itemsize
+        ids = np.fromfile(self.name, self.dtype, count, offset=first_byte)
         if len(ids) < count:
             raise Mistake(f"{self.name} was cut short while in use; put it back as it was")
         return ids
 
 
+def in_memory(name: str, ids: Ids) -> Shard:
+    return Shard(name, len(ids), ids.dtype, ids=ids)
+
+
 def shard_header(count: int, wide: bool = False) -> bytes:
     magic, version = LLAMA3_SHARD if wide else GPT2_SHARD
     return struct.pack("<3i", magic, version, count).ljust(HEADER_BYTES, b"\0")
-
-
-def map_file(path: Path, dtype: np.dtype[np.integer], offset: int) -> Ids:
-    return np.memmap(path, np.uint8, "r")[offset:].view(dtype, np.ndarray)
 
 
 def looks_like_text(head: bytes) -> bool:
@@ -125,8 +128,7 @@ def open_shard(path: Path) -> Shard:
     expected = offset + count * dtype.itemsize
     if size != expected:
         raise Mistake(f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; {AGAIN}")
-    load = partial(map_file, path, dtype, offset)
-    return Shard(str(path), count, load, tokenizer, (dtype, offset))
+    return Shard(str(path), count, dtype, offset, tokenizer)
 
 
 def recorded_tokenizer(path: Path) -> Description | None:
@@ -200,7 +202,7 @@ class Tokens:
         if len(self) < 64 * WINDOW:
             return ""
         total = 0
-        if len(self) <= QUICK or not self.shards[0].layout:
+        if len(self) <= QUICK or self.shards[0].ids is not None:
             for part in self.parts(len(self)):
                 total = zlib.crc32(part.astype("<u4").data, total)
             return f"+{total:08x}"

@@ -41,10 +41,6 @@ SPELLING = {byte: 256 + index for index, byte in enumerate(INVISIBLE)}
 UNSPELLING = {character: byte for byte, character in SPELLING.items()}
 
 
-class UnknownCharacters(Mistake, UnicodeError):
-    """A text has characters that the tokenizer has no token for."""
-
-
 class Tokenizer:
     """One token per UTF-8 byte, and end-of-text. The others replace `pieces` and the encoding."""
 
@@ -132,7 +128,7 @@ class CharacterTokenizer(Tokenizer):
     def encode_array(self, text: str) -> Ids:
         if unknown := set(text) - self.ids.keys():
             shown = "".join(sorted(unknown))[:40]
-            raise UnknownCharacters(f"the model's characters lack {shown!r}; leave those out")
+            raise Mistake(f"the text has {shown!r}, which the model's characters lack; remove them")
         return np.array([self.ids[character] for character in text], np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:
@@ -211,26 +207,44 @@ def parse_tokenizer(text: str, end_of_text: int | None) -> Any:
         raise Mistake(f"not a tokenizer.json ({error}); give --tokenizer a whole one") from None
 
 
-def delimiter(vocab: dict[str, int], config: str) -> int | None:
-    """The token to put before each document: one that ends a text, else one that begins it."""
+@lru_cache(maxsize=2)
+def words_of(text: str) -> dict[str, int]:
+    """The ids in a tokenizer.json, without its added tokens."""
+    words = json.loads(text)["model"]["vocab"]
+    is_unigram = isinstance(words, list)  # of pieces with their scores
+    return {word: token for token, (word, _) in enumerate(words)} if is_unigram else dict(words)
 
-    def configured(key: str) -> list[str]:
-        found = re.search(rf'"{key}":\s*(\{{[^}}]*"content":\s*)?("(\\.|[^"])*")', config)
-        return [json.loads(found[2])] if found else []
 
-    choices = [configured("eos_token"), [END_OF_TEXT], ["<|end_of_text|>"], ["</s>"]]
-    choices += [configured("bos_token"), spelled_like(ENDS, vocab), spelled_like(BEGINS, vocab)]
-    return next(
-        (vocab[words[0]] for words in choices if len(words) == 1 and words[0] in vocab), None
-    )
+def vocab_of(text: str) -> dict[str, int]:
+    try:
+        added = json.loads(text).get("added_tokens", [])
+        return words_of(text) | {token["content"]: token["id"] for token in added}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Mistake(f"the tokenizer.json is damaged ({error!r}); get a whole one") from None
 
 
 def spelled_like(pattern: str, words: Iterable[str]) -> list[str]:
     return list(filter(re.compile(pattern).fullmatch, words))
 
 
+@lru_cache(maxsize=1)  # every shard of a folder asks for the same one
+def describe_json(text: str, config: str) -> Description:
+    """Before each document goes a token that ends a text, else one that begins it."""
+
+    def configured(key: str) -> list[str]:
+        found = re.search(rf'"{key}":\s*(\{{[^}}]*"content":\s*)?("(\\.|[^"])*")', config)
+        return [json.loads(found[2])] if found else []
+
+    vocab = vocab_of(text)
+    choices = [configured("eos_token"), [END_OF_TEXT], ["<|end_of_text|>"], ["</s>"]]
+    choices += [configured("bos_token"), spelled_like(ENDS, vocab), spelled_like(BEGINS, vocab)]
+    clear = (vocab[words[0]] for words in choices if len(words) == 1 and words[0] in vocab)
+    size = max(vocab.values(), default=0) + 1
+    return dict(name=JsonTokenizer.name, vocab=size, json=text, end_of_text=next(clear, None))
+
+
 def with_end_of_text(description: Description | None) -> Description | None:
-    """A model's tokenizer.json may have come without one, as its loader knows few spellings."""
+    """A stored tokenizer.json may lack one, as format 3 knew few of its spellings."""
     if not description or "json" not in description or description["end_of_text"] is not None:
         return description
     return description | {"end_of_text": describe_json(description["json"], "")["end_of_text"]}
@@ -244,18 +258,10 @@ def document_marks(description: Description | None, vocab: int) -> list[int]:
         return [description["vocab"] - 1]
     if "json" not in description:
         return []
-    ids = parse_tokenizer(description["json"], None).get_vocab()
+    ids = vocab_of(description["json"])
     marks = [ids[word] for word in spelled_like(BEGINS, ids) + spelled_like(ENDS, ids)]
     own = description["end_of_text"]
     return marks if own is None else [own, *marks]
-
-
-@lru_cache(maxsize=1)  # every shard of a folder asks for the same one
-def describe_json(text: str, config: str) -> Description:
-    vocab = parse_tokenizer(text, None).get_vocab()
-    end_of_text = delimiter(vocab, config)
-    size = max(vocab.values(), default=0) + 1
-    return {"name": JsonTokenizer.name, "vocab": size, "json": text, "end_of_text": end_of_text}
 
 
 def describe_tokenizer(name: str) -> Description:
@@ -275,7 +281,7 @@ def describe_tokenizer(name: str) -> Description:
 def same_ids(ours: Description, theirs: Description) -> bool:
     """Whether two descriptions agree. Beside a tokenizer.json, a bare size is taken at that."""
     if ours["vocab"] == theirs["vocab"] and "json" in ours and "json" in theirs:
-        return bool(words_of(ours["json"]) == words_of(theirs["json"]))
+        return words_of(ours["json"]) == words_of(theirs["json"])
     is_its_size = "json" in ours and theirs == {"name": None, "vocab": ours["vocab"]}
     return ours == theirs or is_its_size
 
@@ -283,14 +289,8 @@ def same_ids(ours: Description, theirs: Description) -> bool:
 def can_read(ours: Description, theirs: Description) -> bool:
     """Whether their ids mean the same to us: also GPT-2's, if ours only adds tokens to those."""
     if theirs == NAMED["gpt2"] and "json" in ours:
-        words = words_of(ours["json"])
-        return isinstance(words, dict) and {"Ġthe": 262, "Ġgazed": 50255}.items() <= words.items()
+        return {"Ġthe": 262, "Ġgazed": 50255}.items() <= words_of(ours["json"]).items()
     return same_ids(ours, theirs)
-
-
-@lru_cache(maxsize=2)
-def words_of(text: str) -> Any:
-    return json.loads(text)["model"]["vocab"]
 
 
 def load_tokenizer(description: Description | None) -> Tokenizer:

@@ -3,8 +3,6 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -95,17 +93,19 @@ def prune_checkpoints(folder: Path, keep: int, keep_every: int = 0) -> list[int]
 class CheckedFile(TensorFile):
     """Refuses whatever fails its checksum, if the file has checksums."""
 
+    cure = "get a good copy, or use an earlier checkpoint: -y 1 does once this one is moved away"
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
             self.checksums = dict(json.loads(self.metadata.get("checksums", "{}")))
         except (TypeError, ValueError):
-            raise Mistake(f"{path} has damaged checksums; get a good copy") from None
+            raise self.damaged("its checksums cannot be read") from None
         self.check("metadata", facts_checksum(self.metadata))
 
     def check(self, name: str, found: str) -> None:
         if self.checksums and self.checksums.get(name) != found:
-            raise Mistake(f"{self.path} is damaged ({name} fails its checksum); get a good copy")
+            raise self.damaged(f"{name} fails its checksum")
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         tensor = super().read(name, shape)
@@ -113,37 +113,11 @@ class CheckedFile(TensorFile):
         return tensor
 
 
-def is_whole(path: Path) -> bool:
-    """Reads all of the file."""
-    try:
-        file = CheckedFile(path)
-        for name in file.names:
-            file.read(name, file.shape(name))
-    except (Mistake, OSError):
-        return False
-    return True
-
-
-@contextmanager
-def naming_a_good_one(path: Path) -> Iterator[None]:
-    """Add to the complaint about a damaged checkpoint which one could take its place."""
-    try:
-        yield
-    except Mistake as error:
-        others = reversed(checkpoints(path.parent).values())
-        good = None if is_whole(path) else next(filter(is_whole, others), None)
-        if good is None:
-            raise
-        cure = "give that to -e, or move the later ones away and resume"
-        raise Mistake(f"{error}. The newest good checkpoint there is {good}: {cure}") from None
-
-
 class Checkpoint:
     """Opening one reads no tensor."""
 
     def __init__(self, path: Path) -> None:
-        with naming_a_good_one(path):
-            self.file = CheckedFile(path)
+        self.file = CheckedFile(path)
         metadata = self.file.metadata
         version = metadata.get("llmcupy_format")
         if version is None:
@@ -158,15 +132,13 @@ class Checkpoint:
             self.tokenizer: Description | None = json.loads(metadata["tokenizer"])
             self.state: dict[str, Any] = json.loads(metadata["state"])
         except (KeyError, TypeError, ValueError) as error:
-            cure = "use an earlier checkpoint"
-            raise Mistake(f"{path} has damaged settings ({error}); {cure}") from None
+            raise self.file.damaged(f"its settings: {error}") from None
 
     def model(self) -> StoredModel:
         """The weights alone."""
         weights = {}
-        with naming_a_good_one(self.file.path):
-            for name, shape in shapes(self.config).items():
-                weights[name] = self.file.read(f"weights.{name}", shape)
+        for name, shape in shapes(self.config).items():
+            weights[name] = self.file.read(f"weights.{name}", shape)
         stored = [name for name in self.file.names if not name.startswith(TRAINING_STATE)]
         problem = f"{self.file.path} has tensors that this llmcupy does not know"
         files.refuse_extra_tensors(stored, [f"weights.{name}" for name in weights], problem)
@@ -174,7 +146,6 @@ class Checkpoint:
 
     def restore(self, **groups: Group) -> None:
         """Fill each group's tensors, one at a time, from the group saved under that name."""
-        with naming_a_good_one(self.file.path):
-            for prefix, group in groups.items():
-                for name, array in group.unpadded.items():
-                    group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))
+        for prefix, group in groups.items():
+            for name, array in group.unpadded.items():
+                group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))

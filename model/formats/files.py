@@ -59,22 +59,23 @@ def safetensors_header(shapes: Shapes, metadata: dict[str, str]) -> bytes:
 class TensorFile:
     """A safetensors file. Opening one reads no tensor."""
 
+    cure = DOWNLOAD_CURE
+
     def __init__(self, path: Path) -> None:
+        self.path = path
         try:
             self.file = cast(Any, safe_open(path, "numpy"))  # its methods are untyped
         except SafetensorError as error:
-            raise Mistake(f"{path} is cut short or damaged ({error}); {DOWNLOAD_CURE}") from None
-        self.path = path
+            raise self.damaged(error) from None
         self.names: list[str] = self.file.keys()
         self.metadata: dict[str, str] = self.file.metadata() or {}
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.file.get_slice(name).get_shape())
+    def damaged(self, cause: object) -> Mistake:
+        return Mistake(f"{self.path} is cut short or damaged ({cause}); {self.cure}")
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        if name not in self.names or self.shape(name) != shape:
-            problem = f"has no {name} of shape {shape}, as its settings promise"
-            raise Mistake(f"{self.path} {problem}; get a good copy")
+        if name not in self.names or tuple(self.file.get_slice(name).get_shape()) != shape:
+            raise self.damaged(f"it has no {name} of shape {shape}, as its settings promise")
         return np.asarray(self.file.get_tensor(name), np.float32)
 
 

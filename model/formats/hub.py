@@ -7,7 +7,7 @@ from typing import Any
 
 from llmcupy import Mistake
 from llmcupy.data.download import from_hub
-from llmcupy.data.tokenizer import delimiter
+from llmcupy.data.tokenizer import describe_tokenizer, vocab_of
 from llmcupy.model.formats.files import (
     GPT2_TOKENIZER,
     GPT2_VOCABS,
@@ -83,31 +83,19 @@ def is_gpt2s(ids: dict[str, int]) -> bool:
     return zlib.crc32(json.dumps(ids, sort_keys=True).encode()) == GPT2_VOCAB_CRC
 
 
+def keeps_text(tokenizer_json: str) -> bool:
+    steps = json.loads(tokenizer_json)
+    adds_a_space = (steps.get("pre_tokenizer") or {}).get("add_prefix_space")
+    return not steps.get("normalizer") and not adds_a_space
+
+
 def folder_tokenizer(folder: Path, vocab: int) -> Description | None:
     """None if nothing is known. One named None is the folder's own, which we cannot read."""
     if (folder / "tokenizer.json").exists():
-        try:
-            return describe_tokenizer_json(folder)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise Mistake(f"{folder / 'tokenizer.json'} is damaged; download it again") from None
+        description = describe_tokenizer(str(folder / "tokenizer.json"))
+        is_gpt2 = is_gpt2s(vocab_of(description["json"])) and keeps_text(description["json"])
+        return GPT2_TOKENIZER if is_gpt2 else description
     if not has_tokenizer(folder):
         return GPT2_TOKENIZER if vocab in GPT2_VOCABS else None
     ids = optional_json(folder / "vocab.json") | optional_json(folder / "added_tokens.json")
     return GPT2_TOKENIZER if is_gpt2s(ids) else {"name": None, "vocab": vocab}
-
-
-def describe_tokenizer_json(folder: Path) -> Description:
-    text = (folder / "tokenizer.json").read_text("utf-8-sig")
-    content = json.loads(text)
-    ids = content["model"]["vocab"]
-    if isinstance(ids, list):  # Unigram's pieces with their scores
-        ids = {piece: token for token, (piece, _) in enumerate(ids)}
-    ids |= {added["content"]: added["id"] for added in content.get("added_tokens", [])}
-
-    splitter = content.get("pre_tokenizer") or {}
-    if is_gpt2s(ids) and not content.get("normalizer") and not splitter.get("add_prefix_space"):
-        return GPT2_TOKENIZER
-
-    settings = json.dumps(optional_json(folder / "tokenizer_config.json"))
-    end = delimiter(ids, settings)
-    return dict(name="tokenizer.json", vocab=max(ids.values()) + 1, json=text, end_of_text=end)

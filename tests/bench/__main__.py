@@ -128,7 +128,8 @@ def main():
             parser.error(f"no case has {word!r} in its name. The cases are:\n" + "\n".join(CASES))
     if options.tokens:
         try:
-            text = open_shard(options.tokens).load()
+            shard = open_shard(options.tokens)
+            text = shard.read(0, shard.count)
         except (OSError, ValueError) as error:
             parser.error(str(error))
     else:

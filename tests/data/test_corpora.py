@@ -299,7 +299,7 @@ BAD_FILES = [
     ("a.parquet", lambda: parquet()[:-9], "cut short"),
     ("a.parquet", lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ("a.parquet", lambda: parquet([1, 2]), "has 1, no string"),
-    ("a.parquet", lambda: parquet([b"a", b"\xff"]), "row 2 is not UTF-8"),
+    ("a.parquet", lambda: parquet([b"a", b"\xff"]), "row 2 is not utf-8"),
     ("a.txt.xz", lambda: lzma.compress(b"a") + b"?" * 20_000, "damaged"),
     ("a.txt.gz", lambda: gzip.compress(b"a") + b"?" + gzip.compress(b"b"), "damaged"),
     ("a.txt.gz", lambda: "<html>Not found</html>", "damaged"),
@@ -330,7 +330,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         read(write("a.parquet", b"PAR1"))
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(Mistake, match=r"needs tokenizers.*\[tokenizers\]"):
-        describe_tokenizer(write("tokenizer.json", "{}"))
+        load_tokenizer(describe_tokenizer(write("tokenizer.json", '{"model": {"vocab": {}}}')))
 
 
 def test_compressed_text_counts_at_its_full_size(monkeypatch):
@@ -529,5 +529,5 @@ def test_a_file_that_is_no_tokenizer():
     pytest.importorskip("tokenizers")
     with pytest.raises(FileNotFoundError, match="give gpt2, bytes or"):
         describe_tokenizer("gtp2")
-    with pytest.raises(Mistake, match=r"not a tokenizer\.json"):
+    with pytest.raises(Mistake, match=r"tokenizer\.json is damaged"):
         describe_tokenizer(write("vocab.json", '{"a": 0}'))

@@ -293,7 +293,7 @@ def test_nanogpt_characters():
         "é\n".encode(),
         1,
     )
-    with pytest.raises(Mistake, match=r"b\.txt: .* lack 'b'"):
+    with pytest.raises(Mistake, match="has 'b', which the model's characters lack"):
         open_data("char", write("b.txt", "ab"))
     with pytest.raises(Mistake, match=r"train\.bin has another tokenizer \(characters"):
         open_data("char", None, GPT2, 50257)
@@ -410,8 +410,8 @@ def test_prepare_leaves_nothing_when_a_late_line_is_bad(monkeypatch):
 # HellaSwag
 
 
-def test_hellaswag_in_parquet_is_told_how_to_become_json_lines():
-    with pytest.raises(Mistake, match=r"h\.parquet is Parquet.*reads JSON Lines.*to_json"):
+def test_hellaswag_in_parquet_is_refused():
+    with pytest.raises(FileNotFoundError, match=r"h\.parquet is not a \.bin or JSON Lines"):
         read_hellaswag(write("h.parquet", b"PAR1\x15\x04"), BYTES)
 
 

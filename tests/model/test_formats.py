@@ -1,7 +1,6 @@
 """Checkpoints and other programs' models, in and out; and llm.c's published losses for GPT-2."""
 
 import json
-import re
 import subprocess
 import sys
 from dataclasses import asdict, make_dataclass, replace
@@ -14,10 +13,10 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
 from llmcupy import Mistake
-from llmcupy.data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
+from llmcupy.data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL
 from llmcupy.data.download import fetch
 from llmcupy.data.loader import training_batch, validation_batches
-from llmcupy.data.shards import Tokens
+from llmcupy.data.shards import Tokens, in_memory
 from llmcupy.data.tokenizer import NAMED, load_tokenizer
 from llmcupy.kernels.choice import open_backend
 from llmcupy.model import parameters
@@ -25,7 +24,6 @@ from llmcupy.model.config import Config
 from llmcupy.model.formats.checkpoint import (
     Checkpoint,
     checkpoints,
-    is_whole,
     latest_checkpoint,
     prune_checkpoints,
     save_checkpoint,
@@ -230,15 +228,12 @@ def three_checkpoints(folder):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_checkpoint_names_the_newest_good_one(tmp_path, damage):
-    paths = three_checkpoints(tmp_path)
-    for index, advice in [(2, "step_000002"), (1, "step_000001"), (0, None)]:
-        assert is_whole(paths[index])
-        paths[index].write_bytes(DAMAGES[damage](paths[index].read_bytes()))
-        with pytest.raises(Mistake, match=r"step_000003.* damaged") as refusal:
-            resume(paths[2])
-        named = re.search(r"newest good checkpoint .*(step_\d+)", str(refusal.value))
-        assert (named and named[1]) == advice
+def test_a_damaged_checkpoint_is_refused_and_points_to_an_earlier_one(tmp_path, damage):
+    *_, earlier, last = three_checkpoints(tmp_path)
+    last.write_bytes(DAMAGES[damage](last.read_bytes()))
+    with pytest.raises(Mistake, match=r"step_000003.* damaged.*an earlier checkpoint"):
+        resume(last)
+    resume(earlier)
 
 
 def test_the_weights_outlive_damage_to_the_optimizers_state(tmp_path):
