@@ -193,7 +193,7 @@ def agree(
         raise Mistake("text needs a tokenizer, and the model's is not known; give --tokenizer PATH")
     encoder = load_tokenizer(known) if has_text else None
     if encoder:
-        tokenizer = known = encoder.describe()
+        tokenizer = known = encoder.description
     return known, vocab or (tokenizer or NAMED["gpt2"])["vocab"], encoder
 
 

@@ -50,8 +50,6 @@ def records(path: Path, file: TextIO) -> Records:
             else:
                 cause = f"line {lines_before + error.lineno}: {error.msg}"
                 raise Damaged(f"{path} is not JSON ({cause}); mend or download it again") from None
-        except (ValueError, RecursionError) as error:  # thousands of digits, or of brackets
-            raise Damaged(f"{path} is not JSON that Python can read ({error})") from None
         else:
             count += 1
             yield f"{path}, record {count}", record

@@ -129,7 +129,8 @@ def prepare(
         train_count = write_shards(scratch, "train", train, checksums)
         if not train_count:
             raise Mistake(f"{train_paths[0]} {NOTHING_LEFT}")
-        recorded = encoder.name if encoder.name in NAMED else encoder.describe()
+        name = encoder.description["name"]
+        recorded = name if name in NAMED else encoder.description
         record = {"written_by": "llmcupy", "tokenizer": recorded, "checksums": checksums}
         (scratch / TOKENIZER_FILE).write_text(json.dumps(record) + "\n")
     return train_count, val_count

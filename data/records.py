@@ -61,68 +61,51 @@ class Source(io.BufferedReader):
         """Standard input stays open."""
 
 
-class Unpacked(io.RawIOBase):
-    """A file's bytes, decompressed if need be. Unlike a pipe, it fills every read."""
-
-    def __init__(self, path: Path, file: Any) -> None:
-        from xopen import xopen
-
-        self.path = path
-        self.source = Source(file)
-        self.stream: Any = xopen(self.source, "rb", threads=0)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            count: int = self.stream.readinto(buffer)
-            if not count and self.source.has_more:
-                raise EOFError("it does not unpack to its end; if it is only padded, use `xz -d`")
-        except Exception as error:  # each decompressor has its own family of errors
-            raise Damaged(f"{self.path} is cut short or damaged ({error}); {AGAIN}") from None
-        return count
-
-
 @contextmanager
 def decoding(name: object) -> Iterator[None]:
+    """Names the file that fails to unpack or to decode."""
     try:
         yield
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.start + 20]
         cure = f"if a character is cut there, drop it with iconv -c; else {AS_UTF8}"
         raise Damaged(f"{name} is not {error.encoding} text at {near!r}; {cure}") from None
+    except (Mistake, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has its own family of errors
+        raise Damaged(f"{name} is cut short or damaged ({error}); {AGAIN}") from None
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[tuple[TextIO, str]]:
     """A file, a pipe or standard input in UTF-8, UTF-16 or UTF-32, and a look at its start."""
-    with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as source:
-        stream = io.BufferedReader(Unpacked(path, source), 1 << 16)
+    from xopen import xopen
+
+    opened: Any = nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+    with opened as file, decoding(path):
+        source = Source(file)
+        unpacked: Any = xopen(source, "rb", threads=0)
+        stream = io.BufferedReader(unpacked, 1 << 16)
         encoding = json.detect_encoding(stream.peek())
         start = stream.peek().decode(encoding, errors="ignore")
         if start.startswith(NOT_DATA):
             cure = f"save it as plain text, or {AGAIN}"
             raise Mistake(f"{path} is not the text itself, but starts {start[:23]!r}; {cure}")
-        with decoding(path):
-            yield io.TextIOWrapper(stream, encoding), start
+        yield io.TextIOWrapper(stream, encoding), start
+        if source.has_more:
+            raise EOFError("it does not unpack to its end; if it is only padded, use `xz -d`")
 
 
 def parquet_records(path: Path, field: str) -> Records:
     """Each row, read a megabyte at a time, as one row group may be the whole file."""
     parquet = import_extra("pyarrow.parquet", "parquet", path)
-    try:
-        with parquet.ParquetFile(path, buffer_size=CHUNK, pre_buffer=False) as table:
-            names = table.schema_arrow.names
-            if field not in names:
-                raise Mistake(f'{path} has no "{field}", only {names!s:.500}; use --text-field')
-            rows = min(CHUNK * table.metadata.num_rows // path.stat().st_size + 1, 256)
-            for batch in table.iter_batches(rows, columns=[field], use_threads=False):
-                yield from zip(repeat(path), batch.to_pylist())
-    except Mistake:
-        raise
-    except (ValueError, OSError) as error:
-        raise Damaged(f"{path} is cut short or not Parquet ({error}); {AGAIN}") from None
+    with decoding(path), parquet.ParquetFile(path, buffer_size=CHUNK, pre_buffer=False) as table:
+        names = table.schema_arrow.names
+        if field not in names:
+            raise Mistake(f'{path} has no "{field}", only {names!s:.500}; use --text-field')
+        rows = min(CHUNK * table.metadata.num_rows // path.stat().st_size + 1, 256)
+        for batch in table.iter_batches(rows, columns=[field], use_threads=False):
+            yield from zip(repeat(path), batch.to_pylist())
 
 
 def refuse_conversation(path: Path, record: Any) -> None:

@@ -42,26 +42,21 @@ UNSPELLING = {character: byte for byte, character in SPELLING.items()}
 
 
 class Tokenizer:
-    """One token per UTF-8 byte, and end-of-text. The others replace `pieces` and the encoding."""
+    """One token per UTF-8 byte, and end-of-text. The others replace `load` and the encoding."""
 
-    name = "bytes"
     end_of_text: int | None = 256
     start = 256  # what stands before a document, and in for an empty prompt
     word_end = r"\S"  # no token spans such a character and a space or line end after it
 
-    def __init__(self) -> None:
-        self.pieces = [bytes([byte]) for byte in range(256)] + [END_OF_TEXT.encode()]
+    def __init__(self, description: Description = NAMED["bytes"]) -> None:
+        self.description = description
+        self.vocab: int = description["vocab"]
+        self.dtype = "<u2" if self.vocab <= 1 << 16 else "<u4"
+        self.pieces = self.load()
 
-    @property
-    def vocab(self) -> int:
-        return len(self.pieces)
-
-    @property
-    def dtype(self) -> str:
-        return "<u2" if self.vocab <= 1 << 16 else "<u4"
-
-    def describe(self) -> Description:
-        return {"name": self.name, "vocab": self.vocab}
+    def load(self) -> list[bytes]:
+        """Gets ready to encode, and returns the bytes of each token."""
+        return [bytes([byte]) for byte in range(256)] + [END_OF_TEXT.encode()]
 
     def encode_array(self, text: str) -> Ids:
         return np.frombuffer(text.encode(errors="replace"), np.uint8)
@@ -88,21 +83,21 @@ def gpt2_file(name: str) -> bytes:
 
 
 class GPT2Tokenizer(Tokenizer):
-    name = "gpt2"
     end_of_text = start = 50256
 
-    def __init__(self) -> None:
+    def load(self) -> list[bytes]:
         import tiktoken
 
         vocab = json.loads(gpt2_file("vocab.json"))
         words = sorted(vocab, key=vocab.get)
-        self.pieces = [word.translate(UNSPELLING).encode("latin-1") for word in words]
+        pieces = [word.translate(UNSPELLING).encode("latin-1") for word in words]
 
         # GPT-2's ids are also the order of its merges. The last, end-of-text, is no merge.
-        ranks = {piece: token for token, piece in enumerate(self.pieces[:-1])}
+        ranks = {piece: token for token, piece in enumerate(pieces[:-1])}
         self.encoding = tiktoken.Encoding(
             "gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}
         )
+        return pieces
 
     def encode_array(self, text: str) -> Ids:
         return np.array(self.encoding.encode_ordinary(text), np.uint16)
@@ -114,16 +109,13 @@ class GPT2Tokenizer(Tokenizer):
 class CharacterTokenizer(Tokenizer):
     """nanoGPT's: one token per character of the training text, and no end-of-text."""
 
-    name = "characters"
     end_of_text = None
 
-    def __init__(self, characters: str) -> None:
+    def load(self) -> list[bytes]:
+        characters = self.description["characters"]
         self.ids = {character: token for token, character in enumerate(characters)}
-        self.pieces = [character.encode(errors="replace") for character in characters]
         self.start = self.ids.get("\n", 0)
-
-    def describe(self) -> Description:
-        return super().describe() | {"characters": "".join(self.ids)}
+        return [character.encode(errors="replace") for character in characters]
 
     def encode_array(self, text: str) -> Ids:
         if unknown := set(text) - self.ids.keys():
@@ -140,14 +132,12 @@ class CharacterTokenizer(Tokenizer):
 class JsonTokenizer(Tokenizer):
     """A Hugging Face tokenizer.json, run by the `tokenizers` library."""
 
-    name = "tokenizer.json"
     word_end = r"[^\W_]"  # some join punctuation with the line end after it
 
-    def __init__(self, description: Description) -> None:
-        self.description = description
-        self.end_of_text = description["end_of_text"]
+    def load(self) -> list[bytes]:
+        self.end_of_text = self.description["end_of_text"]
         self.start = self.end_of_text or 0
-        self.library = parse_tokenizer(description["json"], self.end_of_text)
+        self.library = parse_tokenizer(self.description["json"], self.end_of_text)
 
         # Special tokens are ordinary text: an argument in tokenizers 1, and a setting before it.
         self.encode_batch = self.library.encode_batch
@@ -155,21 +145,17 @@ class JsonTokenizer(Tokenizer):
             self.library.encode_special_tokens = True
         else:
             self.encode_batch = partial(self.encode_batch, encode_special_tokens=True)
+        return [self.piece(token) for token in range(self.vocab)]
 
+    def piece(self, token: int) -> bytes:
         # A token may read differently at the start of a text, so take it as it reads after itself.
-        self.pieces = []
-        for token in range(description["vocab"]):
-            text = self.decode([token, token])[len(self.decode([token])) :]
-            word = self.library.id_to_token(token)
-            if "\ufffd" not in text or "\ufffd" in word:
-                self.pieces.append(text.encode())
-            elif re.fullmatch("<0x..>", word):  # part of a character, as SentencePiece spells it
-                self.pieces.append(bytes.fromhex(word[3:5]))
-            else:  # or as GPT-2 does
-                self.pieces.append(word.translate(UNSPELLING).encode("latin-1", "replace"))
-
-    def describe(self) -> Description:
-        return self.description
+        text = self.decode([token, token])[len(self.decode([token])) :]
+        word: str = self.library.id_to_token(token)
+        if "\ufffd" not in text or "\ufffd" in word:
+            return text.encode()
+        if re.fullmatch("<0x..>", word):  # part of a character, as SentencePiece spells it
+            return bytes.fromhex(word[3:5])
+        return word.translate(UNSPELLING).encode("latin-1", "replace")  # or as GPT-2 does
 
     def encode_array(self, text: str) -> Ids:
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
@@ -240,7 +226,7 @@ def describe_json(text: str, config: str) -> Description:
     choices += [configured("bos_token"), spelled_like(ENDS, vocab), spelled_like(BEGINS, vocab)]
     clear = (vocab[words[0]] for words in choices if len(words) == 1 and words[0] in vocab)
     size = max(vocab.values(), default=0) + 1
-    return dict(name=JsonTokenizer.name, vocab=size, json=text, end_of_text=next(clear, None))
+    return dict(name="tokenizer.json", vocab=size, json=text, end_of_text=next(clear, None))
 
 
 def with_end_of_text(description: Description | None) -> Description | None:
@@ -295,17 +281,13 @@ def can_read(ours: Description, theirs: Description) -> bool:
 
 def load_tokenizer(description: Description | None) -> Tokenizer:
     """The described tokenizer. None is for new data, which gets GPT-2's."""
-    name = description["name"] if description else "gpt2"
-    if description and name == "characters":
-        return CharacterTokenizer(description["characters"])
-    if description and name == JsonTokenizer.name:
-        return JsonTokenizer(description)
-    if name == "bytes":
-        return Tokenizer()
-    if name != "gpt2":
+    kinds = {"bytes": Tokenizer, "gpt2": GPT2Tokenizer, "characters": CharacterTokenizer}
+    kinds["tokenizer.json"] = JsonTokenizer
+    chosen = description or NAMED["gpt2"]
+    if chosen["name"] not in kinds:
         raise Mistake("this model's tokenizer is not known; give its tokenizer.json to --tokenizer")
     try:
-        return GPT2Tokenizer()
+        return kinds[chosen["name"]](chosen)
     except ConnectionError as error:
         other = "" if description else "; or give --tokenizer bytes, which needs no download"
         raise ConnectionError(f"GPT-2's tokenizer is needed: {error}{other}") from None

@@ -310,7 +310,7 @@ BAD_FILES = [
     ("a.tar.gz", tar, "unpack an archive"),
     ("a.txt", lambda: r"{\rtf1\ansi a}", "rtf.*save it as plain text"),
     ("a.json", lambda: '["a", "b', "not JSON .*Unterminated"),
-    ("a.json", lambda: "[" * 100_000, "not JSON"),
+    ("a.json", lambda: "[" * 100_000, "damaged .*recursion"),
     ("a.json", lambda: '[{"text": "a"},\n', "not JSON .*line 2"),
     ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
     ("a.csv", lambda: 'id,text\n1,"a\n', "line 2: .*quotes"),

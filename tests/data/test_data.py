@@ -68,7 +68,7 @@ def test_gpt2_gives_openais_ids_and_keeps_text_as_text(gpt2):
     assert gpt2.encode("Hello, world!") == [15496, 11, 995, 0]
     assert gpt2.encode("<|endoftext|>") == [27, 91, 437, 1659, 5239, 91, 29]
     assert spelled(gpt2, gpt2.encode(PROSE)) == PROSE.encode()
-    assert (gpt2.describe(), gpt2.end_of_text) == (GPT2, 50256)
+    assert (gpt2.description, gpt2.end_of_text) == (GPT2, 50256)
 
 
 @pytest.mark.parametrize("piece", [20, 23, 64])
@@ -287,7 +287,7 @@ def test_nanogpt_characters():
     data = open_data("char", None)
     assert (everything(data.train), everything(data.val), data.vocab) == ([0, 2, 1, 0], [2, 2], 3)
     tokenizer = load_tokenizer(json.loads(json.dumps(data.tokenizer)))
-    assert tokenizer.describe() == data.tokenizer
+    assert tokenizer.description == data.tokenizer
     assert (tokenizer.encode("éa"), spelled(tokenizer, [2, 1]), tokenizer.start) == (
         [2, 0],
         "é\n".encode(),
