@@ -5,27 +5,15 @@ run/run.py has the `Run` that it works on, and model/step.py what happens within
 
 import sys
 import time
+from typing import TYPE_CHECKING
 
 if not __package__:
     import clone  # noqa: F401
+if TYPE_CHECKING:
+    from llmcupy.run.run import Run
 
 
-def not_installed(error: ModuleNotFoundError) -> int:
-    print(f"error: {error}: run `make train`, or first `pip install .`", file=sys.stderr)
-    return 2
-
-
-try:
-    from llmcupy.run.run import Run, Stopped
-except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
-    sys.exit(130)
-except ModuleNotFoundError as error:
-    if __name__ != "__main__":
-        raise
-    sys.exit(not_installed(error))
-
-
-def train(run: Run) -> None:
+def train(run: "Run") -> None:
     """Train from the run's first step to its last, or until `run.stops` holds a reason to stop."""
     settings = run.settings
     trainer = run.trainer
@@ -83,11 +71,7 @@ def train(run: Run) -> None:
                     run.sample()
             clock = time.perf_counter()
 
-    if step == 0 and not run.resumed:  # -x 0 saves the first weights
-        run.saver.save(step)
-    log.summary(step)
-    if stop and (step < settings.steps or not isinstance(stop, Stopped)):
-        raise stop
+    run.finish(step, stop)
 
 
 def due(step: int, every: int) -> bool:
@@ -98,10 +82,11 @@ def main(words: list[str] | None = None) -> int:
     """Train, or run a subcommand. Returns the exit status."""
     try:
         from llmcupy.run.cli import commands
-    except KeyboardInterrupt:
+    except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
         return 130
     except ModuleNotFoundError as error:
-        return not_installed(error)
+        print(f"error: {error}: run `make train`, or first `pip install .`", file=sys.stderr)
+        return 2
     return commands.main(sys.argv[1:] if words is None else words, train)
 
 

@@ -147,6 +147,14 @@ class Run:
             self.folder.summary(step)
             raise
 
+    def finish(self, step: int, stop: Exception | None) -> None:
+        if step == 0 and not self.resumed:  # -x 0 saves the first weights
+            self.saver.save(step)
+        self.folder.summary(step)
+        is_too_late = isinstance(stop, Stopped) and step == self.settings.steps
+        if stop and not is_too_late:
+            raise stop
+
     def sample(self) -> None:
         if self.settings.sample_every and self.world.rank == 0 and log.isEnabledFor(RESULT):
             result("".join(self.samples.text()))

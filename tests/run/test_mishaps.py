@@ -19,6 +19,7 @@ from llmcupy.model.step import Trainer
 from llmcupy.run import models
 from llmcupy.run.cli import plots, terminal
 from llmcupy.run.folder import RunFolder, resume_flags
+from llmcupy.run.run import Run
 
 from ..helpers.running import (
     FOR_GPU,
@@ -162,7 +163,7 @@ def test_ctrl_c_twice_during_a_validation_keeps_the_weights(when, monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as impatient:
-        before_each_call(impatient, train.Run, "validate", press_twice)
+        before_each_call(impatient, Run, "validate", press_twice)
         call(f"{line} -o run", status=130)
     assert saved_steps("run") == [when]
     call(f"{line} -o run")

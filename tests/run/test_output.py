@@ -133,9 +133,10 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.wh
 KILLED_AT_STEP_5 = """
 import os
 from llmcupy.run import saving
+from llmcupy.run.run import Run
 saving.INTERIM_SECONDS = 0
-rates = train.Run.learning_rates
-train.Run.learning_rates = lambda run, n: os.kill(os.getpid(), 9) if n == 5 else rates(run, n)
+rates = Run.learning_rates
+Run.learning_rates = lambda run, n: os.kill(os.getpid(), 9) if n == 5 else rates(run, n)
 """
 
 

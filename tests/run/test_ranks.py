@@ -187,13 +187,14 @@ def test_the_other_ranks_wait_for_a_slow_checkpoint():
     script = """if True:
         import signal, time
         from llmcupy.run import ranks, saving
+        from llmcupy.run.run import Run
         ranks.PATIENCE = 0.01
         save = saving.Saver.save
         def slow(saver, step, interim=False):
             time.sleep(1 if saver.writes else 0)
             save(saver, step)
         saving.Saver.save = slow
-        train.Run.validate = lambda run, step: signal.raise_signal(signal.SIGTERM)
+        Run.validate = lambda run, step: signal.raise_signal(signal.SIGTERM)
     """
     shown = launch(f"{LINE} -x 50 -o run", ranks(2), before=script, status=128 + signal.SIGTERM)
     assert saved_steps("run") == [1] and "rank 1:" not in shown.stderr
