@@ -193,8 +193,10 @@ def test_a_damaged_checkpoint_is_not_resumed_and_pushes_out_no_good_one():
         file.seek(-40_000, os.SEEK_END)
         file.write(bytes(32 << 10))
     before = contents("run")
-    assert "step_000002" in refusal(f"{TINY} -y 1 -o run -x 6 -nk 1")
+    assert "step_000004" in refusal(f"{TINY} -y 1 -o run -x 6 -nk 1")
     assert contents("run") == before
+    Path("run/step_000004.safetensors").rename("damaged")
+    assert "going on from step 2" in call(f"{TINY} -y 1 -o run").stderr
 
 
 def test_the_best_weights_know_their_own_loss():

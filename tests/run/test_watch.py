@@ -127,7 +127,7 @@ def test_recall_of_a_model_that_copies_from_128_tokens_back(monkeypatch):
     monkeypatch.setattr(scores, "result", lines.append)
     ids = np.arange(1200)
     ids[::50] = 0
-    tokens = shards.Tokens("ids", [shards.Shard("ids", len(ids), lambda: ids)], len(ids))
+    tokens = shards.Tokens("ids", [shards.in_memory("ids", ids)], len(ids))
     model = SimpleNamespace(config=SimpleNamespace(end_of_text=0))
     stream = SimpleNamespace(inputs=np.zeros((4, 400)))
     scores.report_recall(SimpleNamespace(model=model, stream=stream, losses=losses), tokens)
