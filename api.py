@@ -16,7 +16,7 @@ if not __package__:
     import clone  # noqa: F401
 
 from llmcupy import Mistake
-from llmcupy.data import tokenizer
+from llmcupy.data import task, tokenizer
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.choice import open_backend
 from llmcupy.model import gpt2, model
@@ -40,6 +40,13 @@ def train(*, callback: Callable[[folder.Row], object] | None = None, **settings:
     if not (callback is None or callable(callback)):
         raise Mistake(f"callback must be a function of a row, not {callback!r}")
 
+    arrays = {}
+    for name in ("train_data", "val_data"):
+        if not isinstance(settings.get(name), str | os.PathLike | None):
+            arrays[name] = task.as_npz(name, settings.pop(name))
+    given = keywords(**settings)
+    given.arrays = arrays
+
     def follow(started: run.Run) -> None:
         stops = started.stops
 
@@ -55,7 +62,7 @@ def train(*, callback: Callable[[folder.Row], object] | None = None, **settings:
             log.warning("the callback gave a true answer, which ended the run early")
 
     try:
-        path = run.carry_out(follow, keywords(**settings), ranks.Ranks(), opened={})
+        path = run.carry_out(follow, given, ranks.Ranks(), opened={})
         return Run(path.absolute(), settings.get("device", "auto"))
     except OSError as error:  # before the first step, so of a file that was named
         raise Mistake(str(error)) from None

@@ -31,7 +31,7 @@ def train(run: "Run") -> None:
         # Forward and backward on each micro-batch, then the update. On a GPU this call returns as
         # soon as the last micro-batch is queued.
         lr, muon_lr = run.learning_rates(step)
-        trainer.start_step(inputs, targets, step, lr, muon_lr)
+        trainer.start_step(inputs, targets, step, lr, muon_lr, run.scored(targets))
 
         # While it works: log the last step, load the next, and agree whether to stop.
         try:

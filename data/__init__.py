@@ -6,6 +6,7 @@ copies.py     leaves out the documents that were read before
 tokenizer.py  text to ids and back; download.py fetches GPT-2's vocabulary
 text.py       documents to tokens, on all cores; prepare.py saves those as shards
 shards.py     token files, as one long stream
+task.py       arrays of inputs and targets, in place of a text
 dataset.py    all of the above, for -i and -j
 loader.py     batches for training and validation; hellaswag.py scores that benchmark
 """

@@ -16,6 +16,7 @@ from llmcupy.data.prepare import NOTHING_LEFT, held_out
 from llmcupy.data.records import USUAL, Reading
 from llmcupy.data.roles import TRAINING
 from llmcupy.data.shards import HEADER_BYTES, Shard, Tokens, in_memory, open_shard
+from llmcupy.data.task import Task, is_task, largest_id, read_npz
 from llmcupy.data.text import cut_documents, file_documents, tokenize
 from llmcupy.data.tokenizer import (
     NAMED,
@@ -51,6 +52,8 @@ def open_data(
 ) -> Data:
     """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's; None leaves
     them to the data."""
+    if is_task(train) or is_task(val):
+        return open_task(train or "", val, tokenizer, vocab)
     train_paths, val_paths = choose_files(train, val, reading)
     name = train or ""
     val_name = val or name
@@ -94,6 +97,25 @@ def open_data(
     return Data(training, validation, tokenizer, vocab)
 
 
+def open_task(
+    train: str, val: str | None, tokenizer: Description | None, vocab: int | None
+) -> Data:
+    names = [train, val] if val else [train]
+    if not all(map(is_task, names)):
+        raise Mistake("only one of -i and -j holds inputs and targets: give both as arrays or .npz")
+    arrays = {name: read_npz(name) for name in names}
+    if not (tokenizer or vocab):
+        vocab = 1 + max(map(largest_id, arrays.values()))
+    tokenizer, vocab, _ = agree([], False, tokenizer, vocab)
+    training = Task(train, arrays[train], vocab)
+    validation = Task(val, arrays[val], vocab) if val else None
+    if validation:
+        held = set(map(bytes, validation.inputs))
+        if copies := sum(bytes(row) in held for row in training.inputs):
+            notice(f"{copies:,} row(s) of {train} are both training and validation data")
+    return Data(training, validation, tokenizer, vocab)
+
+
 def cut_at(text: Tokens, cut: int, tokenizer: Description | None) -> Data:
     """A text in memory as validation tokens, up to `cut`, and training tokens."""
     ids = text.shards[0].read(0, len(text))
@@ -107,6 +129,8 @@ def open_validation(
     val: str, tokenizer: Description | None, vocab: int, reading: Reading = USUAL
 ) -> Tokens:
     """All of -j, for scoring a loaded model."""
+    if is_task(val):
+        return Task(val, read_npz(val), vocab)
     _, paths = choose_files(None, val, reading)
     shards, texts = open_files(val, paths)
     _, _, encoder = agree(shards, bool(texts), tokenizer, vocab)
@@ -133,7 +157,7 @@ def choose_files(train: str | None, val: str | None, reading: Reading) -> files.
 
 def has_shards(pattern: str | None, reading: Reading = USUAL) -> bool:
     """A quick look at -i: whether it is there, and whether it is shards or text."""
-    if not pattern:
+    if not pattern or is_task(pattern):
         return False
     roles = files.survey([pattern], reading)
     shards, _ = open_files(pattern, files.having(roles, TRAINING))

@@ -226,6 +226,11 @@ class Tokens:
     def __len__(self) -> int:
         return self.starts[-1]
 
+    def pairs(self, start: int, count: int) -> tuple[Ids, Ids]:
+        """Inputs and targets. The target at each position is the token that comes next."""
+        ids = self.read(start, count + 1)
+        return ids[:-1], ids[1:]
+
     def read(self, start: int, count: int) -> Ids:
         parts = []
         while count:

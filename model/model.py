@@ -1,5 +1,7 @@
 """A model's weights in a back end's memory, and their loss on a batch."""
 
+import numpy as np
+
 from llmcupy import Mistake
 from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.backend import Backend
@@ -8,6 +10,8 @@ from llmcupy.model.gpt2 import GPT2
 from llmcupy.model.parameters import tensors
 from llmcupy.model.stream import Stream
 from llmcupy.model.tensors import Group, Weights
+
+LOGIT_ROWS = 512  # whose logits the host holds at a time
 
 
 class Model:
@@ -58,3 +62,13 @@ class Scorer:
         self.stream.write_tokens(inputs, targets)
         self.replay_score()
         return self.ops.read(self.network.losses).reshape(inputs.shape)
+
+    def count_right(self, targets: Array) -> int:
+        """After `losses`: how many scored targets are the likeliest token. No kernel keeps the
+        logits, so the host computes those of the scored positions again."""
+        ops = self.ops
+        x = ops.read(self.network.x)[targets.ravel() >= 0].astype(ops.wide)
+        wte = ops.read(self.network.wte.value)[: self.model.config.vocab].astype(ops.wide)
+        parts = np.split(x, range(LOGIT_ROWS, len(x), LOGIT_ROWS))
+        likeliest = np.concatenate([(part @ wte.T).argmax(axis=1) for part in parts])
+        return int(np.count_nonzero(likeliest == targets[targets >= 0]))

@@ -93,15 +93,24 @@ class Trainer(Scorer):
             self.optimizer.update(self.grads, self.norm)
 
     def start_step(
-        self, inputs: Array, targets: Array, step: int, lr: float, muon_lr: float | None = None
+        self,
+        inputs: Array,
+        targets: Array,
+        step: int,
+        lr: float,
+        muon_lr: float | None = None,
+        scored: int | None = None,
     ) -> None:
-        """Set off update number `step`, from 0, on whole micro-batches. A GPU works meanwhile."""
+        """Set off update number `step`, from 0, on whole micro-batches. A GPU works meanwhile.
+
+        Where some targets are -1, `scored` counts the others, on all ranks.
+        """
         stream = self.stream
         count = len(inputs) // stream.batch
         ranks, rank = (self.ranks.ranks, self.ranks.rank) if self.ranks else (1, 0)
-        # The head gives the gradient of a micro-batch's mean loss. Micro-batches and ranks add
-        # theirs up, and the optimizer multiplies that sum by each one's share of the step.
-        self.share = 1 / (count * ranks)
+        # The head gives the gradient of a micro-batch's losses over its rows. Micro-batches and
+        # ranks add theirs up, and the optimizer scales that sum to the mean of the scored targets.
+        self.share = stream.rows / (scored or count * ranks * stream.rows)
         self.optimizer.prepare(step, lr, lr if muon_lr is None else muon_lr, self.share)
         if stream.fp8:
             stream.fp8.choose_scales()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from llmcupy.data import dataset
+from llmcupy.data import dataset, task
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.run import log
@@ -15,9 +15,10 @@ def scored_tokens(val_tokens: int | None, data: dataset.Data) -> int:
     return min(len(data.val) - 1, val_tokens or len(data.val)) if data.val else 0
 
 
-def show(record: Record, size: int, data: dataset.Data, ranks: int) -> None:
+def show(record: Record, data: dataset.Data, ranks: int) -> None:
     s = record.settings
     config = record.config
+    size = record.parameters
     sizes = f"{config.layers} layers, {config.heads} heads, width {config.width}"
     validation = f"validating on {scored_tokens(s.val_tokens, data):,}"
     if not s.val_every:
@@ -28,6 +29,9 @@ def show(record: Record, size: int, data: dataset.Data, ranks: int) -> None:
     micro_batches = s.step_tokens // (s.batch * s.seq * ranks)
     if micro_batches > 1:
         shape += f" x {micro_batches} micro-batches"
+    amount = f"{len(data.train):,} tokens"
+    if isinstance(data.train, task.Task):
+        amount = f"{data.train.inputs.size:,} tokens in {len(data.train.inputs):,} rows"
     epochs = s.steps * s.step_tokens / len(data.train)
     rates = f"-l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g}"
     for rare in ("weight_decay", "muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"):
@@ -37,7 +41,7 @@ def show(record: Record, size: int, data: dataset.Data, ranks: int) -> None:
     log.info(f"model      {sizes}, vocabulary {config.vocab:,}: {size:,} parameters")
     log.info(f"attention  {config.formula}, {config.positions.replace('none', 'no')} positions")
     log.info(f"           {config.attention_flags} {config.option_flags}".rstrip())
-    log.info(f"data       {data.train.name}: {len(data.train):,} tokens; {validation}")
+    log.info(f"data       {data.train.name}: {amount}; {validation}")
     log.info(f"steps      {s.steps:,} of {s.step_tokens:,} tokens ({shape}): {epochs:.2f} epochs")
     log.info(f"optimizer  {'Muon' if s.optimizer == 'muon' else 'AdamW'}, {rates}")
     log.info(f"device     {record.hardware}")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -145,6 +146,14 @@ class RunFolder(ExitStack):
             with suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)
                 self.path.rmdir()
+
+    def keep_arrays(self, name: str, content: bytes) -> Path:
+        """Its name follows from its content, so that other data never replaces it."""
+        path = self.path / f"{name}_{zlib.crc32(content):08x}.npz"
+        if not path.exists():  # a run that is refused leaves nothing behind
+            self.callback(lambda: self.writing or path.unlink(missing_ok=True))
+        write_whole(path, [content])
+        return path
 
     def require_room(self, needed: int) -> None:
         """`needed` is for one checkpoint. The one before it goes only once it is whole."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llmcupy import Mistake
-from llmcupy.data import records, tokenizer
+from llmcupy.data import records, shards, task, tokenizer
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.runtime.driver import gpu_count
 from llmcupy.run import models
@@ -19,6 +19,9 @@ CPU_SIZE: Flags = {"layers": 2, "heads": 2, "width": 64, "batch": 4, "seq": 64, 
 SHORT_RUN: Flags = {"steps": 300, "final_fraction": 0.1, "val_every": 50}
 GPU_SCHEDULE = SHORT_RUN | {"learning_rate": 1e-3, "warmup": 30}
 CPU_SCHEDULE = SHORT_RUN | {"learning_rate": 5e-3, "warmup": 10}
+
+# A task is scored on all of -j, and has no text to sample.
+TASK: Flags = {"val_batches": -1, "sample_every": 0}
 
 # What --optimizer muon brings for the flags left out, with any model; docs/performance.md has the
 # search. AdamW's usual 3e-4 would starve the embeddings.
@@ -41,6 +44,8 @@ def presets(flags: Flags, is_text: bool) -> Flags:
             defaults = GPU_SIZE | GPU_SCHEDULE if is_text else {}
         else:
             defaults = CPU_SIZE | CPU_SCHEDULE if is_text else CPU_SIZE
+    if task.is_task(flags.get("train_data")):
+        defaults = defaults | TASK
     if flags.get("optimizer") == "muon":
         is_new = flags.get("model", Settings.model) in models.SIZES
         return defaults | (MUON_SCHEDULE if is_new else MUON_FINE_TUNING)
@@ -75,6 +80,20 @@ def resumed(before: Record, given: Given) -> Settings:
 def reading(s: Settings, before: Record | None = None) -> records.Reading:
     """How files become tokens, in a new run or in an earlier one."""
     return records.Reading(s.text_field, s.separator, **before.reading if before else {})
+
+
+def with_rows(flags: Flags, s: Settings, *sets: shards.Tokens | None) -> Flags:
+    """The given flags. A task's rows give -t, as if it had been typed."""
+    for data in sets:
+        if isinstance(data, task.Task):
+            flags = {"seq": data.seq} | flags
+            if flags["seq"] != data.seq:
+                cause = f"{data.name} has rows of {data.seq} tokens, and -t is {flags['seq']}"
+                raise Mistake(f"{cause}: the rows of -i and -j need one length, which gives -t")
+            if s.shuffle == 2 or flags.get("recall") or (s.val_tokens or data.seq) < data.seq:
+                cure = f"use no --shuffle 2, --recall, or --val-tokens under {data.seq}"
+                raise Mistake(f"the rows of {data.name} cannot be cut: {cure}")
+    return flags
 
 
 def with_val_tokens(s: Settings) -> Settings:

@@ -5,12 +5,14 @@ settings.json and each checkpoint store a `Record`. Two runs are the same experi
 """
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from llmcupy import Mistake
+from llmcupy.model import parameters
 from llmcupy.model.config import Config
 from llmcupy.model.flag import flags_of
 from llmcupy.model.formats import checkpoint
@@ -40,8 +42,14 @@ class Record:
     code: str | None = None  # a checksum of the trainer's source
     diverged: int | None = None  # the step at which it did
 
+    @property
+    def parameters(self) -> int:
+        """The number of weights."""
+        return sum(map(math.prod, parameters.shapes(self.config).values()))
+
     def as_json(self) -> Flags:
         stored = {name: value for name, value in asdict(self).items() if value is not None}
+        stored["parameters"] = self.parameters
         return {"flags": stored.pop("settings"), "attention": self.config.formula} | stored
 
     def facts(self) -> dict[str, Fact]:

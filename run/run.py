@@ -1,4 +1,4 @@
-"""What the loop in train.py works on. A step needs only `batch` and `learning_rates`."""
+"""What the loop in train.py works on. A step needs only `batch`, `scored`, `learning_rates`."""
 
 import gc
 import math
@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from llmcupy import Mistake
-from llmcupy.data import loader
+from llmcupy.data import loader, task
+from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.runtime import collective
@@ -44,7 +45,7 @@ class Run:
         self.start = setup.saved.step if setup.saved else 0
         if s.save and self.start < s.steps:
             copies = 4 if setup.keeps_best else 3  # the weights, up to two moments, and best/
-            folder.require_room(4 * setup.size * copies)
+            folder.require_room(4 * setup.record.parameters * copies)
 
         config = setup.record.config
         loaded = setup.loaded
@@ -67,6 +68,12 @@ class Run:
         count = s.step_tokens // s.seq // self.world.size
         first = count * (step * self.world.size + self.world.rank)
         return loader.training_batch(self.data.train, first, count, s.seq, s.seed, s.shuffle)
+
+    def scored(self, targets: Array) -> int:
+        """How many targets of the step count in its loss, on all ranks. In a text, all do."""
+        if not isinstance(self.data.train, task.Task):
+            return self.settings.step_tokens
+        return sum(self.world.gather(int(np.count_nonzero(targets != loader.IGNORED))))
 
     def learning_rates(self, step: int) -> tuple[float, float]:
         """AdamW's and Muon's, which follow one schedule."""
@@ -94,10 +101,11 @@ class Run:
     def validate(self, step: int) -> None:
         s = self.settings
         if self.data.val and s.val_every:
-            loss, _ = scores.mean_loss(self.trainer, self.data.val, s, self.world)
+            loss, accuracy = scores.mean_loss(self.trainer, self.data.val, s, self.world)
             self.require_finite(step, validation=loss)
             self.saver.keep_if_best(step, loss)
-            self.folder.add(step=step, val_loss=loss)
+            of_a_task = {} if accuracy is None else {"val_accuracy": accuracy}
+            self.folder.add(step=step, val_loss=loss, **of_a_task)
         if self.examples and s.val_every:
             correct = scores.count_correct(self.trainer.model, self.examples, s, self.world)
             self.folder.add(step=step, hellaswag=correct / len(self.examples))
@@ -181,6 +189,8 @@ def carry_out(loop: Loop, given: Given, world: Ranks, opened: start.Opened) -> P
             if world.rank == 0 and not given.flags.get("profile"):
                 folder.claim(given.flags.get("output"), given.flags.get("resume", False))
                 earlier = saving.earlier_run(folder)
+                for name, content in given.arrays.items():
+                    given.add(name, folder.keep_arrays(name, content))
             before, latest = world.gather(earlier)[0]
             saved = checkpoint.Checkpoint(latest) if latest else None
             setup = start.set_up(given, world, opened, before, saved)

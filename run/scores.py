@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmcupy import Mistake
-from llmcupy.data import dataset, hellaswag, loader, shards, tokenizer
+from llmcupy.data import dataset, hellaswag, loader, shards, task, tokenizer
 from llmcupy.model.formats import files
 from llmcupy.model.model import Model, Scorer
 from llmcupy.model.optimizer import Recipe
@@ -28,25 +28,28 @@ PASSAGE = 64  # tokens, for --recall
 
 def mean_loss(
     scorer: Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
-) -> tuple[float, int]:
-    """The loss and the number of tokens scored. Each rank takes its share."""
+) -> tuple[float, float | None]:
+    """The loss and, of a task, the accuracy. Each rank takes its share."""
     failures: list[Exception] = []
     try:
-        total, _, counts = position_sums(scorer, tokens, s, world)
+        total, _, counts, right = position_sums(scorer, tokens, s, world)
     except (Mistake, OSError) as failure:  # all ranks must hear of it, so that rank 0 can save
         failures.append(failure)
     stop = world.agree(failures)
     if stop:
         raise stop
     count = sum(world.gather(int(counts.sum())))
-    return sum(world.gather(total)) / count, count
+    accuracy = sum(world.gather(right)) / count if isinstance(tokens, task.Task) else None
+    return sum(world.gather(total)) / count, accuracy
 
 
 def position_sums(
     scorer: Scorer, tokens: shards.Tokens, s: Settings, world: Ranks
-) -> tuple[float, NDArray[Any], NDArray[Any]]:
-    """Of this rank's share: the sum of all losses, and each position's sum and number of them."""
+) -> tuple[float, NDArray[Any], NDArray[Any], int]:
+    """Of this rank's share: the sum of all losses, each position's sum and number of them, and a
+    task's right answers."""
     total = 0.0
+    right = 0
     sums = np.zeros(s.seq)
     counts = np.zeros(s.seq, int)
     share = loader.validation_batches(tokens, s.batch, s.seq, s.val_tokens, world.rank, world.size)
@@ -55,7 +58,9 @@ def position_sums(
         total += float(losses.sum(dtype=np.float64))
         sums += losses.sum(axis=0)
         counts += (targets >= 0).sum(axis=0)
-    return total, sums, counts
+        if isinstance(tokens, task.Task):
+            right += scorer.count_right(targets)
+    return total, sums, counts, right
 
 
 def open_hellaswag(
@@ -112,12 +117,13 @@ def own_validation(
 
 def report_by_position(sums: NDArray[Any], counts: NDArray[Any]) -> None:
     """In stretches that double in length."""
-    seq = int(np.count_nonzero(counts))
+    seq = int(np.flatnonzero(counts)[-1]) + 1
     doublings = [2**power for power in range(3, seq.bit_length()) if 2**power < seq]
     for first, end in pairwise([0, *doublings, seq]):
         count = counts[first:end].sum()
-        loss = sums[first:end].sum() / count
-        result(f"positions {first} to {end - 1}: loss {loss:.5f}, over {count:,} tokens")
+        if count:
+            loss = sums[first:end].sum() / count
+            result(f"positions {first} to {end - 1}: loss {loss:.5f}, over {count:,} tokens")
 
 
 def report_recall(scorer: Scorer, tokens: shards.Tokens, passages: int = 64) -> None:
@@ -168,6 +174,8 @@ def evaluate(given: Given) -> None:
         tokens = dataset.open_validation(s.val_data, description, config.vocab, plan.reading(s))
     elif by_position or recall or not s.hellaswag:
         tokens = own_validation(s, description, config.vocab)
+    s = replace(s, seq=plan.with_rows(given.flags, s, tokens).get("seq", s.seq))
+    config = models.with_context(config, s.seq)
     if tokens and "attention" in given.flags:
         config = models.with_documents(config, description, tokens)
     examples = open_hellaswag(s, description)
@@ -181,9 +189,11 @@ def evaluate(given: Given) -> None:
         scorer = Scorer(model, model.stream(s.batch, s.seq))
         if recall:  # first, as it may refuse the data
             report_recall(scorer, tokens)
-        total, sums, counts = position_sums(scorer, tokens, s, Ranks())
+        total, sums, counts, right = position_sums(scorer, tokens, s, Ranks())
         loss = total / counts.sum()
         result(f"loss {loss:.5f}, perplexity {np.exp(loss):.2f}, over {counts.sum():,} tokens")
+        if isinstance(tokens, task.Task):
+            result(f"val_accuracy {right / counts.sum():.4f} ({right:,} of {counts.sum():,})")
         if by_position:
             report_by_position(sums, counts)
     if examples:

@@ -8,6 +8,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmcupy.data.task import MAX_VOCAB
 from llmcupy.model.config import Config
 from llmcupy.model.flag import (
     FRACTION,
@@ -26,6 +27,7 @@ Flags = dict[str, Any]  # values, by the names of their flags
 
 COUNT = whole(1)
 COUNT_OR_ALL = Range(int, "-1 or a whole number from 1", lambda n: n == -1 or COUNT.allows(n))
+VOCAB = whole(1, MAX_VOCAB)
 BELOW_ONE = Range(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 ANY_TEXT = Range(str, "text", lambda text: True)
 RELU = Range(int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", SWITCH.allows)
@@ -43,6 +45,7 @@ class Data:
 @dataclass(frozen=True)
 class Training:
     model: str = flag("d12", "a size, as d6 or gpt3:c768; a run; or a model, as gpt2", short="-e")
+    vocab: int | None = flag(None, "an .npz's vocabulary, else its largest id + 1", VOCAB)
     seed: int = flag(1337, "seeds the weights, the order of the data and sampling")
     shuffle: int = flag(1, "0 in order, 1 shuffled, 2 also cut anew each epoch", whole(0, 2))
     overfit: bool = flag(False, "1 repeats the first training batch", short="-a")
@@ -146,6 +149,7 @@ class Given:
     words: dict[str, str] = field(default_factory=dict)  # each as it was typed: "-l 1e-2"
     paths: list[str] = field(default_factory=list)  # the files that a subcommand names
     axes: list[list[str]] = field(default_factory=list)  # for each --vary, a flag and its values
+    arrays: dict[str, bytes] = field(default_factory=dict)  # for -i or -j, an .npz yet to be saved
 
     def add(self, name: str, value: Any, typed: str = "") -> None:
         value = FLAGS[name].checked(value)

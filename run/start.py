@@ -4,7 +4,6 @@ A flag wins over the run that is resumed, which wins over a preset. No weights a
 sweep can check all its runs first.
 """
 
-import math
 import os
 import zlib
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from llmcupy import VERSION, Mistake
-from llmcupy.data import dataset, hellaswag, records, tokenizer
+from llmcupy.data import dataset, hellaswag, records, task, tokenizer
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.choice import open_backend
 from llmcupy.model import parameters
@@ -39,11 +38,6 @@ class Setup:
     examples: list[hellaswag.Example]
     saved: Checkpoint | None  # the checkpoint that the run goes on from
     loaded: StoredModel | None  # its model, or the one that -e names
-
-    @property
-    def size(self) -> int:
-        """The number of weights."""
-        return sum(map(math.prod, parameters.shapes(self.record.config).values()))
 
     @property
     def keeps_best(self) -> bool:
@@ -84,7 +78,9 @@ def set_up(
 
     # The data settles the size of a step, and a new model's vocabulary.
     data, reading = open_data(s, loaded, before, opened)
-    s = plan.fit_step(s, given.flags, world.size, len(data.train), resuming=bool(before))
+    fixed = plan.with_rows(given.flags, s, data.train, data.val)
+    s = replace(s, seq=fixed.get("seq", s.seq))
+    s = plan.fit_step(s, fixed, world.size, len(data.train), resuming=bool(before))
     first_step = saved.step if saved else 0
     if s.steps < first_step:
         ours = f"{given.words['steps']} ends at step {s.steps}"
@@ -118,10 +114,10 @@ def set_up(
 
     setup = Setup(record, data, ops, scores.open_hellaswag(s, data.tokenizer), saved, loaded)
     require_memory(setup, world)
-    banner.show(record, setup.size, data, world.size)
+    banner.show(record, data, world.size)
     banner.warn_of_idle_flags(record, given.flags)
     if not (before or has_shards or "steps" in flags):
-        log.info(f"The run is one epoch of this text, {s.steps:,} steps: -x sets another length.")
+        log.info(f"The run is one epoch of this data, {s.steps:,} steps: -x sets another length.")
     return setup
 
 
@@ -133,7 +129,9 @@ def open_data(
     description = models.choose_tokenizer(s.tokenizer, loaded.tokenizer if loaded else None)
     if not reading.earlier:
         description = tokenizer.with_end_of_text(description)
-    vocab = loaded.config.vocab if loaded else None
+    vocab = loaded.config.vocab if loaded else s.vocab
+    if s.vocab and not (task.is_task(s.train_data) and s.vocab == vocab):
+        raise Mistake("--vocab sizes a new model for arrays or an .npz: drop it")
 
     def read(how: records.Reading) -> dataset.Data:
         sources = s.train_data, s.val_data, description, vocab, how
@@ -219,11 +217,11 @@ def recipe(s: Settings) -> Recipe:
 def require_memory(setup: Setup, world: Ranks) -> None:
     s = setup.record.settings
     ops = setup.ops
-    best_bytes = setup.size * ops.dtype.itemsize if setup.keeps_best else 0
+    best_bytes = setup.record.parameters * ops.dtype.itemsize if setup.keeps_best else 0
 
     def needed(batch: int) -> int:
         return training_bytes(setup.record.config, ops, batch, s.seq, recipe(s)) + best_bytes
 
     plan.require_memory(s, needed, ops, world.size)
     if ops.is_gpu and not setup.loaded:  # the first weights are drawn on the host
-        plan.require_memory(s, lambda batch: 4 * setup.size, open_backend("cpu"))
+        plan.require_memory(s, lambda batch: 4 * setup.record.parameters, open_backend("cpu"))

@@ -134,7 +134,8 @@ def print_table(groups: dict[str, list[Run]]) -> None:
     improved = [run for run in runs if min(run.losses()) < run.losses()[0]]
     common = max(min(run.losses()) for run in improved or runs)
     header = ["settings", "runs", "final loss", "best loss", "tokens/s", f"seconds to {common:.4f}"]
-    table = [[*header, "difference"]]
+    is_task = "val_accuracy" in runs[0].validations[-1]
+    table = [[*header, "difference", "val_accuracy"] if is_task else [*header, "difference"]]
     for name in sorted(groups, key=lambda name: mean(run.losses()[-1] for run in groups[name])):
         group = groups[name]
         if len({run.seed for run in group}) < len(group):
@@ -147,6 +148,8 @@ def print_table(groups: dict[str, list[Run]]) -> None:
             seconds = spread([run.seconds_to(common) for run in group], ".2f")
         gap = difference(group, first=next(iter(groups.values())))
         table.append([name, str(len(group)), final, best, speed, seconds, gap])
+        if is_task:
+            table[-1].append(spread([run.validations[-1]["val_accuracy"] for run in group], ".4f"))
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *figures in table:

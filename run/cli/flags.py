@@ -72,6 +72,7 @@ OTHER_HELP = {
 PRESETS = {
     "on a GPU, with text and no model or size named": plan.GPU_SIZE | plan.GPU_SCHEDULE,
     "on a CPU, with text and no model or size named": plan.CPU_SIZE | plan.CPU_SCHEDULE,
+    "with an .npz, besides those for text": plan.TASK,
     "with Muon": plan.MUON_SCHEDULE,
     "with Muon and a loaded model": plan.MUON_FINE_TUNING,
 }

@@ -22,7 +22,8 @@ from llmcupy.run.run import Loop, Run, carry_out
 from llmcupy.run.settings import FLAGS, Given, keywords
 
 Row = dict[str, Any]  # of results.csv
-LAST_COLUMNS = b"seed,status,val_loss,seconds,folder"
+# How its header ends. Up to 0.3.0 it lacked the last two columns.
+LAST_COLUMNS = re.compile(rb"seed,status,val_loss,seconds,folder(,val_accuracy,parameters)?\s*$")
 # Where a value's own flags begin. In a formula, an operator would follow a word such as -b.
 OWN_FLAGS = re.compile(r"\s+(?=--[a-z]|-[a-z]{1,2}\s+(?!(?:and|or|if|else)\b)[\w.])")
 LIKE_A_FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?$)[-+=@]", re.IGNORECASE)  # not a number
@@ -116,7 +117,7 @@ def plan(given: Given, runs: dict[Path, Record], opened: start.Opened) -> list[E
             log.warning(f"leaving out {label}, which repeats {placed[place].label}")
             continue
         own |= keywords(output=place, resume=True, save=record.settings.save)
-        placed[place] = Entry(row | outcome(own), own, label)
+        placed[place] = Entry(row | outcome(own) | {"parameters": record.parameters}, own, label)
     return list(placed.values())
 
 
@@ -124,6 +125,7 @@ def outcome(given: Given) -> Row:
     """Only a finished run has a loss. One that was not saved, and now should be, starts again."""
     place = Path(given.flags["output"])
     row: Row = {"status": "stopped", "val_loss": "", "seconds": "", "folder": place.name}
+    row["val_accuracy"] = ""
     if (place / "settings.json").exists():
         done = compare.read_run(place)
         row["seconds"] = round(done.seconds, 3)
@@ -131,6 +133,7 @@ def outcome(given: Given) -> Row:
             row["status"] = "diverged"
         elif not done.fault and done.record.settings.save >= given.flags["save"]:
             row |= {"status": "finished", "val_loss": done.losses()[-1]}
+            row["val_accuracy"] = done.validations[-1].get("val_accuracy", "")
     return row
 
 
@@ -143,7 +146,7 @@ def write_results(study: Path, rows: list[Row]) -> None:
 
 def refuse_foreign_files(study: Path, runs: dict[Path, Record]) -> None:
     table, picture = study / "results.csv", study / "compare.png"
-    is_study = table.is_file() and table.read_bytes().split(b"\n")[0].strip().endswith(LAST_COLUMNS)
+    is_study = table.is_file() and LAST_COLUMNS.search(table.read_bytes().split(b"\n")[0])
     if table.exists() and not is_study:
         raise folder.not_ours(table)
     # Releases up to 0.3.0 did not mark the picture, but a study whose runs are all theirs has it.

@@ -112,7 +112,8 @@ class Progress:
         if "hellaswag" in row:
             result(f"step {row['step']}: HellaSwag accuracy {row['hellaswag']:.4f}")
         elif "val_loss" in row:
-            result(f"step {row['step']}: validation loss {row['val_loss']:.4f}")
+            accuracy = f", accuracy {row['val_accuracy']:.4f}" if "val_accuracy" in row else ""
+            result(f"step {row['step']}: validation loss {row['val_loss']:.4f}{accuracy}")
         if time.monotonic() >= self.next_drawing:
             self.draw()
 

@@ -56,7 +56,8 @@ def test_a_grid_gives_the_runs_of_the_command_and_their_table(monkeypatch):
     shown = sweep("--vary attention softmax 'relu(s) / n' --seeds 1 2 --vary -l 3e-3 1e-2")
     assert texts == [1]
     rows = results()
-    assert " ".join(rows[0]) == "attention learning_rate seed status val_loss seconds folder"
+    columns = "attention learning_rate seed status val_loss seconds folder val_accuracy parameters"
+    assert " ".join(rows[0]) == columns
     assert results("seed", "attention", "learning_rate", "status") == [
         f"{seed} {attention} {rate} finished"
         for seed in (1, 2)

@@ -175,3 +175,14 @@ def write_shard(name, ids):
     header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, len(ids)
     Path(name).write_bytes(header.tobytes() + np.asarray(ids, "<u2").tobytes())
+
+
+def save_task(name, rows, seq=12):
+    """Mostly, to repeat the input. Some rows have many scored targets, and some have one."""
+    rng = np.random.default_rng(rows)
+    inputs = rng.integers(7, size=(rows, seq))
+    answers = np.where(rng.random(inputs.shape) < 0.7, inputs, 0)
+    targets = np.where(rng.random(inputs.shape) < rng.random((rows, 1)), answers, -1)
+    targets[:, 3] = answers[:, 3]
+    np.savez(name, inputs=inputs, targets=targets)
+    return inputs, targets

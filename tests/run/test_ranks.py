@@ -19,6 +19,7 @@ from ..helpers.running import (
     launch,
     logged,
     refusal,
+    save_task,
     saved_steps,
     started,
     wait_for_step,
@@ -68,6 +69,18 @@ def test_muon_and_dropout_on_two_ranks_match_one_process():
     call(f"{line} -o single")
     launch(f"{line} -o run", ranks(2))
     assert_close_runs("run", "single")
+
+
+@needs_mpi
+def test_a_task_on_two_ranks_matches_one_process():
+    save_task("train.npz", 40)
+    save_task("val.npz", 9)
+    line = f"{TINY} -i train.npz -j val.npz -t 12 -d 96 -m -1 -x 4 -v 2"
+    call(f"{line} -o single")
+    launch(f"{line} -o run", ranks(2))
+    assert_close_runs("run", "single")
+    assert logged("run", "val_accuracy") == logged("single", "val_accuracy")
+    assert dict(logged("run", "norm")) == pytest.approx(dict(logged("single", "norm")), rel=1e-4)
 
 
 @needs_mpi
