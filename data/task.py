@@ -33,7 +33,8 @@ class Task(Tokens):
         self.inputs, self.targets = (array[has_target] for array in arrays)
         self.seq = self.inputs.shape[1]
         super().__init__(name, [in_memory(name, np.append(self.inputs, np.int32(0)))], vocab)
-        self.fingerprint = hashlib.sha256(np.hstack([self.inputs, self.targets])).hexdigest()[:16]
+        rows = np.hstack([self.inputs, self.targets])
+        self.fingerprint = hashlib.sha256(rows.data).hexdigest()[:16]
         self.checksum = ""  # the fingerprint passes over nothing
 
     def pairs(self, start: int, count: int) -> tuple[Ids, Ids]:

@@ -1,9 +1,9 @@
 """Compare three attentions on multi-query associative recall (Arora et al., 2023).
 
-A sequence gives each of some keys a value, and then asks for the keys in another order:
+A sequence gives each of some keys a value, and then asks for the values by their keys:
 
-    inputs    c 7 a 2 b 5 a 2 c 7 b 5
-    targets   . . . . . . 2 . 7 . 5 .      a dot is -1, which is not scored
+    inputs    c 7 a 2 b 5 a c a b b c
+    targets   . . . . . . 2 7 2 5 5 7    a dot is -1, which is not scored
 """
 
 import argparse
@@ -12,32 +12,36 @@ import numpy as np
 
 from llmcupy.api import train
 
-parser = argparse.ArgumentParser(description="Train three attentions to recall keys' values.")
-parser.add_argument("--pairs", type=int, default=8, help="keys in a sequence")
-parser.add_argument("--steps", type=int, default=600)
-args = parser.parse_args()
+SYMBOLS = 32  # there are so many keys, and as many values, whose ids come after the keys'
+BATCH = 32
 
-KEYS = 32  # ids from 0. The values' ids follow theirs
-VALUES = 32
-BATCH = 64
+parser = argparse.ArgumentParser(description="Train three attentions to recall values by key.")
+parser.add_argument("--pairs", type=int, default=8, choices=range(1, SYMBOLS + 1), metavar="N")
+parser.add_argument("--steps", type=int, default=1000)
+args = parser.parse_args()
 rng = np.random.default_rng(0)
 
 
 def recall_task(examples: int) -> tuple[np.ndarray, np.ndarray]:
-    keys = rng.random((examples, KEYS)).argsort()[:, : args.pairs]  # no key comes twice
-    values = KEYS + rng.integers(VALUES, size=keys.shape)
-    given = np.stack([keys, values], axis=-1)  # (examples, pairs, 2)
-    asked = np.array([rng.permutation(pairs) for pairs in given])
-    inputs = np.hstack([given, asked]).reshape(examples, -1)
+    inputs = np.empty((examples, 4 * args.pairs), int)
     targets = np.full_like(inputs, -1)
-    targets[:, 2 * args.pairs :: 2] = asked[..., 1]  # at each key that is asked for, its value
+    half = 2 * args.pairs
+    for row in range(examples):
+        keys = rng.permutation(SYMBOLS)[: args.pairs]
+        values = SYMBOLS + rng.integers(SYMBOLS, size=args.pairs)
+        asked = rng.integers(args.pairs, size=half)
+        inputs[row, 0:half:2] = keys
+        inputs[row, 1:half:2] = values
+        inputs[row, half:] = keys[asked]
+        targets[row, half:] = values[asked]
     return inputs, targets
 
 
-data = {"train_data": recall_task(args.steps * BATCH), "val_data": recall_task(1024)}
-model = {"layers": 2, "heads": 2, "width": 64}
-recipe = {"optimizer": "muon", "batch": BATCH, "val_every": 50}
+# A run is one epoch, so no sequence is seen twice.
+data = {"train_data": recall_task(args.steps * BATCH), "val_data": recall_task(8 * BATCH)}
+model = {"layers": 2, "heads": 2, "width": 64, "qk_norm": True}
+recipe = {"optimizer": "muon", "learning_rate": 1e-3, "muon_lr": 3e-3, "batch": BATCH}
 for attention in ("softmax", "relu", "relu2"):
-    run = train(attention=attention, **data, **model, **recipe)
-    accuracy = run.history[-1]["val_accuracy"]
-    print(f"{attention:8} {accuracy:6.1%} right, in {run.folder}")
+    run = train(attention=attention, val_every=100, **data, **model, **recipe)
+    curve = [f"{row['val_accuracy']:4.0%}" for row in run.history if "val_accuracy" in row]
+    print(f"{attention:7} accuracy every 100 steps:", *curve)

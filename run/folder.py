@@ -151,7 +151,7 @@ class RunFolder(ExitStack):
         """Its name follows from its content, so that other data never replaces it."""
         path = self.path / f"{name}_{zlib.crc32(content):08x}.npz"
         if not path.exists():  # a run that is refused leaves nothing behind
-            self.callback(lambda: self.writing or path.unlink(missing_ok=True))
+            self.callback(lambda: None if self.writing else path.unlink(missing_ok=True))
         write_whole(path, [content])
         return path
 

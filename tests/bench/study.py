@@ -2,7 +2,7 @@
 
 python -m tests.bench.study python FOLDER    a corpus of this environment's Python source
 python -m tests.bench.study keys FOLDER      the task of recalling a key's value
-python -m tests.bench.study reach FOLDER     that task for `eval`, a file for each doubling of the distance
+python -m tests.bench.study reach FOLDER     that task for `eval`, in files by distance
 """
 
 import argparse

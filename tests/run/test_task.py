@@ -255,8 +255,7 @@ def test_a_sweep_gives_accuracy_and_size_and_keeps_the_runs_of_an_older_table(ar
 def test_the_example_compares_three_attentions(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["recall.py", "--pairs", "2", "--steps", "2"])
     example = runpy.run_path(ROOT / "examples/recall.py")
-    assert len(set(re.findall(r"(\S+) +[\d.]+% right", capsys.readouterr().out))) == 3
+    assert len(set(re.findall(r"(\S+) +accuracy.*% +\d+%", capsys.readouterr().out))) == 3
     for inputs, targets in zip(*example["recall_task"](5), strict=True):
         values = dict(inputs[:4].reshape(2, 2))
-        assert {inputs[t]: targets[t] for t in np.flatnonzero(targets >= 0)} == values
-        assert (targets[:4] == -1).all()
+        assert list(targets) == [-1] * 4 + [values[key] for key in inputs[4:]]
