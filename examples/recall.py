@@ -39,7 +39,7 @@ def recall_task(examples: int) -> tuple[np.ndarray, np.ndarray]:
 
 # A run is one epoch, so no sequence is seen twice.
 data = {"train_data": recall_task(args.steps * BATCH), "val_data": recall_task(8 * BATCH)}
-model = {"layers": 2, "heads": 2, "width": 64, "qk_norm": True}
+model = {"layers": 2, "heads": 2, "width": 64, "qk_norm": True, "temperature": 1}
 recipe = {"optimizer": "muon", "learning_rate": 1e-3, "muon_lr": 3e-3, "batch": BATCH}
 for attention in ("softmax", "relu", "relu2"):
     run = train(attention=attention, val_every=100, **data, **model, **recipe)
