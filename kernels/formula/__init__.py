@@ -1,4 +1,4 @@
-"""Attention's weights as a formula: its tree, its parser, its slopes, and its value in NumPy.
+"""Attention's weights as a formula: its tree, its parser, its derivatives, and its value in NumPy.
 
-model/ and kernels/ both stand on this folder, and it imports neither.
+code.py writes the same as CUDA. The rest of kernels/ stands on this folder.
 """

@@ -53,7 +53,7 @@ def split(node: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[No
 
 @cache
 def is_tame(node: Node) -> bool:
-    """Whether it only chooses among numbers, as the slope of a masked score does."""
+    """Whether it only chooses among numbers, as the derivative of a masked score does."""
     return node.op == "number" or (node.op == "where" and all(map(is_tame, node.args[1:])))
 
 
@@ -152,38 +152,38 @@ def defines(formula: Formula) -> dict[str, str | int]:
         factor = tree.ONE
         rest = body
 
-    # The slopes of F and of G are added up, so beside a sum(G) they get no factors. Nor does a
-    # softmax's slope get one that may be infinite: only beside a weight of 0 is that harmless.
-    def slope_of(leaf: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[Node, Node]:
-        slope = derivative(body, leaf)
-        factor, rest = split(slope, changing)
+    # The derivatives of F and of G are added up, so beside a sum(G) they get no factors. Nor does a
+    # softmax's derivative get one that may be infinite: only beside a weight of 0 is that harmless.
+    def grad_of(leaf: Node, changing: tuple[Node, ...] = tree.ALONG_A_ROW) -> tuple[Node, Node]:
+        grad = derivative(body, leaf)
+        factor, rest = split(grad, changing)
         is_at_risk = softmax and not is_finite(factor)
-        return (tree.ONE, slope) if own_term or is_at_risk else (factor, rest)
+        return (tree.ONE, grad) if own_term or is_at_risk else (factor, rest)
 
-    slope_factor, slope = slope_of(tree.SCORE, tree.WITHIN_A_HEAD if softmax else tree.ALONG_A_ROW)
-    ends_in_relu = rest.op == slope.op == "relu" and not softmax and not own_term
+    grad_factor, grad = grad_of(tree.SCORE, tree.WITHIN_A_HEAD if softmax else tree.ALONG_A_ROW)
+    ends_in_relu = rest.op == grad.op == "relu" and not softmax and not own_term
     if ends_in_relu:
         rest = tree.apply("last_relu", *rest.args)
-        slope = tree.apply("last_relu", *slope.args)
+        grad = tree.apply("last_relu", *grad.args)
     scalars = [tree.learned(k) for k in range(len(formula.learned))]
-    learned = [slope_of(scalar) for scalar in scalars]
+    learned = [grad_of(scalar) for scalar in scalars]
     term = formula.term if own_term else tree.ZERO
 
     values = {
         "VISIBLE": visible,
         "NUMERATOR": rest,
         "NUMERATOR_FACTOR": factor,
-        "SLOPE": slope,
-        "SLOPE_FACTOR": tree.times(SCALE, slope_factor),
+        "GRAD": grad,
+        "GRAD_FACTOR": tree.times(SCALE, grad_factor),
         "TERM": term,
-        "TERM_SLOPE": derivative(term, tree.SCORE),
+        "TERM_GRAD": derivative(term, tree.SCORE),
         "OFFSET": formula.offset,
     }
     lists = {
-        "LEARNED_SLOPES": [rest for _, rest in learned],
+        "LEARNED_GRADS": [rest for _, rest in learned],
         "LEARNED_FACTORS": [factor for factor, _ in learned],
-        "LEARNED_TERM_SLOPES": [derivative(term, scalar) for scalar in scalars],
-        "LEARNED_OFFSET_SLOPES": [derivative(formula.offset, scalar) for scalar in scalars],
+        "LEARNED_TERM_GRADS": [derivative(term, scalar) for scalar in scalars],
+        "LEARNED_OFFSET_GRADS": [derivative(formula.offset, scalar) for scalar in scalars],
     }
     constants: list[Node] = []
     bodies = {name: returning(node, constants) for name, node in values.items()}
@@ -197,7 +197,7 @@ def defines(formula: Formula) -> dict[str, str | int]:
         "DOCUMENTS": formula.uses(tree.SAME_DOC),
         "OWN_TERM": own_term,
         "NUMERATOR_IS_X": rest == PRODUCT,
-        "SLOPE_IS_TAME": is_tame(slope),
+        "GRAD_IS_TAME": is_tame(grad),
         "UNDERFLOW": tiles.UNDERFLOW,
         "CONSTANTS": len(constants),
         "CONSTANT_VALUES": filling_out(constants, None),

@@ -97,7 +97,7 @@ def backward(node: Node, outer: Node, leaf: Node) -> list[tuple[Node, Node]]:
             return [(a, where(is_a, outer, ZERO)), (b, where(is_a, ZERO, outer))]
         case "where":
             return [(node.args[1], where(a, outer, ZERO)), (b, where(a, ZERO, outer))]
-    raise NotImplementedError(f"{node.op} has no slope")
+    raise NotImplementedError(f"{node.op} has no derivative")
 
 
 def away_from_zero(a: Node, derivative: Node) -> Node:

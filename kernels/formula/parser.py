@@ -202,8 +202,8 @@ def arithmetic(op: str, left: Node, right: Node) -> Node:
         if right.uses(number(math.inf), tree.MINUS_INF):  # the kernels would take 0 times it
             right = apply("max", apply("min", right, number(MAX_NUMBER)), number(-MAX_NUMBER))
         node = apply(op, left, right)
-        has_slope = op == "%" and any(leaf.op == "learned" for leaf in node.leaves)
-        return node if has_slope else exactly(node)
+        has_derivative = op == "%" and any(leaf.op == "learned" for leaf in node.leaves)
+        return node if has_derivative else exactly(node)
     # a / b**c becomes a * b**-c, which saves a division.
     if op == "/" and right.op == "**" and right.args[1].op == "number":
         base, exponent = right.args

@@ -48,7 +48,7 @@ def can_skip(formula: Formula) -> bool:
 def is_dead(formula: Formula) -> Node:
     """Not 0 only if the tile adds nothing to any output, divisor or gradient."""
     if formula.form == "softmax":
-        # A row's peak is at least its own key's F.
+        # A row's maximum is at least its own key's F.
         highest = interval(formula.body, ranges()).high
         least_peak = interval(on_diagonal(formula.body), ranges("diagonal_limit")).low
         underflows = apply("<", apply("-", highest, least_peak), tree.number(-UNDERFLOW))
@@ -56,8 +56,8 @@ def is_dead(formula: Formula) -> Node:
 
     values = [formula.body, formula.term]
     leaves = [SCORE, *map(tree.learned, range(len(formula.learned)))]
-    slopes = [derivative(value, leaf) for value in values for leaf in leaves]
-    return reduce(tree.times, [is_zero(interval(part, ranges())) for part in values + slopes])
+    derivatives = [derivative(value, leaf) for value in values for leaf in leaves]
+    return reduce(tree.times, [is_zero(interval(part, ranges())) for part in values + derivatives])
 
 
 def always_holds(condition: Node) -> Node:

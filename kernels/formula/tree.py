@@ -102,7 +102,7 @@ def branches(root: Node) -> list[Node]:
     return list(done)
 
 
-# Arithmetic on trees, which leaves out the zeros and ones that slopes are full of.
+# Arithmetic on trees, which leaves out the zeros and ones that derivatives are full of.
 
 
 def plus(a: Node, b: Node) -> Node:

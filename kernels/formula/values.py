@@ -62,7 +62,7 @@ def evaluate_at_once(tree: Node, variables: Mapping[str, Any], learned: Sequence
     An exact node has its arguments and its result rounded to fp32, as in the kernels.
     """
     score_type = variables["s"].dtype
-    known: dict[Node, Any] = {}  # slopes use the same branch many times
+    known: dict[Node, Any] = {}  # derivatives use the same branch many times
 
     def value(node: Node) -> Any:
         if node.op == "number":

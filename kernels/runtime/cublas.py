@@ -1,4 +1,4 @@
-"""Matrix products by cuBLASLt, called directly: CuPy's matmul cannot be captured in a graph.
+"""Matmuls by cuBLASLt, called directly: CuPy's matmul cannot be captured in a graph.
 
 cuBLASLt computes D = alpha A B + beta C on column-major matrices. Ours are row-major, which it
 sees as their transposes, so out = a b is asked for as out' = b' a'.

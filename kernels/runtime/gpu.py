@@ -88,7 +88,7 @@ class Gpu(Device):
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
         argument = super().tiles(address, batch, rows, width)
-        if self.hopper:  # the same 128 bytes hold a descriptor for the copy engine
+        if self.hopper:  # the same 128 bytes hold a descriptor for TMA
             return np.frombuffer(tensor_map(address, batch, rows, width), argument.dtype)
         return argument
 

@@ -1,7 +1,7 @@
 """Where a step's time goes: each kernel beside its floor.
 
 A kernel's floor is the least time in which the card could do its arithmetic, or move its bytes, at
-the rates that a large product and a copy reach on it.
+the rates that a large matmul and a copy reach on it.
 """
 
 from collections import defaultdict
@@ -36,7 +36,7 @@ def milliseconds(work: Callable[[], None], at_least: float = 300) -> float:
 
 
 def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
-    """Operations and bytes per millisecond: of a large product on random numbers, and of a copy."""
+    """Operations and bytes per millisecond: of a large matmul on random numbers, and of a copy."""
     size = 8192
     x = device.empty((size, size), dtype)
     y = device.empty((size, size), dtype)

@@ -1,7 +1,7 @@
 // The head's matmul on Hopper, with head.cu's head_exp as its epilogue. The logits stay in
-// registers. Defines: FP8, for x and the weights in e4m3; those of head.cuh and product.cuh.
+// registers. Defines: FP8, for x and the weights in e4m3; those of head.cuh and matmul.cuh.
 #include "head.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 static_assert(PATCH == 64 * ACROSS);
 
@@ -57,7 +57,7 @@ matmul_exp(TILES p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
         }
         Operand rounded;
         round_to(rounded, values);
-        send_off(p, rounded, block, row, column);
+        store_block(p, rounded, block, row, column);
 
         UNROLL for (int side = 0; side < 2 && block % ACROSS == ACROSS - 1; side++) {
             const Patch patch = {reference[side], warp_reduce<4>(sum[side])};
@@ -65,5 +65,5 @@ matmul_exp(TILES p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
             if (own < rows && lane() % 4 == 0) patch_at(patches, own, column) = patch;
         }
     };
-    product<PADDED, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_targets, finish);
+    persistent_matmul<PADDED, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_targets, finish);
 }

@@ -70,36 +70,39 @@ INLINE bool is_past(int i) {
 
 // A softmax keeps one number a row for its backward. For softmax(s) that is the log-sum-exp, in
 // units of log 2. A formula's F may be as large as 1e30, beside which a float would lose the log of
-// the sum: so there it is the row's peak, and attention_dq finds the sum again.
-constexpr bool KEEPS_PEAK = FORM == SOFTMAX && !NUMERATOR_IS_X;
-constexpr float TO_LOG2 = KEEPS_PEAK ? LOG2E : 1;
+// the sum: so there it is the row's maximum, and attention_dq finds the sum again.
+constexpr bool KEEPS_MAX = FORM == SOFTMAX && !NUMERATOR_IS_X;
+constexpr float TO_LOG2 = KEEPS_MAX ? LOG2E : 1;
 
 // F from its numerator, in the units of that number.
 INLINE float level(float value, const Place& at) {
-    return KEEPS_PEAK ? value : value * (numerator_factor(at) * LOG2E);
+    return KEEPS_MAX ? value : value * (numerator_factor(at) * LOG2E);
 }
 
-INLINE float sink_level(const Place& at) { return clamped(offset(at) * (KEEPS_PEAK ? 1 : LOG2E)); }
+INLINE float sink_level(const Place& at) { return clamped(offset(at) * (KEEPS_MAX ? 1 : LOG2E)); }
 
-// A softmax's weight times a slope, which may be infinite where a key is hidden. `divided` says
-// that the weight is final: then a key that has all of it has no gradient either, as in
+// A softmax's weight times a derivative, which may be infinite where a key is hidden. `divided`
+// says that the weight is final: then a key that has all of it has no gradient either, as in
 // finish_total.
-INLINE float weighted(float weight, float slope, bool divided) {
+INLINE float weighted(float weight, float grad, bool divided) {
     const bool none = weight == 0 || (divided && weight == 1);
-    return none && !SLOPE_IS_TAME ? 0 : weight * slope;
+    return none && !GRAD_IS_TAME ? 0 : weight * grad;
 }
 
-// What attention_dq notes on each query for attention_dkv, as one Single each.
-enum Note {
-    WEIGHT,    // softmax: what the forward kept; else what turns a numerator into a weight
-    EXPECTED,  // E, the weights' mean of dw; outside a softmax, times the next note
-    FACTOR     // softmax: log2 of the sum, if KEEPS_PEAK; else the slope's factor over the divisor
+// The statistics that attention_dq leaves on each query for attention_dkv, as one Single each.
+enum Stat {
+    // In a softmax, the row's log-sum-exp or maximum. Else what turns a numerator into a weight.
+    WEIGHT,
+    // dy . y, as in FlashAttention's backward. Outside a softmax it is already times FACTOR.
+    DELTA,
+    // In a softmax that KEEPS_MAX, log2 of the row's sum. Else grad_factor over the row's divisor.
+    FACTOR
 };
 static_assert(STATS == 3);
 
-// Where in a tile's 64 notes a query's stands: the four of a thread's next eight elements lie side
-// by side.
-INLINE int note_at(int query) {
+// Where in a tile's 64 statistics a query's stands: the four of a thread's next eight elements lie
+// side by side.
+INLINE int stat_at(int query) {
     return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 

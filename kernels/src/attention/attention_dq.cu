@@ -1,13 +1,13 @@
 // The first half of attention's backward, for 64 queries at a time:
 //
-//     dw[i,j] = dy[i] . v[j]            E[i] = dy[i] . y[i], or 0 where there is no divisor
-//     df[i,j] = (dw[i,j] - E[i]) / Z[i]
+//     dw[i,j] = dy[i] . v[j]            delta[i] = dy[i] . y[i], or 0 where there is no divisor
+//     df[i,j] = (dw[i,j] - delta[i]) / Z[i]
 //     dq[i]   = sum over j of df[i,j] df/dx k[j]
 //     dtheta  = sum over i and j of df[i,j] df/dtheta, for each learned scalar
 //
-// Where the divisor sums a G of its own, df dF/dx becomes (dw dF/dx - E dG/dx) / Z.
+// Where the divisor sums a G of its own, df dF/dx becomes (dw dF/dx - delta dG/dx) / Z.
 //
-// Each half computes the scores anew, which costs two more products than one kernel would. But
+// Each half computes the scores anew, which costs two more matmuls than one kernel would. But
 // nothing is summed across blocks, so every run gives the same bits.
 #include "attention.cuh"
 
@@ -15,10 +15,10 @@
 struct Query {
     Place at;
     bool exists;
-    float kept;      // a softmax's log-sum-exp, or its peak
-    float total;     // if KEEPS_PEAK, the row's sum of exp(F - peak)
-    float inverse;   // 1 / Z, unless the log-sum-exp has seen to that
-    float expected;  // E
+    float kept;     // a softmax's log-sum-exp, or its maximum
+    float total;    // if KEEPS_MAX, the row's sum of exp(F - maximum)
+    float inverse;  // 1 / Z, unless the log-sum-exp has seen to that
+    float delta;    // dy . y
 
     // This thread's share of three sums over the keys, before the row's factors: of f dw, and for
     // each learned scalar of dw df/dtheta and of dg/dtheta.
@@ -38,14 +38,14 @@ INLINE float over_divisor(float factor, const Query& query) {
     return query.exists ? factor * query.inverse : 0;
 }
 
-// E = dy . y, of which four lanes hold a quarter each.
-INLINE void find_expected(Query (&queries)[2], const HeadOperand& dy, const HeadOperand& y) {
+// delta = dy . y, of which four lanes hold a quarter each.
+INLINE void find_delta(Query (&queries)[2], const HeadOperand& dy, const HeadOperand& y) {
     UNROLL for (int p = 0; p < D / 4; p++) {
         const u32 a = y[p / 16][p % 16];
         const u32 b = dy[p / 16][p % 16];
-        queries[p % 2].expected += low_of(a) * low_of(b) + high_of(a) * high_of(b);
+        queries[p % 2].delta += low_of(a) * low_of(b) + high_of(a) * high_of(b);
     }
-    UNROLL for (Query& query : queries) query.expected = warp_reduce<4>(query.expected);
+    UNROLL for (Query& query : queries) query.delta = warp_reduce<4>(query.delta);
 }
 
 // What the offset adds to the divisor when it grows by 1, before `inverse`.
@@ -54,34 +54,34 @@ INLINE float offset_share(const Query& query) {
 }
 
 // A row with one key has no gradient, nor has one with none. Rounding would leave a little of
-// dw - E there, which a steep slope could make large.
+// dw - delta there, which a steep derivative could make large.
 INLINE void finish_total(Query& query) {
     query.total = warp_reduce<4>(query.total) + offset_share(query);
     query.inverse = query.total <= 1 ? 0 : fast_reciprocal(query.total);
 }
 
-INLINE void write_notes(Single* notes, const Query& query) {
+INLINE void write_stats(Single* stats, const Query& query) {
     if constexpr (FORM == SOFTMAX) {
-        notes[64 * WEIGHT] = Single(query.kept);
-        notes[64 * EXPECTED] = Single(query.expected);
-        if (KEEPS_PEAK) notes[64 * FACTOR] = Single(fast_log2(fmaxf(query.total, 1)));
+        stats[64 * WEIGHT] = Single(query.kept);
+        stats[64 * DELTA] = Single(query.delta);
+        if (KEEPS_MAX) stats[64 * FACTOR] = Single(fast_log2(fmaxf(query.total, 1)));
     } else {
-        const float factor = over_divisor(slope_factor(query.at), query);
-        notes[64 * WEIGHT] = Single(over_divisor(numerator_factor(query.at), query));
-        notes[64 * EXPECTED] = Single(query.expected * factor);
-        notes[64 * FACTOR] = Single(factor);
+        const float factor = over_divisor(grad_factor(query.at), query);
+        stats[64 * WEIGHT] = Single(over_divisor(numerator_factor(query.at), query));
+        stats[64 * DELTA] = Single(query.delta * factor);
+        stats[64 * FACTOR] = Single(factor);
     }
 }
 
 // Adds one key's share to a query's sums for the learned scalars. `chain` is a softmax's weight,
-// and else 1. Where it is 0 the key is hidden, and its slopes may be anything.
+// and else 1. Where it is 0 the key is hidden, and its derivatives may be anything.
 INLINE void add_key(Query& query, float x, const Place& at, float chain, float dw) {
     float f = numerator(x, at);
     if (PACKED) f = language::relu(f);  // which the numerator leaves to pair.cuh
     query.weighted_dw += dw * (FORM == SOFTMAX ? chain : chained(chain, f * numerator_factor(at)));
     float of_f[LEARNED + 1], of_g[LEARNED + 1];
-    learned_slopes(of_f, x, at);
-    learned_term_slopes(of_g, x, at);
+    learned_grads(of_f, x, at);
+    learned_term_grads(of_g, x, at);
     UNROLL for (int n = 0; n < LEARNED; n++) {
         const float through_f = chained(chain, of_f[n]);
         query.by_numerator[n] += through_f * dw;
@@ -93,20 +93,19 @@ INLINE void add_key(Query& query, float x, const Place& at, float chain, float d
 INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
     float sums[LEARNED + 1] = {};
     UNROLL for (const Query& query : queries) {
-        // E again, from the keys. What dy . y has from the rounding of y would be magnified by a
-        // slope that is large for the whole row, as that of a * j is.
-        float expected = query.expected;
-        if (BODY_LEARNS && FORM != BARE)
-            expected = warp_reduce<4>(query.weighted_dw) * query.inverse;
+        // delta again, from the keys. What dy . y has from the rounding of y would be magnified by
+        // a derivative that is large for the whole row, as that of a * j is.
+        float delta = query.delta;
+        if (BODY_LEARNS && FORM != BARE) delta = warp_reduce<4>(query.weighted_dw) * query.inverse;
 
         float factors[LEARNED + 1], of_offset[LEARNED + 1];
         learned_factors(factors, query.at);
-        learned_offset_slopes(of_offset, query.at);
+        learned_offset_grads(of_offset, query.at);
         UNROLL for (int n = 0; n < LEARNED; n++) {
-            const float by_divisor = FORM == BARE ? 0 : expected * query.by_divisor[n];
+            const float by_divisor = FORM == BARE ? 0 : delta * query.by_divisor[n];
             sums[n] += over_divisor((query.by_numerator[n] - by_divisor) * factors[n], query);
-            // The offset's gradient is -E / Z times its share, once for each row.
-            const float doffset = over_divisor(-expected * offset_share(query), query);
+            // The offset's gradient is -delta / Z times its share, once for each row.
+            const float doffset = over_divisor(-delta * offset_share(query), query);
             if (lane() % 4 == 0 && of_offset[n] != 0) sums[n] += chained(doffset, of_offset[n]);
         }
     }
@@ -119,7 +118,7 @@ INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
 KERNEL(THREADS, 1)
 attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, T, H*D */,
              const float* divisors /* B, H, T */, bf16* dqkv /* B, T, 3, H, D */,
-             float* bias_sums /* B, tiles, 3, H, D */, float* notes /* B, H, tiles, STATS, 64 */,
+             float* bias_sums /* B, tiles, 3, H, D */, float* stats /* B, H, tiles, STATS, 64 */,
              TILES dout /* B, T, H*D */, TILES qkv /* B, T, 3*H*D */,
              const float* __restrict__ rotary /* T, D/2, 2 */, const float* norms /* B, T, 2, H */,
              const float* __restrict__ learned /* LEARNED, H */,
@@ -147,20 +146,20 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                 queries[side] = read_query(head, divisors + head_index * T, t, T);
             }
 
-            // Take the queries' own rows, and leave notes on them for attention_dkv.
+            // Take the queries' own rows, and leave statistics on them for attention_dkv.
             HeadOperand y, dy, q;
             if constexpr (FORM != BARE) stream.take_own(y);
             stream.take_own(dy);
-            if constexpr (FORM != BARE) find_expected(queries, dy, y);
+            if constexpr (FORM != BARE) find_delta(queries, dy, y);
             stream.take_own(q);
-            auto leave_notes = [&] {
+            auto leave_stats = [&] {
                 const u32 tile_index = u32(head_index) * tiles + tile;
-                Single* to = reinterpret_cast<Single*>(notes + tile_index * i64(STATS) * 64);
+                Single* to = reinterpret_cast<Single*>(stats + tile_index * i64(STATS) * 64);
                 UNROLL for (int side = 0; side < 2; side++) {
-                    if (lane() % 4 == 0) write_notes(to + note_at(row_of(2 * side)), queries[side]);
+                    if (lane() % 4 == 0) write_stats(to + stat_at(row_of(2 * side)), queries[side]);
                 }
             };
-            if constexpr (!KEEPS_PEAK) leave_notes();
+            if constexpr (!KEEPS_MAX) leave_stats();
 
             HeadBlock dq = {};
             stream.skip_to_own();
@@ -175,7 +174,7 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                 await<1>(x);
                 if (step > stream.own.begin) stream.give_back();
 
-                // The slopes, which need not wait for dw. Softmax's f = exp(F) brings in its
+                // The derivatives, which need not wait for dw. Softmax's f = exp(F) brings in its
                 // weight.
                 if constexpr (BODY_LEARNS || OWN_TERM) await<0>(dw);
                 auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
@@ -187,8 +186,8 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                     if constexpr (FORM == SOFTMAX) {
                         w[i] = fast_exp2((level(numerator(x[i], at), at) - query.kept) * TO_LOG2);
                     }
-                    dx[i] = slope(x[i], at);
-                    if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_slope(x[i], at) * query.expected;
+                    dx[i] = grad(x[i], at);
+                    if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_grad(x[i], at) * query.delta;
 
                     const bool counts = visible(at) & (key_tile < tile | is_past<false>(i));
                     if (BODY_LEARNS) add_key(query, x[i], at, counts ? w[i] : 0, dw[i]);
@@ -202,12 +201,13 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                     dx[i] = weighted(w[i], dx[i], false);
                 }
 
-                // dx = df times the slope, and dq += dx k. The divisor waits for the finished row.
+                // dx = df times the derivative, and dq += dx k. The divisor waits for the finished
+                // row.
                 await<0>(dw);
                 Operand rounded_dx;
                 UNROLL for (int p = 0; p < 16; p++) {
-                    const float expected = queries[side_of(2 * p)].expected;
-                    const Pair df = pair_at(dw, p) - pair_of(expected, expected);
+                    const float delta = queries[side_of(2 * p)].delta;
+                    const Pair df = pair_at(dw, p) - pair_of(delta, delta);
                     rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
                 }
                 start_sum(dq, rounded_dx, k);
@@ -217,16 +217,16 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
             stream.keep(dy);
 
             // Finish the rows: their factors, then back through the rotation.
-            if constexpr (KEEPS_PEAK) {
+            if constexpr (KEEPS_MAX) {
                 UNROLL for (Query& query : queries) finish_total(query);
-                leave_notes();
+                leave_stats();
             }
             const auto rotation = rotation_of(rotary, tile, T);
             const i64 warp_index = (i64(job.batch) * tiles + tile) * 4 + warp();
             write_dlearned(learned_sums + warp_index * LEARNED * H + job.head, queries, H);
             float factor[2];
             UNROLL for (int side = 0; side < 2; side++) {
-                factor[side] = over_divisor(slope_factor(queries[side].at), queries[side]);
+                factor[side] = over_divisor(grad_factor(queries[side].at), queries[side]);
             }
             await<0>(dq);
             stream.give_back();

@@ -8,7 +8,7 @@ struct Row {
     const float* x;
     Place at;
     int i;
-    float peak;              // softmax's highest numerator
+    float row_max;           // softmax's highest numerator
     float offset_share = 1;  // what the offset adds to the divisor when it grows by 1
     float divisor = 1;
 
@@ -17,10 +17,10 @@ struct Row {
         const int lane = threadIdx.x % 32;
         if constexpr (FORM == SOFTMAX) {
             const float sink = clamped(offset(at) / numerator_factor(at));
-            peak = sink;
-            for (int j = lane; j <= i; j += 32) peak = fmaxf(peak, numerator(x[j], key(j)));
-            peak = warp_reduce(peak, Max());
-            offset_share = expf((sink - peak) * numerator_factor(at));
+            row_max = sink;
+            for (int j = lane; j <= i; j += 32) row_max = fmaxf(row_max, numerator(x[j], key(j)));
+            row_max = warp_reduce(row_max, Max());
+            offset_share = expf((sink - row_max) * numerator_factor(at));
         }
         if constexpr (FORM != BARE) {
             float total = 0;
@@ -31,7 +31,7 @@ struct Row {
     INLINE Place key(int j) const { return place_of_pair(at, i, j); }
     INLINE float f(int j) const {
         const float value = numerator(x[j], key(j));
-        if constexpr (FORM == SOFTMAX) return expf((value - peak) * numerator_factor(at));
+        if constexpr (FORM == SOFTMAX) return expf((value - row_max) * numerator_factor(at));
         return value * numerator_factor(at);
     }
     INLINE float weight(int j) const { return f(j) / divisor; }
@@ -62,41 +62,41 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
     const Row row(scores + index * T, head, index % T);
     float* dw = gradient + index * T;
 
-    // E, the weights' mean of dw.
-    float expected = 0;
+    // delta, the weights' mean of dw.
+    float delta = 0;
     if constexpr (FORM != BARE) {
-        for (int j = lane; j <= row.i; j += 32) expected += row.weight(j) * dw[j];
-        expected = warp_reduce(expected);
+        for (int j = lane; j <= row.i; j += 32) delta += row.weight(j) * dw[j];
+        delta = warp_reduce(delta);
     }
 
-    // Through the divisor, and then along each slope.
+    // Through the divisor, and then along each derivative.
     float dlearned[LEARNED + 1] = {};
     for (int j = lane; j < T; j += 32) {
         float chain = 0;
         if (j <= row.i) chain = FORM == SOFTMAX ? row.weight(j) : 1 / row.divisor;
         float dx = 0;
-        if (chain != 0) {  // a hidden key's slope may be infinite
+        if (chain != 0) {  // a hidden key's derivative may be infinite
             const float x = row.x[j];
             const Place at = row.key(j);
-            const float factor = slope_factor(at) * chain;
-            dx = factor * (dw[j] - expected) * slope(x, at);
-            if (OWN_TERM) dx = factor * (dw[j] * slope(x, at) - expected * term_slope(x, at));
+            const float factor = grad_factor(at) * chain;
+            dx = factor * (dw[j] - delta) * grad(x, at);
+            if (OWN_TERM) dx = factor * (dw[j] * grad(x, at) - delta * term_grad(x, at));
             float of_f[LEARNED + 1], of_g[LEARNED + 1];
-            learned_slopes(of_f, x, at);
-            learned_term_slopes(of_g, x, at);
+            learned_grads(of_f, x, at);
+            learned_term_grads(of_g, x, at);
             UNROLL for (int n = 0; n < LEARNED; n++) {
-                if (OWN_TERM) dlearned[n] += chain * (dw[j] * of_f[n] - expected * of_g[n]);
-                if (!OWN_TERM) dlearned[n] += chain * (dw[j] - expected) * of_f[n];
+                if (OWN_TERM) dlearned[n] += chain * (dw[j] * of_f[n] - delta * of_g[n]);
+                if (!OWN_TERM) dlearned[n] += chain * (dw[j] - delta) * of_f[n];
             }
         }
         dw[j] = dx;
     }
     float factors[LEARNED + 1], of_offset[LEARNED + 1];
     learned_factors(factors, row.at);
-    learned_offset_slopes(of_offset, row.at);
+    learned_offset_grads(of_offset, row.at);
     UNROLL for (int n = 0; n < LEARNED; n++) {
         float sum = warp_reduce(dlearned[n]) * factors[n];
-        sum += chained(-expected * row.offset_share / row.divisor, of_offset[n]);
+        sum += chained(-delta * row.offset_share / row.divisor, of_offset[n]);
         if (lane == 0) learned_sums[(row.i * LEARNED + n) * H + index / T] = sum;
     }
 }

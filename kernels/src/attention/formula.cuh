@@ -1,8 +1,9 @@
-// The attention's formula, as functions that all attention kernels share. formula_code.py writes
+// The attention's formula, as functions that all attention kernels share. formula/code.py writes
 // their bodies from the formula's tree.
 //
-// They take x = q . k, before any scale. The numerator and each of its slopes come in two parts:
-// one for each score, and a factor that a whole row shares, which a kernel applies only once.
+// They take x = q . k, before any scale. The numerator and each of its derivatives come in two
+// parts: one for each score, and a factor that a whole row shares, which a kernel applies only
+// once.
 //
 // Defines: FORM; the numbers of LEARNED scalars and of CONSTANTS; whether the formula reads
 // DOCUMENTS, is MASKED or has an OWN_TERM, and whether its BODY_LEARNS; the functions' bodies; and
@@ -55,27 +56,27 @@ INLINE float numerator(float x, const Place& at) {
 }
 INLINE float numerator_factor(const Place& at) { NUMERATOR_FACTOR; }
 
-// dF/dx = slope * slope_factor. Under a softmax a whole head shares the factor.
-INLINE float slope(float x, const Place& at) { SLOPE; }
-INLINE float slope_factor(const Place& at) { SLOPE_FACTOR; }
+// dF/dx = grad * grad_factor. Under a softmax a whole head shares the factor.
+INLINE float grad(float x, const Place& at) { GRAD; }
+INLINE float grad_factor(const Place& at) { GRAD_FACTOR; }
 
 // The same for each learned scalar.
-INLINE void learned_slopes(float* out, float x, const Place& at) { LEARNED_SLOPES; }
+INLINE void learned_grads(float* out, float x, const Place& at) { LEARNED_GRADS; }
 INLINE void learned_factors(float* out, const Place& at) { LEARNED_FACTORS; }
 
-// The G of F / (C + sum(G)), and its slopes, whose factors are those of F's. All 0 if there is
+// The G of F / (C + sum(G)), and its derivatives, whose factors are those of F's. All 0 if there is
 // none.
 INLINE float term(float x, const Place& at) { TERM; }
-INLINE float term_slope(float x, const Place& at) { TERM_SLOPE; }
-INLINE void learned_term_slopes(float* out, float x, const Place& at) { LEARNED_TERM_SLOPES; }
+INLINE float term_grad(float x, const Place& at) { TERM_GRAD; }
+INLINE void learned_term_grads(float* out, float x, const Place& at) { LEARNED_TERM_GRADS; }
 
 // The C of a sum, or a softmax's sink.
 INLINE float offset(const Place& at) { OFFSET; }
-INLINE void learned_offset_slopes(float* out, const Place& at) { LEARNED_OFFSET_SLOPES; }
+INLINE void learned_offset_grads(float* out, const Place& at) { LEARNED_OFFSET_GRADS; }
 
 // A sink counts as one more key, whose value is 0. A softmax that has none gets one at LOWEST,
 // where it matters only to a row with no other key: that row then gives 0, and not 0 / 0.
 INLINE float clamped(float sink) { return language::min(language::max(sink, LOWEST), -LOWEST); }
 
-// A gradient of 0 stays 0, though the slope be infinite, as that of a sink at -inf may be.
-INLINE float chained(float gradient, float slope) { return gradient == 0 ? 0 : gradient * slope; }
+// A gradient of 0 stays 0, though the derivative be infinite, as that of a sink at -inf may be.
+INLINE float chained(float gradient, float grad) { return gradient == 0 ? 0 : gradient * grad; }

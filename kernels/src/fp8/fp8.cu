@@ -1,4 +1,4 @@
-// Makes an operand of the FP8 products: a matrix over its scale, as it is and transposed, and the
+// Makes an operand of the FP8 matmuls: a matrix over its scale, as it is and transposed, and the
 // largest magnitude in it. GELU or its backward may come first, or taking off a mean row.
 // Defines: MODE; IS_E5M2, or else e4m3; WARPS_DOWN and WARPS_ACROSS, in a block.
 #include "fp8.cuh"

@@ -1,14 +1,14 @@
-// Hopper's own matrix product, for the places where an elementwise pass would otherwise follow
-// cuBLASLt's. matmul.cu has those in bf16, and matmul_fp8.cu those in FP8. matmul_exp.cu and
-// muon_product.cu use it too.
+// A persistent matmul for Hopper, for where an elementwise pass would otherwise follow cuBLASLt's.
+// That pass is its epilogue: see matmul.cu, matmul_fp8.cu and matmul_exp.cu.
 //
-// The result is cut into patches of 128 x 128, four Blocks each. These products are only C deep, so
-// finishing a patch (bias, GELU, storing) takes almost as long as multiplying it. Two warpgroups
-// therefore take turns: while one has the tensor cores, the other finishes its last patch. One
-// thread of a third warpgroup keeps the copy engine ahead of both. The two blocks of a cluster work
-// on neighbouring rows of the same columns, so each fetches half the weights for both.
-//
-// The copy engine moves FP8 as if two codes were one bf16, so a tile of it is 128 deep.
+// - The result is cut into patches of 128 x 128, four Blocks each.
+// - One producer thread keeps TMA loads of both operands some stages ahead.
+// - These matmuls are only C deep, so an epilogue takes almost as long as its multiplication. Two
+//   consumer warpgroups therefore take turns, as in CUTLASS's ping-pong kernel: while one has the
+//   tensor cores, the other runs its epilogue.
+// - The two blocks of a cluster work on neighbouring rows of the same columns, so each loads half
+//   the weights, and multicasts them to both.
+// - TMA moves FP8 as if two codes were one bf16, so a tile of it is 128 deep.
 //
 // Defines: C; THREADS; CLUSTER; STAGES; SHARED_BYTES.
 #pragma once
@@ -27,7 +27,7 @@ constexpr int BARRIERS_AT = OUTPUTS_AT + 2 * BLOCKS * TILE_BYTES;
 static_assert(BARRIERS_AT + Ring::BYTES + 2 * 64 <= SHARED_BYTES);
 static_assert(C % 64 == 0 && THREADS == 3 * 128 && CLUSTER == 2);
 
-// The thread that speaks to the copy engine for its warpgroup.
+// The thread that speaks to TMA for its warpgroup.
 INLINE bool leader() { return threadIdx.x % 128 == 0; }
 
 INLINE u32 output_tile(int i) {
@@ -40,23 +40,23 @@ INLINE u32 turn_barrier(int group) {
 // Tells this warpgroup that an input has arrived in one of its output tiles.
 INLINE u32 input_barrier(int block) { return turn_barrier(threadIdx.x / 128) + 8 + 8 * block; }
 
-// After this the leader may send off the tiles just written, and all others are free again.
-INLINE void publish() {
+// After this the leader may store the output tiles just written, and all others are free again.
+INLINE void sync_outputs() {
     tma_fence();
     if (leader()) tma_store_wait<0>();
     sync_warpgroup();
 }
 
 // Stores a Block of the result, by way of its output tile.
-INLINE void send_off(const Tiles& to, const Operand& values, int block, int row, int column) {
+INLINE void store_block(const Tiles& to, const Operand& values, int block, int row, int column) {
     store_operand(output_tile(block), values);
-    publish();
+    sync_outputs();
     if (leader()) tma_store(to, row, column, output_tile(block));
 }
 
-// Brings a patch of a tensor to the output tiles, while the product is still under way.
+// Brings a patch of a tensor to the output tiles, while the matmul is still under way.
 INLINE void fetch_inputs(const Tiles& from, int row, int column) {
-    publish();
+    sync_outputs();
     for (int block = 0; leader() && block < BLOCKS; block++) {
         const u32 barrier = input_barrier(block);
         barrier_expect(barrier, TILE_BYTES);
@@ -109,8 +109,8 @@ struct Nothing {
 // it calls begin(row, column), finish(sums, block, row, column, lap) on each of its
 // Blocks, and end(row, column). `lap` is 0 and 1 by turns, from a warpgroup's patch to its next.
 template <int N, bool DEEP_ROWS, Format X = BF16, class Begin, class Finish, class End = Nothing>
-INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, Finish finish,
-                    End end = {}) {
+INLINE void persistent_matmul(const Tiles& x, const Tiles& weight, int rows, Begin begin,
+                              Finish finish, End end = {}) {
     // A patch takes a stage for each tile of depth.
     constexpr int STEPS = ceil_div(C, X == BF16 ? 64 : 128);
 
@@ -130,13 +130,13 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
     sync_cluster();
 
     if (group == 2) {
-        // The third warpgroup only fetches, and leaves its registers to the others.
+        // The producer only loads, and leaves its registers to the consumers.
         release_registers<40>();
         for (int job = blockIdx.x / CLUSTER; leader() && job < jobs; job += clusters) {
             fetch_patch<DEEP_ROWS, STEPS>(ring, x, weight, corner_of<N>(job, rows), rank);
         }
     } else {
-        // The other two take every second job, and step over each other's stages.
+        // The consumers take every second job, and step over each other's stages.
         claim_registers<232>();
         if (group == 1) ring.advance(STEPS);
         int lap = 0;
@@ -171,7 +171,7 @@ INLINE void product(const Tiles& x, const Tiles& weight, int rows, Begin begin, 
                 wgmma_commit();
                 if (step == STEPS - 1 && lane() == 0) barrier_arrive(turn_barrier(1 - group));
 
-                // While this step's products run, the stage of the step before becomes free.
+                // While this step's matmuls run, the stage of the step before becomes free.
                 wgmma_wait<1>();
                 if (step > 0) give_back();
                 last_read = ring.empty();
