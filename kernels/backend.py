@@ -15,6 +15,7 @@ from llmcupy.kernels.adamw import AdamW
 from llmcupy.kernels.arrays import Array, Fp8, Operand
 from llmcupy.kernels.attention import Attention, Formulas, by_head
 from llmcupy.kernels.dropout import Dropout
+from llmcupy.kernels.elementwise import Elementwise
 from llmcupy.kernels.embedding import Embedding
 from llmcupy.kernels.fp8 import Fp8Casts
 from llmcupy.kernels.gelu import Gelu
@@ -38,6 +39,7 @@ class Backend(
     Relu,
     Formulas,
     Gelu,
+    Elementwise,
     Head,
     Sums,
     AdamW,
@@ -121,6 +123,13 @@ class Backend(
         self.column_sums(dbias, slope, add)
         return slope
 
+    def bias_backward(
+        self, dbias: Array, dout: Array, add: bool, fp8: Fp8 | None = None
+    ) -> Operand:
+        """The column sums of dout, which is also the result."""
+        self.column_sums(dbias, dout, add)
+        return dout
+
     def qkv_forward(
         self, qkv: Array, x: Operand, weight: Operand, bias: Array, rotary: Array | None
     ) -> None:
@@ -128,6 +137,13 @@ class Backend(
         self.matmul(qkv.reshape(x.shape[0], -1), x, weight.T, bias)
         if rotary is not None:
             self.rotary_forward(qkv, rotary)
+
+    def rotary_qk_norm_forward(self, qkv: Array, rotary: Array | None, norms: Array | None) -> None:
+        """Each of the two that is given. A rotation keeps a head's length, so it can go first."""
+        if rotary is not None:
+            self.rotary_forward(qkv, rotary)
+        if norms is not None:
+            self.qk_norm_forward(qkv, norms)
 
     def attention_weights(self, q: Array, k: Array, attention: Attention) -> tuple[Array, Array]:
         """One sequence's scores and weights, each (H, T, T), from its q and k (H, T, D)."""
@@ -153,7 +169,7 @@ class Backend(
     def attention_backward(
         self,
         dqkv: Array,
-        dbias: Array,
+        dbias: Array | None,
         dout: Array,
         out: Array,
         lse: Array,
@@ -191,5 +207,6 @@ class Backend(
             self.qk_norm_backward(dqkv, qkv, attention.norms)
         if attention.rotary is not None:
             self.rotary_backward(dqkv, attention.rotary)
-        self.column_sums(dbias, dqkv.reshape(B * T, -1), add)
+        if dbias is not None:
+            self.column_sums(dbias, dqkv.reshape(B * T, -1), add)
         return dqkv.reshape(B * T, -1)

@@ -7,6 +7,7 @@ from llmcupy.kernels.adamw import CudaAdamW
 from llmcupy.kernels.attention import CudaFormulas
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.dropout import CudaDropout
+from llmcupy.kernels.elementwise import CudaElementwise
 from llmcupy.kernels.embedding import CudaEmbedding
 from llmcupy.kernels.fp8 import CudaFp8Casts
 from llmcupy.kernels.gelu import CudaGelu
@@ -32,6 +33,7 @@ class CudaBackend(
     CudaRelu,
     CudaFormulas,
     CudaGelu,
+    CudaElementwise,
     CudaFp8Casts,
     CudaHead,
     CudaSums,

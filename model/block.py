@@ -5,16 +5,21 @@ takes that output's gradient and returns its input's. kernels/backend.py has the
 The weights have llm.c's names: they end in w for a gain or a matrix, and in b for a bias.
 """
 
+import importlib
 import math
+import pkgutil
 
 from llmcupy.kernels import attention
 from llmcupy.kernels.arrays import Array, Fp8, Operand
 from llmcupy.kernels.dropout import NO_DROPOUT
 from llmcupy.kernels.formula.tiles import can_skip
 from llmcupy.kernels.layernorm import Branch, Norm
-from llmcupy.model.linear import Linear
+from llmcupy.model import parts
+from llmcupy.model.linear import Linear, Part
 from llmcupy.model.stream import Stream, Weight
 from llmcupy.model.tensors import Tensor
+
+OPTIONAL_PARTS = [module.name for module in pkgutil.iter_modules(parts.__path__)]
 
 
 def branch_deviation(stream: Stream) -> float:
@@ -72,7 +77,10 @@ class Attention:
         self.lse = stream.new(B, H, T, dtype=stream.ops.wide)  # each row's log-sum-exp, or divisor
         self.y = self.projection.input  # (N, C): the heads' outputs, side by side
         self.out = stream.new(N, C)
-        self.past = stream.cached("kv", stream.capacity, 2, H, D)
+        self.past = None  # in sampling, the keys and values so far
+        if stream.cache is not None:
+            self.past = stream.cached(stream.unique_name(), stream.capacity, 2, H, D)
+        self.parts: dict[str, list[Part]] = {"q": [], "k": [], "v": []}  # which work in place
         self.dqkv = stream.room(B, T, 3, H, D)
         self.dx = stream.shared("dnormed", N, C)
 
@@ -99,12 +107,26 @@ class Attention:
         scalars = self.stream.weight("learned", tensor)
         self.call = self.call._replace(learned=scalars.value, dlearned=scalars.gradient)
 
+    def parts_on(self, packed: Array) -> list[tuple[Part, Array]]:
+        """Each optional part, with the columns of qkv or dqkv that it works on."""
+        columns = packed.reshape(self.stream.rows, 3, -1)
+        return [
+            (part, columns[:, "qkv".index(name)])
+            for name in self.parts
+            for part in self.parts[name]
+        ]
+
     def forward(self, x: Operand) -> Array:
         ops = self.stream.ops
         call = self.call
-        ops.qkv_forward(self.qkv, *self.to_qkv.take(x), self.qkv_bias.value, call.rotary)
-        if call.norms is not None:  # a rotation keeps a head's length, so this may come after it
-            ops.qk_norm_forward(self.qkv, call.norms)
+        # The matmul also rotates q and k, unless a part must see them first.
+        parts = self.parts_on(self.qkv)
+        rotary_first, rotary_last = (None, call.rotary) if parts else (call.rotary, None)
+        ops.qkv_forward(self.qkv, *self.to_qkv.take(x), self.qkv_bias.value, rotary_first)
+        for part, columns in parts:
+            if part.forward(columns) is not columns:
+                raise ValueError("a part on q, k or v must work in place")
+        ops.rotary_qk_norm_forward(self.qkv, rotary_last, call.norms)
         if self.past is None:
             ops.attention_forward(self.y, self.lse, self.qkv, call)
         else:
@@ -113,18 +135,21 @@ class Attention:
 
     def backward(self, dout: Array) -> Array:
         dy = self.projection.backward(self.dx, dout)  # dx is free until the last matmul
+        parts = self.parts_on(self.dqkv)
         dqkv = self.stream.ops.attention_backward(
             dqkv=self.dqkv,
-            dbias=self.qkv_bias.gradient,
+            dbias=None if parts else self.qkv_bias.gradient,
             dout=dy,
             out=self.y,
             lse=self.lse,
             qkv=self.qkv,
             attention=self.call,
             add=self.stream.add,
-            fp8=self.to_qkv.fp8_gradient,
+            fp8=None if parts else self.to_qkv.fp8_gradient,
         )
-        return self.to_qkv.backward(self.dx, dqkv)
+        for part, columns in reversed(parts):
+            part.backward(columns)
+        return self.to_qkv.backward(self.dx, dqkv, self.qkv_bias.gradient if parts else None)
 
 
 class MLP:
@@ -169,6 +194,20 @@ class Block:
         self.mlp = MLP(stream)
         if stream.config.learn:
             self.attention.declare_scalars()
+        for name in OPTIONAL_PARTS:
+            if getattr(stream.config, name):
+                importlib.import_module(f"{parts.__name__}.{name}").add(stream, self)
+
+    def insert(self, place: str, part: Part) -> None:
+        """Put an optional part at a place of the block, after those that are there."""
+        attention = self.attention
+        places = {
+            "attention_input": attention.to_qkv.insert,
+            **{name: parts.append for name, parts in attention.parts.items()},
+            "attention_output": attention.projection.insert,
+            "mlp_input": self.mlp.up.insert,
+        }
+        places[place](part)
 
     def forward(self, branch: Array) -> Array:
         to_qkv, up = self.attention.to_qkv, self.mlp.up

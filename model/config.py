@@ -39,6 +39,9 @@ class Config:
     rope_base: float = flag(10000.0, "the base of the rotary speeds", FROM_ONE)
     qk_norm: bool = flag(False, "1 gives each q and k a mean square of 1")
     mlp: str = flag("gelu", "the MLP's activation: gelu, relu, relu2 or a formula of x")
+    kv_shift: bool = flag(False, "1 mixes each key and value with the previous token's")
+    value_residual: bool = flag(False, "1 mixes each layer's values with the first layer's")
+    attention_gate: bool = flag(False, "1 lets each token scale each head's output")
     end_of_text: int | None = None  # the token that begins a document, if same_doc is read
 
     def __post_init__(self) -> None:

@@ -56,8 +56,8 @@ class Decoder:
         for first in range(0, len(tokens), PROMPT_ROWS):
             piece = np.array([tokens[first : first + PROMPT_ROWS]])
             network = self.single if piece.size == 1 else self.network(piece.size)
-            ops.write(network.stream.inputs, piece)
             network.stream.write_start(self.length)
+            network.stream.write_tokens(piece, targets=piece)  # which no head will read
             if self.documents is not None:
                 documents = self.document + np.cumsum(piece == config.end_of_text)
                 ops.write(self.documents[0, self.length : self.length + piece.size], documents)

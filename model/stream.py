@@ -28,6 +28,9 @@ class Weight(NamedTuple):
     value: Array
     gradient: Array
 
+    def row(self, index: int) -> "Weight":
+        return Weight(self.name, self.value[index], self.gradient[index])
+
 
 def placeholder(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
     """An array that takes no memory, and cannot be written."""
@@ -72,11 +75,12 @@ class Stream:
         self.fleeting: set[int] = set()  # the ids of inputs that will be gone by the backward
         self.enter_layer(None)
 
-        # Inputs, targets and documents are neighbours, so that one copy brings them all.
-        self.tokens = self.new(3 if config.reads_documents else 2, batch, seq, dtype=np.int32)
+        # All that is known of a token lies together, so that one copy brings it.
+        self.tokens = self.new(4 if config.reads_documents else 3, batch, seq, dtype=np.int32)
         self.inputs = self.tokens[0]
         self.targets = self.tokens[1]
-        self.documents = self.tokens[2] if config.reads_documents else None
+        self.follows = self.tokens[2].reshape(-1)  # whether it has a previous token
+        self.documents = self.tokens[3] if config.reads_documents else None
         self.start = self.new(1, dtype=np.int32)  # the first token's position
         self.rotary = None
         if config.positions == "rotary":
@@ -112,11 +116,17 @@ class Stream:
             self.bytes += self.buffers[key].nbytes
         return self.buffers[key]
 
-    def cached(self, name: str, *shape: int) -> Array | None:
-        """In sampling, a buffer of this layer's that lasts from one call to the next."""
-        if self.cache is not None and self.prefix + name not in self.cache:
-            self.cache[self.prefix + name] = self.ops.zeros(shape, self.ops.dtype)
-        return None if self.cache is None else self.cache[self.prefix + name]
+    def unique_name(self) -> str:
+        """For a part. It is the same in every stream of the model."""
+        self.asked += 1
+        return f"{self.prefix}{self.asked}."
+
+    def cached(self, name: str, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        """In sampling, a buffer that lasts from one call to the next."""
+        assert self.cache is not None
+        if name not in self.cache:
+            self.cache[name] = self.ops.zeros(shape, dtype or self.ops.dtype)
+        return self.cache[name]
 
     def room(self, *shape: int) -> Array:
         """The logits need theirs only between the blocks' forward and their backward. So a block
@@ -126,6 +136,7 @@ class Stream:
         return self.shared("room", size)[: math.prod(shape)].reshape(shape)
 
     def write_start(self, position: int) -> None:
+        self.position = position
         self.ops.write(self.start, np.array([position]))
         if self.rotary is not None:
             c = self.config
@@ -133,7 +144,11 @@ class Stream:
             self.ops.write(self.rotary, table)
 
     def write_tokens(self, inputs: Array, targets: Array) -> None:
-        tokens = [inputs, targets]
+        follows = np.ones(inputs.shape, bool)
+        follows[:, 0] = self.position > 0
+        tokens = [inputs, targets, follows]
         if self.documents is not None:  # each end-of-text begins the next one
-            tokens.append(np.cumsum(inputs == self.config.end_of_text, axis=1))
+            begins = inputs == self.config.end_of_text
+            follows &= ~begins
+            tokens.append(np.cumsum(begins, axis=1))
         self.ops.write(self.tokens, np.stack(tokens))

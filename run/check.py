@@ -77,6 +77,9 @@ def with_fields(arguments: dict[str, Any]) -> dict[str, Any]:
     fields = dict(arguments)
     for argument in arguments.values():
         fields |= argument._asdict() if hasattr(argument, "_asdict") else {}
+        fields |= (
+            {f"d{name}": x for name, x in argument.items()} if isinstance(argument, dict) else {}
+        )
     fields.pop("logits", None)
     return fields
 
@@ -97,6 +100,8 @@ class Compared:
     def exact(self, value: Any) -> Any:
         if hasattr(value, "strides"):  # an array
             return self.ops.read(value).astype(int if value.dtype.kind in "iu" else np.float64)
+        if isinstance(value, dict):
+            return {name: self.exact(array) for name, array in value.items()}
         return type(value)(*map(self.exact, value)) if hasattr(value, "_asdict") else value
 
     def call(self, name: str, *args: Any, **keywords: Any) -> Any:

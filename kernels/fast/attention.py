@@ -82,7 +82,7 @@ def forward(device: Device, out: Array, lse: Array, qkv: Array, attention: Atten
 def backward(
     device: Device,
     dqkv: Array,
-    dbias: Array,
+    dbias: Array | None,
     dout: Array,
     out: Array,
     lse: Array,
@@ -105,6 +105,7 @@ def backward(
     for dk, dv in [(True, True)] if D <= TILE else [(True, False), (False, True)]:
         cost = 1 + 2 * dk + dv, 3 + 2 * dk + dv
         launch(device, "dkv", qkv, attention, shared, cost, fp8, WANT_DK=dk, WANT_DV=dv)
-    sum_columns(device, [dbias], bias_sums, add)
+    if dbias is not None:
+        sum_columns(device, [dbias], bias_sums, add)
     if attention.dlearned is not None:
         sum_columns(device, [attention.dlearned], learned_sums, add)

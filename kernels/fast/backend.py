@@ -114,6 +114,18 @@ class FastBackend(CudaBackend):
         self.column_sums(dbias, sums, add)
         return fp8 or slope
 
+    def bias_backward(
+        self, dbias: Array, dout: Array, add: bool, fp8: Fp8 | None = None
+    ) -> Operand:
+        if not fp8:
+            return super().bias_backward(dbias, dout, add)
+        sums = self.device.scratch(
+            "partial sums", (ceil_div(len(dout), TILE), len(dbias)), np.float32
+        )
+        self.launch_fp8("to_fp8", fp8, *fp8_arguments(fp8), sums, dout, None, 0, mode="SUM")
+        self.column_sums(dbias, sums, add)
+        return fp8
+
     def qkv_forward(
         self, qkv: Array, x: Operand, weight: Operand, bias: Array, rotary: Array | None
     ) -> None:
@@ -123,13 +135,18 @@ class FastBackend(CudaBackend):
         arguments = qkv, *matmul.operands(x, weight), bias, rotary, B * T, T
         matmul.launch(self.device, "matmul_qkv", x, weight, *arguments)
 
+    def rotary_qk_norm_forward(self, qkv: Array, rotary: Array | None, norms: Array | None) -> None:
+        if rotary is None or norms is None:
+            return super().rotary_qk_norm_forward(qkv, rotary, norms)
+        self.launch_qk_norm("rotary_qk_norm", qkv, norms, rotary, qkv.shape[1])
+
     def attention_forward(self, out: Array, lse: Array, qkv: Array, attention: Attention) -> None:
         flash.forward(self.device, out, lse, qkv, attention)
 
     def attention_backward(
         self,
         dqkv: Array,
-        dbias: Array,
+        dbias: Array | None,
         dout: Array,
         out: Array,
         lse: Array,

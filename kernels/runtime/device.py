@@ -115,7 +115,9 @@ class Module:
         return self.kernels[name]
 
     def checked(self, kernel: str, parameter: Parameter, arg: Any, sizes: dict[str, Any]) -> Any:
-        """One argument as the kernel takes it: a C number, an address, or a TILES descriptor."""
+        """One argument as the kernel takes it: a C number, an address, or a structure's bytes."""
+        if parameter.c_type == "Views":
+            return np.frombuffer(arg.tobytes(), [("words", "u8", arg.size)])
         if not parameter.is_pointer and parameter.c_type != "TILES":
             return C_TYPES[parameter.c_type].type(arg)
 

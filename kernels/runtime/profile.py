@@ -75,9 +75,11 @@ def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> s
     ranked = sorted(rows.items(), key=lambda row: -row[1][1])
     ranked.append(("all, each with its timer", total))
 
-    lines = [f"{'kernel':<34}{'calls':>6}{'ms':>9}{'share':>8}{'floor ms':>10}"]
+    lines = [f"{'kernel':<44}{'calls':>6}{'ms':>9}{'share':>8}{'floor ms':>10}"]
     for name, (calls, time, floor) in ranked:
-        lines.append(f"{name:<34}{calls:>6.0f}{time:>9.3f}{time / total[1]:>8.1%}{floor:>10.3f}")
+        lines.append(
+            f"{name[:43]:<44}{calls:>6.0f}{time:>9.3f}{time / total[1]:>8.1%}{floor:>10.3f}"
+        )
     rates = f"{flop_rate / 1e9:.0f} TFLOP/s and {byte_rate / 1e6:.0f} GB/s"
     lines.append(f"As one graph: {step:.2f} ms. Floors from {rates}.")
     return "\n".join(lines)
