@@ -29,6 +29,8 @@ class Attention(NamedTuple):
     learned: Array | None = None  # (names, H) in fp32: the formula's scalars
     dlearned: Array | None = None
     documents: Array | None = None  # (B, T) int32: equal for the tokens of one document
+    sums: Array | None = None  # the running sums of forget.py, if the formula reads `forget`
+    dsums: Array | None = None  # (B, H, T)
     # What q and k came through, and the backward goes back through.
     rotary: Array | None = None
     norms: Array | None = None  # of QK-norm
@@ -38,7 +40,12 @@ class Attention(NamedTuple):
     counts: Array | None = None
 
     def of_sequence(self, b: int) -> "Attention":
-        return self if self.documents is None else self._replace(documents=self.documents[b])
+        by_sequence: dict[str, Any] = {
+            "documents": self.documents,
+            "sums": self.sums,
+            "dsums": self.dsums,
+        }
+        return self._replace(**{name: x[b] for name, x in by_sequence.items() if x is not None})
 
 
 def by_head(packed: Array) -> Array:
@@ -69,6 +76,9 @@ class AttentionWeights:
         if attention.documents is not None:
             documents = attention.documents[..., None, :]  # the same for every head
             self.variables["same_doc"] = documents[..., i] == documents[..., j[None]]
+        if attention.sums is not None:
+            sums = attention.sums.sum(-1, np.float64)
+            self.variables["forget"] = (sums[..., i] - sums[..., j[None]]).astype(s.dtype)
         self.learned = [] if attention.learned is None else list(attention.learned[..., None, None])
         self.past = j <= i
 
@@ -105,7 +115,8 @@ class AttentionWeights:
         return np.asarray(gradient * inner)
 
     def backward(self, dw: Array) -> tuple[Array, Array]:
-        """From the weights' gradient to the scores', and the learned scalars' (names, ..., H)."""
+        """From the weights' gradient to the scores', and the learned scalars' (names, ..., H).
+        That of the running sums is left in `dsums`."""
         formula = self.formula
 
         # Through the divisor, which a whole row shares, to the formula's F and G.
@@ -127,6 +138,10 @@ class AttentionWeights:
                 total += self.chain(gradient, part, leaf)
             return self.of_the_past(total)
 
+        if "forget" in self.variables:  # a sum is added in its row, and taken off in its column
+            dforget = np.tril(along(tree.FORGET), -1)
+            self.dsums = dforget.sum(-1, np.float64) - dforget.sum(-2, np.float64)
+
         dlearned = np.zeros((len(formula.learned), *dw.shape[:-2]), dw.dtype)
         for index, gradient in enumerate(dlearned):
             scalar = tree.learned(index)
@@ -141,8 +156,11 @@ class Formulas:
         weights[...] = AttentionWeights(scores, attention).w
 
     def formula_backward(self, gradient: Array, scores: Array, attention: Attention) -> None:
-        """The weights' gradient becomes that of the scores. attention.dlearned is overwritten."""
-        gradient[...], dlearned = AttentionWeights(scores, attention).backward(gradient)
+        """The weights' gradient becomes that of the scores. It also fills dlearned and dsums."""
+        weights = AttentionWeights(scores, attention)
+        gradient[...], dlearned = weights.backward(gradient)
+        if attention.dsums is not None:
+            attention.dsums[...] = weights.dsums
         if attention.dlearned is not None:
             attention.dlearned[...] = dlearned
 
@@ -169,7 +187,7 @@ def formula_arguments(attention: Attention) -> tuple[Any, ...]:
     """What a formula may read, as every attention kernel takes it."""
     if attention.documents is None and attention.formula.uses(tree.SAME_DOC):
         raise ValueError("the formula reads same_doc, and was given no documents")
-    return attention.learned, attention.documents, attention.layer, attention.layers
+    return attention.learned, attention.documents, attention.sums, attention.layer, attention.layers
 
 
 class CudaFormulas(Launcher, Formulas):
@@ -188,6 +206,18 @@ class CudaFormulas(Launcher, Formulas):
         self.launch_formula("weights_backward", attention, gradient, of_rows, scores)
         if attention.dlearned is not None:
             sum_columns(self.device, [attention.dlearned], of_rows, add=False)
+        if attention.dsums is not None:
+            H, T, _ = scores.shape
+            module = with_formula(self.device, "attention_plain", attention, WARPS=WARPS)
+            module.launch(
+                "sums_backward",
+                ceil_div(H * T, 32 * WARPS),
+                32 * WARPS,
+                scores,
+                attention.dsums,
+                H,
+                T,
+            )
 
     def attention_cached(
         self, out: Array, cache: Array, qkv: Array, start: Array, attention: Attention

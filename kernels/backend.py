@@ -17,6 +17,7 @@ from llmcupy.kernels.attention import Attention, Formulas, by_head
 from llmcupy.kernels.dropout import Dropout
 from llmcupy.kernels.elementwise import Elementwise
 from llmcupy.kernels.embedding import Embedding
+from llmcupy.kernels.forget import Forget
 from llmcupy.kernels.fp8 import Fp8Casts
 from llmcupy.kernels.gelu import Gelu
 from llmcupy.kernels.head import Head
@@ -38,6 +39,7 @@ class Backend(
     QkNorm,
     Relu,
     Formulas,
+    Forget,
     Gelu,
     Elementwise,
     Head,

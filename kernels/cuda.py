@@ -9,6 +9,7 @@ from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.dropout import CudaDropout
 from llmcupy.kernels.elementwise import CudaElementwise
 from llmcupy.kernels.embedding import CudaEmbedding
+from llmcupy.kernels.forget import CudaForget
 from llmcupy.kernels.fp8 import CudaFp8Casts
 from llmcupy.kernels.gelu import CudaGelu
 from llmcupy.kernels.head import LOGIT_ROWS, CudaHead
@@ -32,6 +33,7 @@ class CudaBackend(
     CudaQkNorm,
     CudaRelu,
     CudaFormulas,
+    CudaForget,
     CudaGelu,
     CudaElementwise,
     CudaFp8Casts,

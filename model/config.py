@@ -94,6 +94,11 @@ class Config:
         return self.weighting.uses(tree.SAME_DOC)
 
     @property
+    def forget(self) -> bool:
+        """Whether the formula reads it, which brings the part of that name."""
+        return self.weighting.uses(tree.FORGET)
+
+    @property
     def positions(self) -> str:
         if not self.rope:
             return "learned"

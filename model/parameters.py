@@ -40,14 +40,16 @@ def initial_weights(config: Config, seed: int) -> Weights:
 
 
 def carry_weights(weights: Weights, old: Config, new: Config) -> Weights:
-    """The weights of `old` for a changed model. A tensor that it lacks starts at 0. A formula's
-    scalars are matched by name, and new ones start at their first values."""
+    """The weights of `old` for a changed model. A tensor that it lacks starts at 0, as a rule.
+    A formula's scalars are matched by name, and new ones start at their first values."""
     carried = {}
     for name, tensor in tensors(new).items():
         if name.endswith(".learned"):
             known = dict(zip(dict(old.learn), weights.get(name, ()), strict=True))
             rows = zip(dict(new.learn), tensor.filled(), strict=True)
             carried[name] = np.stack([known.get(scalar, start) for scalar, start in rows])
+        elif name in weights:
+            carried[name] = weights[name]
         else:
-            carried[name] = weights[name] if name in weights else np.zeros(tensor.shape, np.float32)
+            carried[name] = tensor.filled() * (not tensor.zero_if_added)
     return carried

@@ -26,6 +26,7 @@ class Tensor:
     matrices: int = 1  # how many are stacked in it, as q's, k's and v's are
     padding: int = 0  # rows of zeros that follow it in memory
     exact: bool = False  # whether the kernels read it in fp32, even in a bf16 model
+    zero_if_added: bool = True  # to a trained model; or else it starts at its mean there too
     fp8: bool = False  # whether --dtype fp8 multiplies by it in FP8
 
     @property

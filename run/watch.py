@@ -25,6 +25,8 @@ def attention_of(network: GPT2, layer: int, rows: Array) -> AttentionWeights:
         on_host = on_host._replace(learned=read(on_host.learned))
     if on_host.documents is not None:
         on_host = on_host._replace(documents=read(on_host.documents[:1]))
+    if on_host.sums is not None:
+        on_host = on_host._replace(sums=read(on_host.sums[:1]))
     return AttentionWeights(scores, on_host, rows)
 
 

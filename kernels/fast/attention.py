@@ -34,7 +34,11 @@ def launch(
     B, T, _, H, D = qkv.shape
     tiles = ceil_div(T, TILE)
     formula = attention.formula
-    packed = device.hopper and code.defines(formula)["PACKED"]
+    # The gradient of `forget` is a difference of sums from two kernels, which must be in fp32.
+    forgets = formula.uses(tree.FORGET)
+    packed = (
+        device.hopper and code.defines(formula)["PACKED"] and (name == "forward" or not forgets)
+    )
     groups = 1
     if device.hopper:
         groups = (PACKED_GROUPS if packed else GROUPS)[name] if D <= TILE else 2
@@ -42,7 +46,7 @@ def launch(
     # Shared memory holds an output tile for each warpgroup, and as many stages as fit. A stage has
     # two heads' tiles or one for each warpgroup, and its statistics, two barriers and a turn.
     stage_bytes = max(groups, 2) * ceil_div(D, TILE) * TILE_BYTES
-    per_stage = stage_bytes + STATS * TILE * 4 + 16 + 4
+    per_stage = stage_bytes + (STATS + 2 * forgets) * TILE * 4 + 16 + 4
     outputs = groups * TILE_BYTES
     stages = min((device.shared_bytes - outputs) // per_stage, MAX_STAGES) if device.hopper else 2
     shared = stages * per_stage + outputs
@@ -98,7 +102,7 @@ def backward(
     scalars = len(attention.formula.learned) * H
     learned_sums = device.scratch("learned sums", (B * tiles * 4, scalars), np.float32)
     stats = device.scratch("stats", (B, H, tiles, STATS, TILE), np.float32)
-    shared = dqkv, bias_sums, stats, dout, qkv, attention.rotary, attention.norms
+    shared = dqkv, bias_sums, stats, dout, qkv, attention.rotary, attention.norms, attention.dsums
 
     launch(device, "dq", qkv, attention, (learned_sums, out, lse, *shared), (3, 6), fp8)
     # Wide heads take one launch for dk and one for dv.

@@ -43,7 +43,14 @@ def judge(device: Device, qkv: Array, attention: Attention) -> None:
     )
     blocks = ceil_div(attention.tiles.size, THREADS)
     module.launch(
-        "judge_tiles", blocks, THREADS, attention.tiles, extremes, attention.learned, *place
+        "judge_tiles",
+        blocks,
+        THREADS,
+        attention.tiles,
+        extremes,
+        attention.learned,
+        attention.sums,
+        *place,
     )
 
 

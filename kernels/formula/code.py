@@ -160,26 +160,43 @@ def defines(formula: Formula) -> dict[str, str | int]:
         is_at_risk = softmax and not is_finite(factor)
         return (tree.ONE, grad) if own_term or is_at_risk else (factor, rest)
 
-    grad_factor, grad = grad_of(tree.SCORE, tree.WITHIN_A_HEAD if softmax else tree.ALONG_A_ROW)
-    ends_in_relu = rest.op == grad.op == "relu" and not softmax and not own_term
+    forgets = formula.uses(tree.FORGET)
+    changing = tree.WITHIN_A_HEAD if softmax or forgets else tree.ALONG_A_ROW
+    grad_factor, grad = grad_of(tree.SCORE, changing)
+    term = formula.term if own_term else tree.ZERO
+    grads = [(grad, derivative(term, tree.SCORE))]
+
+    # The derivatives by `forget` are often those by the score, but for their factor. The diagonal's
+    # would cancel, as forget is always 0 there; but not exactly, and they may be huge.
+    forget_factor, forget_grad = grad_of(tree.FORGET, changing)
+    by_forget = forget_grad, derivative(term, tree.FORGET)
+    if not all(map(is_finite, by_forget)):
+        distance = tree.apply("-", tree.QUERY, tree.KEY)
+        by_forget = (
+            tree.where(distance, by_forget[0], tree.ZERO),
+            tree.where(distance, by_forget[1], tree.ZERO),
+        )
+    if forgets and by_forget != grads[0]:
+        grads.append(by_forget)
+
+    ends_in_relu = rest.op == grad.op == "relu" and not softmax and not own_term and len(grads) == 1
     if ends_in_relu:
         rest = tree.apply("last_relu", *rest.args)
-        grad = tree.apply("last_relu", *grad.args)
+        grads = [(tree.apply("last_relu", *grad.args), tree.ZERO)]
     scalars = [tree.learned(k) for k in range(len(formula.learned))]
     learned = [grad_of(scalar) for scalar in scalars]
-    term = formula.term if own_term else tree.ZERO
 
     values = {
         "VISIBLE": visible,
         "NUMERATOR": rest,
         "NUMERATOR_FACTOR": factor,
-        "GRAD": grad,
         "GRAD_FACTOR": tree.times(SCALE, grad_factor),
         "TERM": term,
-        "TERM_GRAD": derivative(term, tree.SCORE),
+        "FORGET_FACTOR": forget_factor,
         "OFFSET": formula.offset,
     }
     lists = {
+        "GRAD_VALUES": [node for pair in grads for node in pair],
         "LEARNED_GRADS": [rest for _, rest in learned],
         "LEARNED_FACTORS": [factor for factor, _ in learned],
         "LEARNED_TERM_GRADS": [derivative(term, scalar) for scalar in scalars],
@@ -197,7 +214,9 @@ def defines(formula: Formula) -> dict[str, str | int]:
         "DOCUMENTS": formula.uses(tree.SAME_DOC),
         "OWN_TERM": own_term,
         "NUMERATOR_IS_X": rest == PRODUCT,
-        "GRAD_IS_TAME": is_tame(grad),
+        "FORGETS": forgets,
+        "GRADS": len(grads),
+        "GRAD_IS_TAME": all(is_tame(node) for node, _ in grads),
         "UNDERFLOW": tiles.UNDERFLOW,
         "CONSTANTS": len(constants),
         "CONSTANT_VALUES": filling_out(constants, None),
@@ -217,7 +236,7 @@ def tile_defines(formula: Formula) -> dict[str, str | int]:
             body.value(node)
     dead, whole = map(body.value, answers)
     statements = [*body.statements, f"dead = {dead}", f"all_visible = {whole}"]
-    only_masks = visible != tree.ONE and not unmasked.uses(tree.KEY, tree.SAME_DOC)
+    only_masks = visible != tree.ONE and not unmasked.uses(tree.KEY, tree.SAME_DOC, tree.FORGET)
     return {"JUDGE": "; ".join(statements), "SCORES": not only_masks}
 
 

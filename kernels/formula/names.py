@@ -28,6 +28,8 @@ NAMED = {
     "alibi": Named(f"softmax(s - {ALIBI})"),
     "relu-alibi": Named(f"relu(s - {ALIBI} / 4)", temperature=4.0),
     "relu2-alibi": Named(f"relu(s - {ALIBI} / 4)**2 / (1 + sum)", temperature=4.0),
+    "fox": Named("softmax(s - forget)"),
+    "relu2-fox": Named("relu(s - forget / 4)**2 / (1 + sum)", temperature=4.0),
 }
 
 

@@ -29,7 +29,7 @@ MAX_NUMBER = 3e38  # the kernels compute in fp32
 
 VARIABLES = ["s", "i", "j", "n", "h", "H"]
 # A learned scalar may take one of these names, and then hides it.
-MAY_BE_HIDDEN = {name: variable(name) for name in ("layer", "layers", "same_doc")}
+MAY_BE_HIDDEN = {name: variable(name) for name in ("layer", "layers", "same_doc", "forget")}
 MAY_BE_HIDDEN["inf"] = number(math.inf)
 ONE_ARGUMENT = ["relu", "exp", "log", "sqrt", "tanh", "sigmoid", "softplus", "abs"]
 FUNCTIONS = dict.fromkeys(ONE_ARGUMENT, 1) | {"min": 2, "max": 2, "where": 3}

@@ -1,7 +1,7 @@
 """When a tile of queries and keys can be left out, as a tree in the tile's limits.
 
-Those are i_low, i_high, j_low and j_high; same_low and same_high, for same_doc; s_limit, which no
-score's size is above; and diagonal_limit, the same for the queries' scores with their own keys.
+Those are the lowest and highest i, j, same_doc and forget; s_limit, which no score's size is above;
+and diagonal_limit, the same for the queries' scores with their own keys.
 """
 
 from functools import cache, reduce
@@ -10,6 +10,7 @@ from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.intervals import Interval, interval, is_never_zero, is_zero
 from llmcupy.kernels.formula.tree import (
+    FORGET,
     KEY,
     ONE,
     QUERY,
@@ -33,6 +34,7 @@ def ranges(score_limit: str = "s_limit") -> dict[Node, Interval]:
         QUERY: limits("i"),
         KEY: limits("j"),
         SAME_DOC: limits("same"),
+        FORGET: limits("forget"),
         variable("n"): Interval(*(apply("+", i, ONE) for i in limits("i"))),
         SCORE: Interval(tree.negative(variable(score_limit)), variable(score_limit)),
     }
@@ -42,7 +44,7 @@ def ranges(score_limit: str = "s_limit") -> dict[Node, Interval]:
 def can_skip(formula: Formula) -> bool:
     """Without a mask, or a sense of where a key is, a whole tile is hardly ever 0."""
     has_mask = any(node.exact for node in tree.branches(formula.body))
-    return has_mask or formula.body.uses(KEY, SAME_DOC)
+    return has_mask or formula.body.uses(KEY, SAME_DOC, FORGET)
 
 
 def is_dead(formula: Formula) -> Node:
@@ -55,7 +57,7 @@ def is_dead(formula: Formula) -> Node:
         return apply("max", underflows, apply("==", highest, tree.MINUS_INF))
 
     values = [formula.body, formula.term]
-    leaves = [SCORE, *map(tree.learned, range(len(formula.learned)))]
+    leaves = [SCORE, FORGET, *map(tree.learned, range(len(formula.learned)))]
     derivatives = [derivative(value, leaf) for value in values for leaf in leaves]
     return reduce(tree.times, [is_zero(interval(part, ranges())) for part in values + derivatives])
 
@@ -68,5 +70,5 @@ def always_holds(condition: Node) -> Node:
 def on_diagonal(node: Node) -> Node:
     """Where the key is the query itself."""
     if not node.args:
-        return {KEY: QUERY, SAME_DOC: ONE}.get(node, node)
+        return {KEY: QUERY, SAME_DOC: ONE, FORGET: tree.ZERO}.get(node, node)
     return apply(node.op, *map(on_diagonal, node.args), exact=node.exact)

@@ -75,16 +75,17 @@ MINUS_INF = number(-math.inf)
 QUERY = variable("i")
 KEY = variable("j")
 SAME_DOC = variable("same_doc")
+FORGET = variable("forget")
 # What changes along a row of scores, and what changes within a head.
-ALONG_A_ROW = (SCORE, KEY, SAME_DOC)
+ALONG_A_ROW = (SCORE, KEY, SAME_DOC, FORGET)
 WITHIN_A_HEAD = (*ALONG_A_ROW, QUERY, variable("n"))
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
 @cache
 def exactly(node: Node) -> Node:
-    """A condition, marked as exact throughout if it depends on positions and not on the score."""
-    if node.uses(SCORE) or not node.args:
+    """A condition, marked as exact throughout if it depends on no score and no forget gate."""
+    if node.uses(SCORE, FORGET) or not node.args:
         return node
     return apply(node.op, *map(exactly, node.args), exact=True)
 

@@ -19,6 +19,7 @@ from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.cuda import CudaBackend
 from llmcupy.kernels.fast.attention import HEAD_SIZES
 from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.kernels.forget import sums_shape
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.names import default_temperature, formula_of
 from llmcupy.kernels.formula.tiles import can_skip
@@ -40,16 +41,18 @@ def causal_attention(
     _layer: int | None = None,
     _layers: int | None = None,
     _documents: Array | None = None,
+    _rates: Array | None = None,
     **learned: Array,
 ) -> tuple[Array, Array]:
     """Attention by a name or a formula, for qkv (B, T, 3, H, D). Each learned scalar is (H).
 
     No scalar's name starts with an underscore, so those keywords can have the formula's `layer`,
-    `layers` and, for `same_doc`, each token's document (B, T) in int32.
+    `layers` and, for `same_doc`, each token's document (B, T) in int32. For `forget`,
+    `_rates` (B, T, H) has each token's rate of forgetting.
 
     Returns the output (B, T, H, D), and the rows' divisors and live tiles, for the backward.
     """
-    call = AttentionCall(qkv, formula, temperature, _layer, _layers, _documents, learned)
+    call = AttentionCall(qkv, formula, temperature, _layer, _layers, _documents, _rates, learned)
     out = call.new(call.out_shape)
     saved = call.device.zeros(call.saved_shape, call.wide)
     lse, attention = call.unpack(saved)
@@ -71,10 +74,11 @@ def causal_attention_backward(
     _layer: int | None = None,
     _layers: int | None = None,
     _documents: Array | None = None,
+    _rates: Array | None = None,
     **learned: Array,
 ) -> tuple[Array, dict[str, Array]]:
-    """The gradient of qkv, and by name those of the learned scalars."""
-    call = AttentionCall(qkv, formula, temperature, _layer, _layers, _documents, learned)
+    """The gradient of qkv, and by name those of the learned scalars and of `_rates`."""
+    call = AttentionCall(qkv, formula, temperature, _layer, _layers, _documents, _rates, learned)
     call.check(call.out_shape, dout=dout, out=out)
     call.check(call.saved_shape, [call.wide], divisors=divisors)
     lse, attention = call.unpack(divisors)
@@ -85,7 +89,12 @@ def causal_attention_backward(
         attention = attention._replace(dlearned=dlearned if learned else None)
         given = call.aligned(dout), call.aligned(out), lse, call.aligned(qkv)
         call.run(call.ops.attention_backward, [dqkv, dbias], *given, attention, False)
-    return dqkv, dict(zip(attention.formula.learned, dlearned, strict=True))
+    gradients = dict(zip(attention.formula.learned, dlearned, strict=True))
+    if _rates is not None:
+        gradients["_rates"] = call.device.zeros(_rates.shape, call.wide)
+        if attention.dsums is not None and qkv.size:
+            call.ops.forget_backward(gradients["_rates"], attention.dsums, _rates)
+    return dqkv, gradients
 
 
 def causal_relu(scores: Array, *, temperature: float = 4.0, alpha: float = 0.5) -> Array:
@@ -261,6 +270,7 @@ class AttentionCall(Call):
         layer: int | None,
         layers: int | None,
         documents: Array | None,
+        rates: Array | None,
         learned: dict[str, Array],
     ) -> None:
         super().__init__(qkv=qkv)
@@ -290,9 +300,10 @@ class AttentionCall(Call):
             row[...] = learned[name]
 
         # What the formula reads must be given.
-        for name, value in {"layer": layer, "layers": layers, "same_doc": documents}.items():
+        given = {"layer": layer, "layers": layers, "same_doc": documents, "forget": rates}
+        for name, value in given.items():
             if value is None and formula.uses(tree.variable(name)):
-                keyword = name.replace("same_doc", "documents")
+                keyword = {"same_doc": "documents", "forget": "rates"}.get(name, name)
                 raise Mistake(f"the formula reads {name}: pass _{keyword}")
         number = 0 if layer is None else layer
         count = 2**24 if layers is None else layers
@@ -311,6 +322,14 @@ class AttentionCall(Call):
             learned=scalars,
             documents=documents,
         )
+        if rates is not None:
+            self.check((B, T, H), [self.wide], _rates=rates)
+        if rates is not None and formula.uses(tree.FORGET):
+            sums = self.new(sums_shape(B, H, T), self.wide)
+            self.ops.forget_forward(sums, rates, self.device.zeros(1, np.int32))
+            self.attention = self.attention._replace(
+                sums=sums, dsums=self.new((B, H, T), self.wide)
+            )
 
         # The forward saves a number for each query and, if it can skip tiles, a byte for each tile.
         self.tiles = ceil_div(T, TILE) if is_fast and can_skip(formula) else 0

@@ -175,7 +175,7 @@ def test_shared_branches_are_written_once():
     def length(depth):
         parsed = parse("log(2 + " * depth + "s" + ")" * depth)
         assert math.isfinite(value(derivative(parsed.body, tree.SCORE), {"s": 0.5}))
-        return len(formula_code.defines(parsed)["SLOPE"])
+        return len(formula_code.defines(parsed)["GRAD_VALUES"])
 
     assert length(30) < 3.3 * length(10)
 

@@ -13,10 +13,10 @@ from llmcupy.kernels.formula.parser import parse
 from llmcupy.kernels.formula.tiles import can_skip, is_dead
 from llmcupy.kernels.formula.values import evaluate
 
-from ..formulas import FORMS, WILD, piece, random_formula
+from ..formulas import FORGETTING, FORMS, WILD, piece, random_formula
 
 SIDE = 8  # of a tile here
-LEAVES = [tree.SCORE, *map(tree.learned, range(3))]
+LEAVES = [tree.SCORE, tree.FORGET, *map(tree.learned, range(3))]
 
 
 def random_tiles(rng, count=48):
@@ -35,6 +35,10 @@ def random_tiles(rng, count=48):
     shares[:, 0, 0] = 0
     pairs = {"i": i, "n": i + 1, "j": key + np.arange(SIDE), "s": limit * shares}
     pairs["same_doc"] = rng.integers(same_low, same_high + 1, shares.shape)
+    limits["forget_low"], limits["forget_high"] = np.sort(
+        10 ** rng.uniform(-2, 3, (2, *query.shape)), axis=0
+    )
+    pairs["forget"] = rng.uniform(limits["forget_low"], limits["forget_high"], shares.shape)
     return limits | shared, pairs | shared, list(rng.normal(size=(3, *query.shape)))
 
 
@@ -53,7 +57,7 @@ def share_known(node, rng):
 def test_an_interval_holds_every_value_and_slope(form):
     rng = np.random.default_rng(0)
     known = []
-    for seed in range(30):
+    for seed in [*range(30), *range(FORGETTING, FORGETTING + 10)]:
         text, learn = random_formula(form, seed)
         parsed = parse(text, tuple(dict(learn)))
         for part in {parsed.body, parsed.term}:
@@ -75,6 +79,9 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
     ("text", "some_die"),
     [
         ("relu2-alibi", True),
+        ("relu2-fox", True),
+        ("fox", True),
+        ("softmax(s + forget)", False),
         ("relu(a * s - (i - j) * softplus(b))**1.5", True),
         ("softmax(s - (i - j) * 2**-h)", True),
         ("softmax(where(i // 20 == j // 20, s, -1e30))", True),
@@ -97,7 +104,7 @@ def test_a_dead_tile_adds_nothing(text, some_die):
         return np.broadcast_to(values, pairs["s"].shape)[dead]
 
     if parsed.form == "softmax":
-        own_key = on_dead_tiles(parsed.body, j=pairs["i"], same_doc=1, s=-limits["s"])
+        own_key = on_dead_tiles(parsed.body, j=pairs["i"], same_doc=1, forget=0, s=-limits["s"])
         assert not np.exp((on_dead_tiles(parsed.body) - own_key).astype(np.float32)).any()
         return
     for part in parsed.body, parsed.term:
@@ -118,4 +125,11 @@ def test_a_weight_of_0_with_a_slope_is_alive():
 def test_only_masks_and_positions_bring_skipping():
     texts = [*NAMED, "softmax(where(h < 2, s, -inf))", "softmax(s, sink=0)", "s * (s > 1)"]
     skipping = [text for text in texts if can_skip(formula_of(text))]
-    assert skipping == ["alibi", "relu-alibi", "relu2-alibi", "softmax(where(h < 2, s, -inf))"]
+    assert skipping == [
+        "alibi",
+        "relu-alibi",
+        "relu2-alibi",
+        "fox",
+        "relu2-fox",
+        "softmax(where(h < 2, s, -inf))",
+    ]

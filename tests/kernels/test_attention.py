@@ -9,12 +9,13 @@ import pytest
 from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.attention import AttentionWeights, by_head, scores_of
 from llmcupy.kernels.fast.attention import HEAD_SIZES
+from llmcupy.kernels.forget import Forget, sums_shape
 from llmcupy.kernels.formula import code, tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.names import NAMED, formula_of
 from llmcupy.kernels.rotary import Rotary, rotary_table
 
-from ..formulas import GALLERY, SOFTPICK, call_of, kind_of, random_documents, randoms
+from ..formulas import GALLERY, SOFTPICK, call_of, kind_of, random_documents, random_rates, randoms
 from ..helpers.devices import breadth, hopper_on_the_shim, portable_on_the_shim
 from ..helpers.harness import assert_close
 from ..helpers.twins import FP32, Twins, dtypes, side_of
@@ -47,7 +48,14 @@ def documents_of(t, B, T):
     return t.given(random_documents(np.random.default_rng(1), B, T), np.int32)
 
 
-def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
+def running_sums(t, rates):
+    B, T, H = rates.exact.shape
+    sums = t.poisoned(*sums_shape(B, H, T), dtype=FP32)
+    t.run("forget_forward", sums, rates, t.given([0], np.int32))
+    return sums
+
+
+def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False, rates=None):
     """With `rope`, the gradients of the bias and the scalars are also added to what was there."""
     C = H * D
     case = SimpleNamespace(
@@ -69,10 +77,18 @@ def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
     scalars = {"learned": case.learned, "dlearned": case.dlearned}
     documents = documents_of(t, B, T)
     case.call = call_of(kind, **scalars, documents=documents, rotary=case.table, norms=norms)
+    if kind.forget:
+        if rates is None:
+            rates = random_rates(np.random.default_rng(2), B, T, H)
+        case.rates, case.drates = t.given(rates, FP32), t.poisoned(B, T, H, dtype=FP32)
+        dsums = t.poisoned(B, H, T, dtype=FP32)
+        case.call = case.call._replace(sums=running_sums(t, case.rates), dsums=dsums)
     case.lse = t.poisoned(B, H, T, dtype=FP32)
     t.run("attention_forward", case.out, case.lse, case.qkv, case.call)
     given = case.dout, case.out, case.lse, case.qkv, case.call
     t.run("attention_backward", case.dqkv, case.dbias, *given, rope)
+    if kind.forget:
+        t.run("forget_backward", case.drates, dsums, case.rates)
     return case
 
 
@@ -115,6 +131,12 @@ def in_plain_bf16(case):
     if case.table:
         Rotary().rotary_backward(dqkv, case.table.exact)
 
+    if kind.forget:
+        dforget = np.tril(along(tree.FORGET), -1)
+        case.plain_drates = np.empty_like(case.drates.exact)
+        dsums = dforget.sum(-1) - dforget.sum(-2)
+        Forget().forget_backward(case.plain_drates, dsums, case.rates.exact)
+
     # The kernels take E from the rounded y, so each row's terms share an error of that size.
     sizes = []
     for leaf in map(tree.learned, range(len(kind.learn))):
@@ -128,14 +150,16 @@ def in_plain_bf16(case):
     return y.swapaxes(1, 2).reshape(case.dout.exact.shape), rounded(dqkv), np.array(sizes)
 
 
-def check_fused(device, attention, B, T, H, D, rope, qk_norm=False):
+def check_fused(device, attention, B, T, H, D, rope, qk_norm=False, rates=None):
     t = Twins(device, BF16)
-    case = forward_and_backward(t, attention, B, T, H, D, rope, qk_norm)
+    case = forward_and_backward(t, attention, B, T, H, D, rope, qk_norm, rates)
     plain_out, plain_dqkv, sizes = in_plain_bf16(case)
     dqkv = t.arena.get(case.dqkv.device)
     tensors = {"out": (t.arena.get(case.out.device), plain_out, case.out.exact)}
     for part, name in enumerate(["dq", "dk", "dv"]):
         tensors[name] = [x[:, :, part] for x in (dqkv, plain_dqkv, case.dqkv.exact)]
+    if case.kind.forget:
+        tensors["drates"] = t.arena.get(case.drates.device), case.plain_drates, case.drates.exact
     for name, (ours, plain, exact) in tensors.items():
         if T > 1:  # a wrong yardstick would pass anything
             assert np.mean(abs(plain - exact)) < 2**-6 * np.mean(abs(exact)), "the yardstick"
@@ -352,7 +376,7 @@ def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
 def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
     def halved(parsed):
         defines = right(parsed)
-        return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
+        return defines | {"GRAD_FACTOR": defines["GRAD_FACTOR"] + " / 2"}
 
     right = code.defines
     monkeypatch.setattr(code, "defines", halved)
@@ -377,19 +401,23 @@ def test_fused_with_the_card_full(card, attention, shape):
     first = t.arena.get(case.dqkv.device)
     dout, out, lse, qkv = (twin.device for twin in (case.dout, case.out, case.lse, case.qkv))
     call = side_of(case.call, "device")
+    first_dsums = card.read(call.dsums).copy() if case.kind.forget else None
     for _ in range(20):  # a race shows as other bits
         dqkv = card.zeros(qkv.shape, BF16)
         t.ops.attention_forward(out, lse, qkv, call)
         t.ops.attention_backward(dqkv, case.dbias.device, dout, out, lse, qkv, call, False)
         assert np.array_equal(t.arena.get(dqkv), first)
+        assert first_dsums is None or np.array_equal(card.read(call.dsums), first_dsums)
 
 
-def check_plain(device, attention, *shape):
+def check_plain(device, attention, *shape, rates=None):
     t = Twins(device, FP32)
-    case = forward_and_backward(t, attention, *shape)
+    case = forward_and_backward(t, attention, *shape, rates=rates)
     t.check(out=case.out, dqkv=case.dqkv, dbias=case.dbias)
     if case.dlearned:
         t.check(dlearned=case.dlearned)
+    if case.kind.forget:
+        t.check(drates=case.drates)
 
 
 @attentions
@@ -421,6 +449,8 @@ def check_cached(device, attention, dtype, H, D):
     kind = kind_of(attention, H, D)
     cache = t.random(140, 2, H, D)
     call = call_of(kind, learned=learned_of(t, kind), documents=documents_of(t, 1, 140))
+    if kind.forget:
+        call = call._replace(sums=running_sums(t, t.given(random_rates(t.rng, 1, 140, H), FP32)))
     for start, T in [(0, 3), (3, 1), (135, 2)]:
         out = t.poisoned(T, H * D)
         qkv = t.random(1, T, 3, H, D)

@@ -56,10 +56,11 @@ def modules_of_the_recipe(dtype, fp8=False, hopper=False):
 
 
 def modules_of_the_options(hopper):
-    """What QK-norm, documents, a sink, skipping and an MLP of one's own compile."""
+    """What QK-norm, documents, a sink, skipping, the parts and an MLP of one's own compile."""
     device = DryRun(hopper)
     attention = "softmax(where(same_doc and i - j < 512, s, -inf), sink=b)"
     options = {"qk_norm": True, "mlp": "relu2", "end_of_text": 0, "learn": [("b", 0)]}
+    options |= {"kv_shift": True, "value_residual": True, "attention_gate": True}
     config = Config(1, 12, 768, vocab=100, attention=attention, **options)
     model = Model(config, FastBackend(device), dict.fromkeys(shapes(config)))
     Trainer(model, 1, 64, Recipe()).micro_step(True, True)
@@ -130,6 +131,9 @@ GROUPS = {
     "portable options": lambda: modules_of_the_options(hopper=False),
     "hopper": lambda: modules_of(BF16, True) + modules_of_the_recipe(BF16, fp8=True, hopper=True),
     "hopper, packed": lambda: of_attention(modules_of(BF16, True, [12], ["relu2"])),
+    "hopper, forget": lambda: [
+        m for m in modules_of(BF16, True, [12], ["fox"]) if "FORM" in m[1] or m[0] == "forget"
+    ],
     "hopper options": lambda: modules_of_the_options(hopper=True),
     "hopper, wide": lambda: of_attention(modules_of(BF16, True, [6], [*BOTH, "relu2"])),
     "hopper, relu": lambda: of_attention(modules_of(BF16, True, [12], ["relu", "relu2-alibi"])),
@@ -149,6 +153,7 @@ ARCHS = {
     "portable options": ([], [80, 120]),
     "hopper": ([90], []),
     "hopper, packed": ([90], []),
+    "hopper, forget": ([90], []),
     "hopper options": ([90], []),
     "hopper, wide": ([], [90]),
     "hopper, relu": ([], [90]),

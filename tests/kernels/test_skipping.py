@@ -6,11 +6,12 @@ import pytest
 from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.kernels.fast.skipping import USED
+from llmcupy.kernels.forget import sums_shape
 from llmcupy.kernels.library import causal_attention, causal_attention_backward
 from llmcupy.kernels.rotary import rotary_table
 from llmcupy.kernels.runtime.device import ceil_div
 
-from ..formulas import FORMS, call_of, kind_of, random_documents, random_formula
+from ..formulas import FORMS, call_of, kind_of, random_documents, random_formula, random_rates
 from ..helpers.devices import breadth, hopper_on_the_shim, portable_on_the_shim
 from ..helpers.harness import Arena
 from ..helpers.library import on_device
@@ -20,7 +21,7 @@ WINDOW = "softmax(where(i - j < 64, s, -inf))"
 FADING = "relu(s - (i - j) / 16)**2 / (1 + sum)"
 
 
-def results(device, kind, qkv, skip, learned=None, documents=None):
+def results(device, kind, qkv, skip, learned=None, documents=None, rates=None):
     """Every output and gradient, and the share of the tiles that were computed."""
     B, T, _, H, D = qkv.shape
     arena = Arena(device)
@@ -42,13 +43,18 @@ def results(device, kind, qkv, skip, learned=None, documents=None):
     table = arena.put(rotary_table(0, T, D), FP32)
     call = call_of(kind, learned=learned, dlearned=dlearned, rotary=table)
     call = call._replace(documents=arena.put(documents, np.int32))
+    if kind.forget:
+        rates = arena.put(4 * random_rates(rng, B, T, H) if rates is None else rates, FP32)
+        sums, dsums = arena.poisoned(sums_shape(B, H, T), FP32), arena.poisoned((B, H, T), FP32)
+        ops.forget_forward(sums, rates, arena.put([0], np.int32))
+        call = call._replace(sums=sums, dsums=dsums)
     if skip:
         call = call._replace(tiles=tiles, counts=counts)
     ops.attention_forward(out, lse, qkv, call)
     ops.attention_backward(dqkv, dbias, dout, out, lse, qkv, call, False)
     arena.check_guards()
     computed, whole = arena.get(counts)
-    arrays = [arena.get(x) for x in (out, dqkv, lse, dbias, dlearned) if x is not None]
+    arrays = [arena.get(x) for x in (out, dqkv, lse, dbias, dlearned, call.dsums) if x is not None]
     return arrays, computed / whole if skip else 1
 
 
@@ -186,7 +192,10 @@ def test_the_library_skips_unless_it_is_switched_off(arena, monkeypatch):
 @pytest.mark.parametrize(
     ("attention", "shape"),
     [
-        *((name, (2, 4100, 12, 64)) for name in ["alibi", "relu-alibi", "relu2-alibi"]),
+        *(
+            (name, (2, 4100, 12, 64))
+            for name in ["alibi", "relu-alibi", "relu2-alibi", "fox", "relu2-fox"]
+        ),
         ("relu2-alibi", (16, 1024, 12, 64)),
         ("relu2-alibi", (1, 20000, 12, 64)),
         ("relu(a * s - (i - j) * softplus(b) / 30)", (2, 2048, 6, 128)),

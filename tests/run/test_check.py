@@ -77,7 +77,7 @@ def test_a_halved_slope_in_numpy_is_found_where_it_starts(flags, first, monkeypa
 def test_a_halved_slope_in_the_kernels_is_found_there_alone(device, dtype, monkeypatch):
     def halved(parsed):
         defines = right(parsed)
-        return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
+        return defines | {"GRAD_FACTOR": defines["GRAD_FACTOR"] + " / 2"}
 
     right = code.defines
     monkeypatch.setattr(code, "defines", halved)

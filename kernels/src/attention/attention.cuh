@@ -32,7 +32,7 @@ constexpr int across(int i) { return i / 4 * 8 + i % 2 - 8 * side_of(i); }
 
 // The place of a Block's element i. Its offset is added as a float, which spares a conversion.
 template <bool ROWS_ARE_KEYS>
-INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T) {
+INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T, const Stage& stage) {
     const int row_tile = ROWS_ARE_KEYS ? key_tile : query_tile;
     const int column_tile = ROWS_ARE_KEYS ? query_tile : key_tile;
     const float row = 64 * row_tile + row_of(i);
@@ -47,8 +47,35 @@ INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T) {
         at.same_doc =
             document(64 * row_tile + row_of(i)) == document(64 * column_tile + column_of(i));
     }
+    if constexpr (FORGETS) {
+        const auto two =
+            load<4>(shared_pointer<float>(stage.stats + STAT_BYTES + 8 * column_of(i & ~1)));
+        const RunningSum other = {two[i % 2 * 2], two[i % 2 * 2 + 1]},
+                         own = at.own_sums[side_of(i)];
+        at.forget = ROWS_ARE_KEYS ? difference(other, own) : difference(own, other);
+    }
     return at;
 }
+
+// What all of a job's elements share, for the rows of one tile.
+INLINE Place place_of_job(const Job& job, int tile, const float* learned, const int* documents,
+                          const float* sums, int layer, int layers, int T, int H, float scale) {
+    sums += (i64(job.batch) * H + job.head) * ceil_div(T, 64) * 128;
+    Place at = place_of_head(job.head, H, layer, layers, scale, learned,
+                             documents + i64(job.batch) * T, sums);
+    UNROLL for (int side = 0; side < 2 && FORGETS; side++) {
+        at.own_sums[side] = at.sums[64 * tile + row_of(2 * side)];
+    }
+    return at;
+}
+
+// Pair p of a Block of derivatives, times df. Beside a sum(G) they have it already.
+INLINE Pair times_df(const Block& dx, int p, Pair df) {
+    return OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df;
+}
+
+// Adds a pair's gradients to a row's sum, rounding alike whether or not the kernel skips.
+INLINE void add_pair(float& sum, Pair x) { sum = __fadd_rn(sum, __fadd_rn(x[0], x[1])); }
 
 INLINE Place place_of_query(Place at, int position) {
     at.i = position;
@@ -95,7 +122,8 @@ enum Stat {
     WEIGHT,
     // dy . y, as in FlashAttention's backward. Outside a softmax it is already times FACTOR.
     DELTA,
-    // In a softmax that KEEPS_MAX, log2 of the row's sum. Else grad_factor over the row's divisor.
+    // In a softmax that KEEPS_MAX, log2 of the row's sum. Else 1 / the row's divisor, times
+    // grad_factor unless the formula FORGETS.
     FACTOR
 };
 static_assert(STATS == 3);

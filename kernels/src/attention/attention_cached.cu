@@ -15,7 +15,8 @@ INLINE float column(const floatX* head, int i) {
 KERNEL(32 * WARPS)
 attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D */,
                  const floatX* qkv /* T, 3, H, D */, const float* learned /* LEARNED, H */,
-                 const int* documents /* capacity */, int layer, int layers,
+                 const int* documents /* capacity */,
+                 const float* running_sums /* H, (capacity+63)/64*64, 2 */, int layer, int layers,
                  const int* start /* 1 */, int capacity, int T, int H, float scale) {
     __shared__ float maxima[WARPS], totals[WARPS], sums[WARPS][D];
     const int lane = threadIdx.x % 32;
@@ -25,7 +26,8 @@ attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D *
     const i64 C = H * D;
     cache += blockIdx.y * D;
     qkv += blockIdx.y * D;
-    Place at = place_of_head(blockIdx.y, H, layer, layers, scale, learned, documents);
+    running_sums += i64(blockIdx.y) * ceil_div(capacity, 64) * 128;
+    Place at = place_of_head(blockIdx.y, H, layer, layers, scale, learned, documents, running_sums);
     at.i = position;
     const float factor = numerator_factor(at);
 

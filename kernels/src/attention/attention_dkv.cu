@@ -18,30 +18,35 @@ KERNEL(THREADS, 1)
 attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H, D */,
               const float* stats /* B, H, tiles, STATS, 64 */, TILES dout /* B, T, H*D */,
               TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
-              const float* norms /* B, T, 2, H */,
+              const float* norms /* B, T, 2, H */, float* dsums /* B, H, T */,
               const float* __restrict__ learned /* LEARNED, H */,
-              const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
-              const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-              int tiles, float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
-              const float* fp8_scale /* 4 */, float* amax /* 1 */) {
+              const int* __restrict__ documents /* B, T */,
+              const float* __restrict__ sums /* B, H, tiles*64, 2 */, int layer, int layers,
+              int* plan, const int* __restrict__ jobs /* count, 4 */, int count, int B, int T,
+              int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
+              u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */,
+              float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int tile) {
         if (tile < 0) return stage.fetch_own(qkv, job, tile == -1 ? K : V, H);
         stage.fetch(0, qkv, job, tile);
         stage.fetch(1, dout, job, tile);
-        stage.fetch_stats(stats + ((i64(job.batch) * H + job.head) * tiles + tile) * STATS * 64);
+        const i64 index = (i64(job.batch) * H + job.head) * tiles + tile;
+        stage.fetch_floats(stage.stats, stats + index * STATS * 64, STAT_BYTES);
+        stage.fetch_sums(sums, job, tile, H, tiles);
     };
     constexpr int OWN_STEPS = 1 + WANT_DK;
     for_each_job<OWN_STEPS>(
         jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
-            const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                             documents + i64(job.batch) * T);
+            const Place head =
+                place_of_job(job, tile, learned, documents, sums, layer, layers, T, H, scale);
             HeadOperand v, k;
             if constexpr (WANT_DK) stream.take_own(v);
             stream.take_own(k);
             stream.skip_to_own();  // earlier queries do not see these keys
 
             HeadBlock dk = {}, dv = {};
+            float dforget[2] = {};
             for (int step = stream.own.begin; step < stream.own.end; step++) {
                 const int query_tile = stream.tile_at(step);
                 const bool is_edge = stream.is_edge(step);
@@ -57,15 +62,19 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 // f, and the derivatives. Softmax's f = exp(F) comes out over Z, and enters its
                 // derivative.
                 if constexpr (OWN_TERM && WANT_DK) await<0>(dw);
-                auto place = [&](int i) { return place_of<true>(head, i, query_tile, tile, T); };
-                Block f, dx;
+                auto place = [&](int i) {
+                    return place_of<true>(head, i, query_tile, tile, T, stage);
+                };
+                Block f, dx[GRADS];
                 UNROLL for (int i = 0; i < 32; i++) {
                     const Place at = place(i);
                     f[i] = numerator(x[i], at);
-                    dx[i] = grad(x[i], at);
-                    if constexpr (OWN_TERM && WANT_DK) {
-                        dx[i] *= dw[i] * stat(stage, i / 2, FACTOR)[i % 2];
-                        dx[i] -= term_grad(x[i], at) * stat(stage, i / 2, DELTA)[i % 2];
+                    UNROLL for (int n = 0; n < GRADS; n++) {
+                        dx[n][i] = grad(n, x[i], at);
+                        if constexpr (OWN_TERM && WANT_DK) {
+                            dx[n][i] *= dw[i] * stat(stage, i / 2, FACTOR)[i % 2];
+                            dx[n][i] -= term_grad(n, x[i], at) * stat(stage, i / 2, DELTA)[i % 2];
+                        }
                     }
                     if constexpr (FORM == SOFTMAX) {
                         float power =
@@ -79,7 +88,7 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 // sequence.
                 auto hide = [&](auto keep) {
                     mask(f, keep);
-                    if (FORM != SOFTMAX) mask(dx, keep);
+                    UNROLL for (int n = 0; n < GRADS && FORM != SOFTMAX; n++) mask(dx[n], keep);
                 };
                 if (MASKED && is_edge) hide([&](int i) { return visible(place(i)); });
                 if (query_tile == tile) hide(is_past<true>);
@@ -87,7 +96,7 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                     hide([&](int i) { return 64 * query_tile + column_of(i) < T; });
                 }
                 UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
-                    dx[i] = weighted(f[i], dx[i], true);
+                    UNROLL for (Block& each : dx) each[i] = weighted(f[i], each[i], true);
                 }
 
                 // w = f / Z, and dv += w dy.
@@ -108,8 +117,9 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                         Pair df = pair_at(dw, p);
                         if (FORM != SOFTMAX) df = df * stat(stage, p, FACTOR);
                         if (FORM != BARE) df = df - stat(stage, p, DELTA);
-                        rounded_dx[p] =
-                            rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
+                        rounded_dx[p] = rounded(times_df(dx[0], p, df));
+                        if (FORGETS)
+                            add_pair(dforget[side_of(2 * p)], times_df(dx[GRADS - 1], p, df));
                     }
                     start_sum(dk, rounded_dx, q);
                     if (D > 64) await<0>(dk);  // the next scores need these registers
@@ -127,7 +137,14 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
             if constexpr (WANT_DK) await<0>(dk);
             stream.give_back();
             if constexpr (WANT_DK) {
-                if (FORM == SOFTMAX) scale_rows(dk, {grad_factor(head), grad_factor(head)});
+                UNROLL for (int side = 0; side < 2 && FORGETS; side++) {
+                    const float sum = __fmul_rn(warp_reduce<4>(dforget[side]), forget_factor(head));
+                    const int t = 64 * tile + row_of(2 * side);
+                    if (t < T && lane() % 4 == 0)
+                        dsums[(i64(job.batch) * H + job.head) * T + t] -= sum;
+                }
+                if (FORM == SOFTMAX || FORGETS)
+                    scale_rows(dk, {grad_factor(head), grad_factor(head)});
                 if constexpr (QK_NORM) back_through_norm(dk, k, norms, job, tile, K, T, H);
                 if (rotary) rotation.turn(dk[0], -1);
                 write_gradient(dqkv, fp8, bias_sums, dk, job, tile, K, T, H);

@@ -4,6 +4,7 @@
 //     df[i,j] = (dw[i,j] - delta[i]) / Z[i]
 //     dq[i]   = sum over j of df[i,j] df/dx k[j]
 //     dtheta  = sum over i and j of df[i,j] df/dtheta, for each learned scalar
+//     dsums[i] = sum over j of df[i,j] df/dforget, of which attention_dkv takes off column i's
 //
 // Where the divisor sums a G of its own, df dF/dx becomes (dw dF/dx - delta dG/dx) / Z.
 //
@@ -19,6 +20,7 @@ struct Query {
     float total;    // if KEEPS_MAX, the row's sum of exp(F - maximum)
     float inverse;  // 1 / Z, unless the log-sum-exp has seen to that
     float delta;    // dy . y
+    float dforget;  // this thread's share of the row's sum of df df/dforget
 
     // This thread's share of three sums over the keys, before the row's factors: of f dw, and for
     // each learned scalar of dw df/dtheta and of dg/dtheta.
@@ -66,7 +68,7 @@ INLINE void write_stats(Single* stats, const Query& query) {
         stats[64 * DELTA] = Single(query.delta);
         if (KEEPS_MAX) stats[64 * FACTOR] = Single(fast_log2(fmaxf(query.total, 1)));
     } else {
-        const float factor = over_divisor(grad_factor(query.at), query);
+        const float factor = over_divisor(FORGETS ? 1 : grad_factor(query.at), query);
         stats[64 * WEIGHT] = Single(over_divisor(numerator_factor(query.at), query));
         stats[64 * DELTA] = Single(query.delta * factor);
         stats[64 * FACTOR] = Single(factor);
@@ -121,10 +123,11 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
              float* bias_sums /* B, tiles, 3, H, D */, float* stats /* B, H, tiles, STATS, 64 */,
              TILES dout /* B, T, H*D */, TILES qkv /* B, T, 3*H*D */,
              const float* __restrict__ rotary /* T, D/2, 2 */, const float* norms /* B, T, 2, H */,
-             const float* __restrict__ learned /* LEARNED, H */,
-             const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
-             const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H, int tiles,
-             float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
+             float* dsums /* B, H, T */, const float* __restrict__ learned /* LEARNED, H */,
+             const int* __restrict__ documents /* B, T */,
+             const float* __restrict__ sums /* B, H, tiles*64, 2 */, int layer, int layers,
+             int* plan, const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
+             int tiles, float scale, u8* codes /* B*T, 3*H*D */, u8* transposed /* 3*H*D, B*T */,
              const float* fp8_scale /* 4 */, float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
     auto fetch = [&](Stage& stage, const Job& job, int tile) {
@@ -133,12 +136,13 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
         if (tile == -1) return stage.fetch_own(qkv, job);
         stage.fetch(0, qkv, job, tile, K, H);
         stage.fetch(1, qkv, job, tile, V, H);
+        stage.fetch_sums(sums, job, tile, H, tiles);
     };
     constexpr int OWN_STEPS = FORM == BARE ? 2 : 3;
     for_each_job<OWN_STEPS>(
         jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
-            const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                             documents + i64(job.batch) * T);
+            const Place head =
+                place_of_job(job, tile, learned, documents, sums, layer, layers, T, H, scale);
             const i64 head_index = i64(job.batch) * H + job.head;
             Query queries[2];
             UNROLL for (int side = 0; side < 2; side++) {
@@ -166,7 +170,8 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
             for (int step = stream.own.begin; step < stream.own.end; step++) {
                 const int key_tile = stream.tile_at(step);
                 const bool is_edge = stream.is_edge(step);
-                const u32 k = stream.take().address;
+                const Stage stage = stream.take();
+                const u32 k = stage.address;
                 const u32 v = k + HEAD_BYTES;
                 Block x, dw;
                 start_scores(x, q, k);
@@ -177,8 +182,10 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                 // The derivatives, which need not wait for dw. Softmax's f = exp(F) brings in its
                 // weight.
                 if constexpr (BODY_LEARNS || OWN_TERM) await<0>(dw);
-                auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
-                Block w, dx;
+                auto place = [&](int i) {
+                    return place_of<false>(head, i, tile, key_tile, T, stage);
+                };
+                Block w, dx[GRADS];
                 UNROLL for (int i = 0; i < 32; i++) {
                     Query& query = queries[side_of(i)];
                     const Place at = place(i);
@@ -186,19 +193,24 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                     if constexpr (FORM == SOFTMAX) {
                         w[i] = fast_exp2((level(numerator(x[i], at), at) - query.kept) * TO_LOG2);
                     }
-                    dx[i] = grad(x[i], at);
-                    if (OWN_TERM) dx[i] = dx[i] * dw[i] - term_grad(x[i], at) * query.delta;
+                    UNROLL for (int n = 0; n < GRADS; n++) {
+                        dx[n][i] = grad(n, x[i], at);
+                        if (OWN_TERM)
+                            dx[n][i] = dx[n][i] * dw[i] - term_grad(n, x[i], at) * query.delta;
+                    }
 
                     const bool counts = visible(at) & (key_tile < tile | is_past<false>(i));
                     if (BODY_LEARNS) add_key(query, x[i], at, counts ? w[i] : 0, dw[i]);
                 }
-                Block& masked = FORM == SOFTMAX ? w : dx;
+                auto hide = [&](auto keep) {
+                    UNROLL for (int n = 0; n < GRADS; n++) mask(FORM == SOFTMAX ? w : dx[n], keep);
+                };
                 if (MASKED && is_edge) mask(w, [&](int i) { return visible(place(i)); });
-                if (key_tile == tile) mask(masked, is_past<false>);
-                if (RAGGED) mask(masked, [&](int i) { return queries[side_of(i)].exists; });
+                if (key_tile == tile) hide(is_past<false>);
+                if (RAGGED) hide([&](int i) { return queries[side_of(i)].exists; });
                 UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
                     queries[side_of(i)].total += w[i];
-                    dx[i] = weighted(w[i], dx[i], false);
+                    UNROLL for (Block& each : dx) each[i] = weighted(w[i], each[i], false);
                 }
 
                 // dx = df times the derivative, and dq += dx k. The divisor waits for the finished
@@ -208,7 +220,9 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
                 UNROLL for (int p = 0; p < 16; p++) {
                     const float delta = queries[side_of(2 * p)].delta;
                     const Pair df = pair_at(dw, p) - pair_of(delta, delta);
-                    rounded_dx[p] = rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
+                    rounded_dx[p] = rounded(times_df(dx[0], p, df));
+                    if (FORGETS)
+                        add_pair(queries[side_of(2 * p)].dforget, times_df(dx[GRADS - 1], p, df));
                 }
                 start_sum(dq, rounded_dx, k);
                 if (D > 64 || GROUPS == 3) await<0>(dq);  // the next scores need these registers
@@ -227,6 +241,13 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
             float factor[2];
             UNROLL for (int side = 0; side < 2; side++) {
                 factor[side] = over_divisor(grad_factor(queries[side].at), queries[side]);
+                if constexpr (FORGETS) {
+                    const Query& query = queries[side];
+                    const float sum =
+                        over_divisor(warp_reduce<4>(query.dforget) * forget_factor(head), query);
+                    if (query.exists && lane() % 4 == 0)
+                        dsums[head_index * T + int(query.at.i)] = sum;
+                }
             }
             await<0>(dq);
             stream.give_back();

@@ -37,8 +37,11 @@ INLINE bool is_used(const Block& x, const Block& f, PlaceOf place) {
     u32 bits = 0;
     Block grads;
     UNROLL for (int i = 0; i < 32; i++) {
-        grads[i] = grad(x[i], place(i));
-        float others[2 * LEARNED + 2] = {term(x[i], place(i)), term_grad(x[i], place(i))};
+        grads[i] = grad(0, x[i], place(i));
+        float others[2 * LEARNED + 2] = {term(x[i], place(i)), term_grad(0, x[i], place(i))};
+        if (GRADS == 2)
+            bits |= __float_as_uint(grad(1, x[i], place(i))) |
+                    __float_as_uint(term_grad(1, x[i], place(i)));
         learned_grads(others + 2, x[i], place(i));
         learned_term_grads(others + 2 + LEARNED, x[i], place(i));
         UNROLL for (float other : others) bits |= __float_as_uint(other);
@@ -64,17 +67,19 @@ KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                   TILES qkv /* B, T, 3*H*D */, u8* states /* B, H, tiles, tiles */,
                   const float* __restrict__ learned /* LEARNED, H */,
-                  const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
-                  const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-                  int tiles, float scale) {
+                  const int* __restrict__ documents /* B, T */,
+                  const float* __restrict__ sums /* B, H, tiles*64, 2 */, int layer, int layers,
+                  int* plan, const int* __restrict__ jobs /* count, 4 */, int count, int B, int T,
+                  int H, int tiles, float scale) {
     auto fetch = [&](Stage& stage, const Job& job, int tile) {
         if (tile < 0) return stage.fetch_own(qkv, job);
         stage.fetch(0, qkv, job, tile, K, H);
         stage.fetch(1, qkv, job, tile, V, H);
+        stage.fetch_sums(sums, job, tile, H, tiles);
     };
     for_each_job<1>(jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                         documents + i64(job.batch) * T);
+        const Place head =
+            place_of_job(job, tile, learned, documents, sums, layer, layers, T, H, scale);
         HeadOperand q;
         stream.take_own(q);
         HeadBlock y = {};
@@ -89,7 +94,8 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
         for (int step = stream.own.begin; step < stream.own.end; step++) {
             const int key_tile = stream.tile_at(step);
             const bool is_edge = stream.is_edge(step);
-            const u32 k = stream.take().address;
+            const Stage stage = stream.take();
+            const u32 k = stage.address;
             const u32 v = k + HEAD_BYTES;
 
             // f = numerator(q . k). The wait also ends the last step's use of its stage.
@@ -97,7 +103,7 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
             start_scores(x, q, k);
             await<0>(x, y);
             if (step > stream.own.begin) stream.give_back();
-            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
+            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T, stage); };
             UNROLL for (int i = 0; i < 32; i++) {
                 f[i] = numerator(x[i], place(i));
                 g[i] = term(x[i], place(i));

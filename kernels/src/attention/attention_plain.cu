@@ -39,11 +39,13 @@ struct Row {
 
 KERNEL(32 * WARPS)
 weights_forward(float* weights /* H, T, T */, const float* scores /* H, T, T */,
-                const float* learned /* LEARNED, H */, const int* documents /* T */, int layer,
-                int layers, int H, int T, float scale) {
+                const float* learned /* LEARNED, H */, const int* documents /* T */,
+                const float* sums /* H, (T+63)/64*64, 2 */, int layer, int layers, int H, int T,
+                float scale) {
     const i64 index = i64(blockIdx.x) * WARPS + threadIdx.x / 32;
     if (index >= i64(H) * T) return;
-    const Place head = place_of_head(index / T, H, layer, layers, scale, learned, documents);
+    sums += index / T * ceil_div(T, 64) * 128;
+    const Place head = place_of_head(index / T, H, layer, layers, scale, learned, documents, sums);
     const Row row(scores + index * T, head, index % T);
     for (int j = threadIdx.x % 32; j < T; j += 32) {
         weights[index * T + j] = j <= row.i ? row.weight(j) : 0;
@@ -51,14 +53,17 @@ weights_forward(float* weights /* H, T, T */, const float* scores /* H, T, T */,
 }
 
 // The weights' gradient becomes that of x. `learned_sums` gets each row's share of dtheta.
+// If the formula FORGETS, the scores become forget's gradient.
 KERNEL(32 * WARPS)
 weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNED, H */,
-                 const float* scores /* H, T, T */, const float* learned /* LEARNED, H */,
-                 const int* documents /* T */, int layer, int layers, int H, int T, float scale) {
+                 float* scores /* H, T, T */, const float* learned /* LEARNED, H */,
+                 const int* documents /* T */, const float* sums /* H, (T+63)/64*64, 2 */,
+                 int layer, int layers, int H, int T, float scale) {
     const i64 index = i64(blockIdx.x) * WARPS + threadIdx.x / 32;
     if (index >= i64(H) * T) return;
     const int lane = threadIdx.x % 32;
-    const Place head = place_of_head(index / T, H, layer, layers, scale, learned, documents);
+    sums += index / T * ceil_div(T, 64) * 128;
+    const Place head = place_of_head(index / T, H, layer, layers, scale, learned, documents, sums);
     const Row row(scores + index * T, head, index % T);
     float* dw = gradient + index * T;
 
@@ -74,13 +79,15 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
     for (int j = lane; j < T; j += 32) {
         float chain = 0;
         if (j <= row.i) chain = FORM == SOFTMAX ? row.weight(j) : 1 / row.divisor;
-        float dx = 0;
+        float dx[GRADS] = {};
         if (chain != 0) {  // a hidden key's derivative may be infinite
             const float x = row.x[j];
             const Place at = row.key(j);
-            const float factor = grad_factor(at) * chain;
-            dx = factor * (dw[j] - delta) * grad(x, at);
-            if (OWN_TERM) dx = factor * (dw[j] * grad(x, at) - delta * term_grad(x, at));
+            UNROLL for (int n = 0; n < GRADS; n++) {
+                dx[n] = chain * (dw[j] - delta) * grad(n, x, at);
+                if (OWN_TERM)
+                    dx[n] = chain * (dw[j] * grad(n, x, at) - delta * term_grad(n, x, at));
+            }
             float of_f[LEARNED + 1], of_g[LEARNED + 1];
             learned_grads(of_f, x, at);
             learned_term_grads(of_g, x, at);
@@ -89,7 +96,8 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
                 if (!OWN_TERM) dlearned[n] += chain * (dw[j] - delta) * of_f[n];
             }
         }
-        dw[j] = dx;
+        dw[j] = chained(dx[0], grad_factor(row.at));
+        if (FORGETS) scores[index * T + j] = chained(dx[GRADS - 1], forget_factor(row.at));
     }
     float factors[LEARNED + 1], of_offset[LEARNED + 1];
     learned_factors(factors, row.at);
@@ -99,4 +107,17 @@ weights_backward(float* gradient /* H, T, T */, float* learned_sums /* T, LEARNE
         sum += chained(-delta * row.offset_share / row.divisor, of_offset[n]);
         if (lane == 0) learned_sums[(row.i * LEARNED + n) * H + index / T] = sum;
     }
+}
+
+// A running sum's gradient is its row's sum of forget's gradient, less its column's.
+KERNEL(32 * WARPS)
+sums_backward(const float* dforget /* H, T, T */, float* dsums /* H, T */, int H, int T) {
+    const int index = blockIdx.x * 32 * WARPS + threadIdx.x;
+    if (index >= H * T) return;
+    const i64 t = index % T;
+    dforget += (index - t) * T;
+    double sum = 0;
+    for (i64 j = 0; j < t; j++) sum += dforget[t * T + j];
+    for (i64 i = t + 1; i < T; i++) sum -= dforget[i * T + t];
+    dsums[index] = sum;
 }

@@ -23,12 +23,14 @@ constexpr int PANELS = ceil_div(D, 64);
 constexpr int HEAD_BYTES = PANELS * TILE_BYTES;
 constexpr int THREADS = 128 * (GROUPS + HOPPER);
 constexpr int STAT_BYTES = STATS * 64 * sizeof(float);
+constexpr int SUM_BYTES =
+    FORGETS * 64 * 2 * sizeof(float);  // of the running sums, which follow them
 
 // Shared memory: the stages, a tile for each warpgroup's output, each stage's statistics, the
 // barriers, and for each stage the turn of the job that starts with it.
 constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
 constexpr int STATS_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
-constexpr int BARRIERS_AT = STATS_AT + STAGES * STAT_BYTES;
+constexpr int BARRIERS_AT = STATS_AT + STAGES * (STAT_BYTES + SUM_BYTES);
 constexpr int TURNS_AT = BARRIERS_AT + Ring::BYTES;
 
 static_assert(D % 16 == 0, "a tensor-core product is 16 deep");
@@ -76,13 +78,17 @@ struct Stage {
             fetch(group, from, job, job.first + group, part, heads);
         }
     }
-    INLINE void fetch_stats(const float* from) {
+    INLINE void fetch_floats(u32 to, const float* from, int size) {
         if constexpr (HOPPER) {
-            tma_load_bytes(stats, from, STAT_BYTES, barrier);
-            bytes += STAT_BYTES;
-        } else if (threadIdx.x < STAT_BYTES / 16) {
-            copy_async(stats + 16 * threadIdx.x, from + 4 * threadIdx.x, true);
+            tma_load_bytes(to, from, size, barrier);
+            bytes += size;
+        } else if (threadIdx.x < size / 16) {
+            copy_async(to + 16 * threadIdx.x, from + 4 * threadIdx.x, true);
         }
+    }
+    INLINE void fetch_sums(const float* sums, const Job& job, int tile, int H, int tiles) {
+        const i64 index = (i64(job.batch) * H + job.head) * tiles + tile;
+        if (FORGETS) fetch_floats(stats + STAT_BYTES, sums + index * 128, SUM_BYTES);
     }
 };
 
@@ -105,7 +111,7 @@ struct Stream {
 
     static INLINE Stage stage_at(const Ring& ring) {
         const u32 address = dynamic_shared() + ring.stage * STAGE_BYTES;
-        const u32 stats = dynamic_shared() + STATS_AT + ring.stage * STAT_BYTES;
+        const u32 stats = dynamic_shared() + STATS_AT + ring.stage * (STAT_BYTES + SUM_BYTES);
         return {address, stats, ring.full()};
     }
     static INLINE int* turn_at(const Ring& ring) {
