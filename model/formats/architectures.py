@@ -25,13 +25,15 @@ NAMES = [
     ("wpe", "wpe.weight", ""),
     ("ln1", "ln_1", "input_layernorm"),
     ("qkv", "attn.c_attn", "attention.query_key_value"),
-    ("learned", "attn.learned", ""),
     ("attproj", "attn.c_proj", "attention.dense"),
     ("ln2", "ln_2", "post_attention_layernorm"),
     ("fc", "mlp.c_fc", "mlp.dense_h_to_4h"),
     ("fcproj", "mlp.c_proj", "mlp.dense_4h_to_h"),
     ("lnf", "ln_f", "final_layer_norm"),
 ]
+# Only modeling_llmcupy.py has these, under our names.
+OWN_TENSORS = ("learned", "shift", "vmix", "gatew", "forgetw", "forgetb")
+NAMES += [(name, f"attn.{name}", "") for name in OWN_TENSORS]
 
 
 class Architecture(NamedTuple):

@@ -27,7 +27,8 @@ from llmcupy.model.parameters import shapes
 
 BY_MODEL_TYPE = {architecture.model_type: architecture for architecture in (GPT2, NEOX, OURS)}
 # Beside the sizes, these are the fields of Config that modeling_llmcupy.py follows.
-CARRIED = (*files.ATTENTION_FIELDS, *files.POSITION_FIELDS, "qk_norm", "mlp")
+NOT_STOCK = ("qk_norm", "kv_shift", "value_residual", "attention_gate")
+CARRIED = (*files.ATTENTION_FIELDS, *files.POSITION_FIELDS, "mlp", *NOT_STOCK)
 HEADS = ("lm_head.weight", "embed_out.weight")
 # Older versions of transformers also saved constants: the causal mask and the rotary frequencies.
 CONSTANT = re.compile(r"\b((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
@@ -147,7 +148,7 @@ def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[s
     if "vocab.json" in small_files:  # else the architecture would choose the tokenizer's rules
         small_files.setdefault("tokenizer_config.json", b'{"tokenizer_class": "GPT2Tokenizer"}')
 
-    is_stock = config.weighting == files.SOFTMAX and not config.qk_norm
+    is_stock = config.weighting == files.SOFTMAX and config.options.keys().isdisjoint(NOT_STOCK)
     if is_stock and architectures.their_activation(config):
         architecture = NEOX if config.rope else GPT2
         weights = files.fold_temperature(model, "transformers")

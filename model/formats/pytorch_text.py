@@ -31,7 +31,7 @@ def leaf_text(node: Node) -> str:
         return f"s.new_tensor({node.value!r})"
     if node.op == "learned":
         return f"learned[{int(node.value)}]"
-    return "s" if node.name == "s" else f"at.{node.name}"
+    return {"s": "s", "forget": "learned[-1]"}.get(node.name, f"at.{node.name}")
 
 
 def operation_text(node: Node, args: list[str]) -> str:
@@ -67,6 +67,7 @@ def function_text(name: str, results: list[Node], returned: str) -> str:
 def model_file(config: Config) -> str:
     """modeling_llmcupy.py, whose last function gets its body here, and more functions to call."""
     weighting = config.weighting
+    count = len(weighting.learned)
     text = Path(__file__).with_name("modeling_llmcupy.py").read_text("utf-8")
     parts = {"formula": weighting.body}
     text += "    f = WithSlopes.apply(formula, formula_slopes, at, s, *learned)\n"
@@ -75,15 +76,18 @@ def model_file(config: Config) -> str:
         text += "    g = WithSlopes.apply(term, term_slopes, at, s, *learned)\n"
     if weighting.form != "bare":
         parts["offset"] = weighting.offset
-        text += "    c = WithSlopes.apply(offset, offset_slopes, at, s[..., :1], *learned)\n"
+        text += (
+            f"    c = WithSlopes.apply(offset, offset_slopes, at, s[..., :1], *learned[:{count}])\n"
+        )
     text += FORMS[weighting.form].format(g="g" if "term" in parts else "f")
     if config.activation:
         parts["activation"] = config.activation
 
     for name, part in parts.items():
-        count = 0 if name == "activation" else len(weighting.learned)
-        leaves = [tree.SCORE, *map(tree.learned, range(count))]
+        leaves = [tree.SCORE, *map(tree.learned, range(0 if name == "activation" else count))]
+        if config.forget and name in ("formula", "term"):
+            leaves.append(tree.FORGET)
         slopes = [derivative(part, leaf) for leaf in leaves]
         text += function_text(name, [part], "{}")
-        text += function_text(f"{name}_slopes", slopes, "[{}]  # in s and in each learned scalar")
-    return text
+        text += function_text(f"{name}_slopes", slopes, "[{}]  # in s and in each of `learned`")
+    return f"{text}\n\nREADS_FORGET = {config.forget}\n"

@@ -30,7 +30,7 @@ from llmcupy.model.formats.load import load_model
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer
 
-from ..formulas import GALLERY, attention_of, randoms
+from ..formulas import FORGETTING, GALLERY, attention_of, randoms
 from ..helpers.models import exact_model, step
 from ..helpers.running import ROOT, call, logged, write_shard
 from ..helpers.stored import assert_same, on_cpu, random_model
@@ -53,6 +53,7 @@ OURS = "LlmcupyForCausalLM"
 CHARACTERS = {"name": "characters", "vocab": 4, "characters": "a é\n"}
 NO_POSITIONS = {"rope": True, "rope_fraction": 0.0}
 PARTIAL = {"rope": True, "width": 16, "rope_fraction": 0.5, "rope_base": 30.0}
+PARTS = {"kv_shift": True, "value_residual": True, "attention_gate": True}
 # Random models: the class that should run each, its tokenizer, and how it differs from BASE.
 RANDOM = {
     "gpt2": ("GPT2LMHeadModel", NAMED["bytes"], {}),
@@ -69,6 +70,9 @@ RANDOM = {
     "silu": ("GPT2LMHeadModel", None, {"mlp": "x * sigmoid(x)"}),
     "qk_norm": (OURS, None, {"qk_norm": True, "mlp": "relu2"} | PARTIAL),
     "activation": (OURS, None, {"mlp": "where(x > 0, sqrt(x + 1) - 1, tanh(x) / 4)"}),
+    **{name: (OURS, None, {name: True}) for name in PARTS},
+    "parts": (OURS, None, PARTS | {"attention": "relu2-fox", "qk_norm": True, "rope": True}),
+    "parts_by_document": (OURS, None, PARTS | {"attention": "softmax(s + log(same_doc) - forget)"}),
     "no_score": (OURS, None, {"attention": "1 / n"}),
     "every_op": (OURS, None, {"attention": EVERY_OP, "learn": (("a", 1.0),)}),
 }
@@ -92,7 +96,7 @@ AWKWARD |= {
     f"gallery_{number}": attention_of(re.sub(r"\b[12]\d\d\b", "3", text))
     for number, text in enumerate(GALLERY)
 }
-AWKWARD |= {name: attention_of(name) for name in randoms(range(8))}
+AWKWARD |= {name: attention_of(name) for name in randoms([*range(8), FORGETTING, FORGETTING + 1])}
 RANDOM |= {name: (OURS, None, AWKWARD[name] | {"rope": name < "n"}) for name in AWKWARD}
 # Each head's comparison is a tie for many keys, so that one wrong bit picks others.
 TIES = "where(h < 1, i / 7 * 7 <= i - j / n * n + j, sqrt(i + j) * sqrt(i + j) < i + j) * (j < a)"
@@ -133,8 +137,9 @@ def export_random_models(folder):
 
 def export_for_questions(folder):
     for rope in (False, True):
-        attention = "exp(s - j / 2 + 3 * same_doc) / sum"
-        model = random_model(replace(BASE, attention=attention, rope=rope, end_of_text=END))
+        attention = "exp(s - j / 2 + 3 * same_doc - forget) / sum"
+        config = replace(BASE, attention=attention, rope=rope, end_of_text=END, **PARTS)
+        model = random_model(config)
         export_huggingface(model, folder / f"places{rope}", {})
         yield f"places{rope}", {"question": "positions", "folder": f"places{rope}", "ids": [IDS]}
     for name, attention in {"stock": "softmax", "ours": "softmax(s + 0)"}.items():
