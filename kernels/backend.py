@@ -86,7 +86,7 @@ class Backend(
         self, dx: Array, dout: Array, dskip: Array | None, norm: Norm, add: bool, branch: Branch
     ) -> None:
         """dx is the gradient of `skip`, and also that of x unless there is dropout."""
-        self.layernorm_backward(dx, dout, dskip, norm, add)
+        self.layernorm_backward(dx, dout, dskip, norm, add)  # which adds dskip, the stream's own
         if branch.dropped is not None:
             self.dropout(branch.dropped, dx, None, branch.mask)
             dx = branch.dropped
@@ -160,7 +160,8 @@ class Backend(
         return scores, weights
 
     def attention_forward(self, out: Array, lse: Array, qkv: Array, attention: Attention) -> None:
-        """out (N, C) = each query's weighted sum of the values. `lse` is for the fused kernels."""
+        """out (N, C) = each query's weighted sum of the values. The fused kernels also keep each
+        row's divisor for their backward, in `lse`."""
         B, T, _, H, D = qkv.shape
         for b in range(B):
             q, k, v = by_head(qkv[b])
@@ -193,7 +194,7 @@ class Backend(
             scores, weights = self.attention_weights(q, k, own)
             self.matmul(dv, weights.swapaxes(1, 2), dy)
 
-            # Their buffer takes their gradient, and then that of the scores.
+            # The weights' buffer is reused for their gradient, and then for the scores'.
             gradient = weights
             self.matmul(gradient, dy, v.swapaxes(1, 2))
             if own.relu_alpha is not None:

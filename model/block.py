@@ -47,7 +47,7 @@ class AddNorm:
         self.norm = Norm(x, self.stats, gain.value, bias.value, gain.gradient, bias.gradient)
         branch = self.branch if stream.training else self.branch._replace(mask=NO_DROPOUT)
         normed = stream.ops.residual_layernorm_forward(out, self.norm, stream.skip, branch, fp8)
-        stream.skip = x  # which has become the sum
+        stream.skip = x  # x now holds the sum
         return normed
 
     def backward(self, dout: Array) -> Array:
@@ -69,7 +69,7 @@ class Attention:
         self.stream = stream
         self.to_qkv = Linear(stream, "qkvw", C, 3 * C, matrices=3)
         self.qkv_bias = stream.weight("qkvb", Tensor((3 * C,)))
-        # In FP8 this one's casts would cost more than they save.
+        # In FP8 the projection's casts would cost more than they save.
         self.projection = Linear(stream, "attprojw", C, C, branch_deviation(stream), fp8=False)
         self.bias = stream.weight("attprojb", Tensor((C,)))
 

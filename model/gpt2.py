@@ -16,7 +16,7 @@ class GPT2:
         self.stream = stream
         self.ops = stream.ops
 
-        # The tokens' embeddings are also the head's weights. Positions have theirs unless rotary.
+        # The tokens' embeddings are also the head's weights. Learned positions have a table too.
         padding = config.padded_vocab - config.vocab
         self.wte = stream.weight(
             "wte", Tensor((config.vocab, C), 0, 0.02, "embedding", padding=padding)

@@ -71,7 +71,7 @@ class Trainer(Scorer):
         network, stream, ranks = self.network, self.stream, self.ranks
         stream.training = True
         stream.add = not first
-        if first and stream.fp8:
+        if first and stream.fp8:  # cast_weights says what the embedded rows are for
             self.ops.embedding_forward(
                 network.dx, stream.inputs, network.wte.value, None, stream.start
             )

@@ -61,7 +61,7 @@ class Stream:
         gradients: Mapping[str, Array] | None = None,
     ) -> None:
         """Without the weights' `values` it allocates nothing, and only lists what is asked for.
-        Without `gradients` no backward will come, so the layers take turns in one's buffers."""
+        Without `gradients` no backward will come, so all layers reuse one layer's buffers."""
         self.config = config
         self.ops = ops
         self.batch = batch
@@ -129,8 +129,8 @@ class Stream:
         return self.cache[name]
 
     def room(self, *shape: int) -> Array:
-        """The logits need theirs only between the blocks' forward and their backward. So a block
-        can borrow it, for what it needs only for a moment."""
+        """A buffer for a moment. It is borrowed from the logits, which are needed only between the
+        blocks' forward and their backward."""
         logits = min(self.rows, HEAD_ROWS) * self.config.padded_vocab
         size = max(logits, self.rows * self.config.mlp_width, math.prod(shape))
         return self.shared("room", size)[: math.prod(shape)].reshape(shape)

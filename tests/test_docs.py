@@ -59,13 +59,17 @@ def test_the_tests_that_the_pages_name_exist():
 
 
 def test_the_flags_that_the_pages_show_exist(capsys):
-    """Of each `python train.py` or `llmcupy` command. The changelog also names flags that went."""
+    """Of each `python train.py` or `llmcupy` command. Two pages name flags gone or to come."""
     for command in ("", "sample", "eval", "export", "prepare", "check", "sweep", "compare"):
         with suppress(SystemExit):
             main([*command.split(), "-h"])
     flag = r"(?<![\w-])--[a-z][a-z0-9-]*"
     known = set(re.findall(flag, capsys.readouterr().out))
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.stem != "changelog")
+    text = "".join(
+        page.read_text(encoding="utf-8")
+        for page in PAGES
+        if page.stem not in ("changelog", "new-part")
+    )
     commands = re.findall(r"(?:train\.py|llmcupy) [^`\n]*", text)
     shown = set(re.findall(flag, " ".join(commands)))
     assert shown and shown - known == set()

@@ -21,7 +21,7 @@ embedding_forward(floatX* out /* B, T, C */, const int* tokens /* B, T */, const
 // row at once would lose each other's terms. Atomic additions would lose none, but their order, and
 // so their rounding, would differ on every run.
 //
-// So each number of the table has one owner: a thread takes one column of every gridDim.y-th token,
+// So each number of the table has one owner: a thread takes one column for every gridDim.y-th id,
 // and goes through the rows in order. embedding_sorted.cu does the same faster, by sorting them.
 KERNEL(THREADS)
 embedding_backward(float* dtable, const floatX* dout /* N, C */, const int* tokens /* N */, int N,

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llmcupy import api
 from llmcupy.kernels.arrays import BF16
+from llmcupy.model.formats.load import load_model
 
 from ..helpers.devices import hopper_on_the_shim
 from ..helpers.running import TINY, call, workspace  # noqa: F401
@@ -30,7 +30,7 @@ def test_in_bf16_and_fp8(tensor_cores):
 def test_muon_trains_it_and_a_checkpoint_holds_it():
     assert "right" in call("check --mlp-shift 1 --device cpu").stdout
     call(f"{TINY} -r 1 --mlp-shift 1 --optimizer muon -x 3 -o run")
-    model = api.load("run", "cpu")
+    model = load_model("run")
     assert model.config.mlp_shift
     assert not np.allclose(model.weights["h.0.mlpshift"], 0.25)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from llmcupy import api
+from llmcupy.model.formats.load import load_model
 
 from ..helpers.running import TINY, call, logged, workspace  # noqa: F401
 
@@ -18,8 +19,8 @@ TENSORS = ["shift", "vmix", "gatew", "forgetw", "forgetb"]
 def test_they_train_and_resume_to_the_bit_with_muon_and_dropout():
     flags = f"{TINY} {ALL} --layers 2 --optimizer muon --dropout 0.1 -x 4 -n 2 --watch 1"
     call(f"{flags} -o whole")
-    weights = api.load("whole", "cpu").weights
-    halfway = api.load("whole/step_000002.safetensors", "cpu").weights
+    weights = load_model("whole").weights
+    halfway = load_model("whole/step_000002.safetensors").weights
     for name in TENSORS:
         assert not np.array_equal(weights[f"h.1.{name}"], halfway[f"h.1.{name}"]), name
 
@@ -27,7 +28,7 @@ def test_they_train_and_resume_to_the_bit_with_muon_and_dropout():
     Path("whole/step_000004.safetensors").unlink()
     call("-y 1 -o whole --device cpu")
     assert logged(Path("whole"), "loss") == losses
-    for name, weight in api.load("whole", "cpu").weights.items():
+    for name, weight in load_model("whole").weights.items():
         np.testing.assert_array_equal(weight, weights[name], name)
 
 
