@@ -23,8 +23,7 @@ constexpr int PANELS = ceil_div(D, 64);
 constexpr int HEAD_BYTES = PANELS * TILE_BYTES;
 constexpr int THREADS = 128 * (GROUPS + HOPPER);
 constexpr int STAT_BYTES = STATS * 64 * sizeof(float);
-constexpr int SUM_BYTES =
-    FORGETS * 64 * 2 * sizeof(float);  // of the running sums, which follow them
+constexpr int SUM_BYTES = FORGETS * 64 * 2 * sizeof(float);  // the running sums follow them
 
 // Shared memory: the stages, a tile for each warpgroup's output, each stage's statistics, the
 // barriers, and for each stage the turn of the job that starts with it.
@@ -87,8 +86,8 @@ struct Stage {
         }
     }
     INLINE void fetch_sums(const float* sums, const Job& job, int tile, int H, int tiles) {
-        const i64 index = (i64(job.batch) * H + job.head) * tiles + tile;
-        if (FORGETS) fetch_floats(stats + STAT_BYTES, sums + index * 128, SUM_BYTES);
+        const u32 index = (job.batch * H + job.head) * tiles + tile;
+        if (FORGETS) fetch_floats(stats + STAT_BYTES, sums + i64(index) * 128, SUM_BYTES);
     }
 };
 
@@ -221,6 +220,7 @@ INLINE void for_each_job(const int* list, const Plan& plan, Fetch fetch, Work wo
             const bool loads = threadIdx.x == 128 * GROUPS;
             for (int turn = blockIdx.x; loads && start(SKIPS ? stream.take_turn(plan) : turn);
                  turn += gridDim.x) {
+#pragma unroll 1
                 while (stream.step < stream.steps) stream.load_step();
             }
         } else {
