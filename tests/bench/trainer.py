@@ -75,6 +75,43 @@ for T in (1024, 4096, 8192):
             )(attention)
 
 
+@case("fox forward and backward, B=4 T=8192, all tiles", skip=False)
+@case("fox forward and backward, B=4 T=8192", skip=True)
+def fox(bench, skip, B=4, T=8192):
+    """The rates vary about their first values. FlexAttention is spared their gradient."""
+    ops, bf16, fp32 = tools(bench)
+    qkv, out, lse = bf16(B, T, 3, H, D), bf16(N, C), fp32(B, H, T)
+    gradients = bf16(B, T, 3, H, D), None, bf16(N, C)
+    slopes = 2 ** (-8 * np.arange(1, H + 1) / H)
+    rates = bench.put(np.random.default_rng(0).exponential(slopes, (B, T, H)), np.float32)
+    start, drates = bench.put([0], np.int32), fp32(B, T, H)
+    kind = named("fox")._replace(sums=fp32(B, H, T, 2), dsums=fp32(B, H, T))
+    if skip:
+        kind = kind._replace(tiles=bench.device.empty((B, H, T // 64, T // 64), np.uint8))
+
+    def run():
+        ops.forget_forward(kind.sums, rates, start)
+        ops.attention_forward(out, lse, qkv, kind)
+        ops.attention_backward(*gradients, out, lse, qkv, kind, False)
+        ops.forget_backward(drates, kind.dsums, rates)
+
+    def peer(torch, tensor):
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        sums = tensor(rates).cumsum(1).mT.contiguous()
+        causal = create_block_mask(lambda b, h, i, j: j <= i, None, None, T, T)
+        flex = torch.compile(flex_attention, dynamic=False)
+        parts = [x.transpose(1, 2).contiguous().requires_grad_() for x in tensor(qkv).unbind(2)]
+        dout = torch.randn_like(parts[0])
+
+        def faded(s, b, h, i, j):
+            return s - (sums[b, h, i] - sums[b, h, j])
+
+        return lambda: torch.autograd.grad(flex(*parts, faded, causal), parts, dout)
+
+    return Work(run, 12 * out.nbytes, 7 * N * T * C, peer if skip else None)
+
+
 @case("attention cached, one token after 1,023")
 def cached_attention(bench):
     ops, bf16, _ = tools(bench)
