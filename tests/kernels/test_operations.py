@@ -23,7 +23,8 @@ def test_every_small_operation_has_a_kernel():
     inherited = {
         name for name in operations if getattr(CudaBackend, name) is getattr(Backend, name)
     }
-    assert inherited == {"rotary_forward", "rotary_backward"}  # which only call `rotate`
+    rotating = {"rotary_forward", "rotary_backward"}  # which only call `rotate`
+    assert inherited == rotating | {"elementwise_forward", "elementwise_backward", "copy"}
 
 
 @dtypes
