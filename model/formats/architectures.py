@@ -31,9 +31,6 @@ NAMES = [
     ("fcproj", "mlp.c_proj", "mlp.dense_4h_to_h"),
     ("lnf", "ln_f", "final_layer_norm"),
 ]
-# Only modeling_llmcupy.py has these, under our names.
-OWN_TENSORS = ("learned", "shift", "vmix", "gatew", "forgetw", "forgetb")
-NAMES += [(name, f"attn.{name}", "") for name in OWN_TENSORS]
 
 
 class Architecture(NamedTuple):
@@ -76,7 +73,9 @@ NEOX = Architecture(
 )
 
 # GPT-2 with any attention, positions and activation: see modeling_llmcupy.py.
-OURS = GPT2._replace(model_type="llmcupy", class_name="LlmcupyForCausalLM")
+OWN_TENSORS = ("learned", "shift", "vmix", "gatew", "forgetw", "forgetb")
+OWN_NAMES = GPT2.names | {name: f"attn.{name}" for name in OWN_TENSORS}
+OURS = GPT2._replace(model_type="llmcupy", class_name="LlmcupyForCausalLM", names=OWN_NAMES)
 
 
 def their_activation(config: Config) -> str | None:

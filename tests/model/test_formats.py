@@ -307,7 +307,7 @@ def test_a_model_that_would_run_wrong_is_not_exported(tmp_path, export, change, 
 
 
 @pytest.mark.parametrize("export", EXPORTS)
-@pytest.mark.parametrize("name", ["h.1.mixw", "h.0.gate", "h.0.fc.scalew"])
+@pytest.mark.parametrize("name", ["h.1.gatew", "h.0.gate", "h.0.fc.scalew"])
 @pytest.mark.parametrize("is_declared", [False, True])
 def test_a_new_tensor_is_not_left_out_of_an_export(
     tmp_path, monkeypatch, export, name, is_declared

@@ -22,10 +22,10 @@ from llmcupy.data.tokenizer import NAMED, load_tokenizer
 from llmcupy.kernels.formula import values
 from llmcupy.kernels.formula.parser import parse
 from llmcupy.model.config import Config
-from llmcupy.model.formats.architectures import GPT2, NEOX, rearrange, their_name
+from llmcupy.model.formats.architectures import rearrange, their_name
 from llmcupy.model.formats.files import fold_temperature
 from llmcupy.model.formats.hub import download
-from llmcupy.model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.huggingface import BY_MODEL_TYPE, export_huggingface
 from llmcupy.model.formats.load import load_model
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import Trainer
@@ -218,7 +218,7 @@ def test_an_export_has_the_trainers_gradients(folder, name):
     config, weights, *_ = model = stored_model(name)
     trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, Recipe())
     step(trainer, np.array([IDS[:-1]], np.int32), np.array([IDS[1:]], np.int32))
-    kind = NEOX if RANDOM[name][0] == NEOX.class_name else GPT2
+    (kind,) = (kind for kind in BY_MODEL_TYPE.values() if kind.class_name == RANDOM[name][0])
     gradients = {
         part: rearrange(part, theirs[kind.prefix + their_name(part, kind)], config, kind, True)
         for part in weights
