@@ -111,8 +111,12 @@ def open_task(
     validation = Task(val, arrays[val], vocab) if val else None
     if validation:
         held = set(map(bytes, validation.inputs))
-        if copies := sum(bytes(row) in held for row in training.inputs):
-            notice(f"{copies:,} row(s) of {train} are both training and validation data")
+        is_unseen = np.array([bytes(row) not in held for row in training.inputs])
+        if not is_unseen.any():  # the user's own choice
+            notice(f"{train} is both training and validation data")
+        elif not is_unseen.all():
+            notice(f"Leaving out {(~is_unseen).sum():,} row(s) of {train}: they are in {val} too")
+            training = Task(train, (training.inputs[is_unseen], training.targets[is_unseen]), vocab)
     return Data(training, validation, tokenizer, vocab)
 
 

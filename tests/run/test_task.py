@@ -170,7 +170,16 @@ def test_what_a_task_leaves_to_the_defaults(arrays):
     shown = call("-i train.npz -x 2 --device cpu -o run")
     assert "480 tokens in 40 rows; no validation without -j" in shown.stderr
     assert (stored_flags("run")["val_batches"], stored_flags("run")["sample_every"]) == (-1, 0)
-    assert "40 row(s) of train.npz are both" in call(f"{LINE} -j train.npz").stderr
+    assert "train.npz is both" in call(f"{LINE} -j train.npz").stderr
+
+
+def test_a_copy_of_a_held_out_row_is_not_trained_on(arrays):
+    pairs = zip(arrays["val_data"], arrays["train_data"], strict=True)
+    inputs, targets = (np.concatenate([held[:5], own]) for held, own in pairs)
+    np.savez("leaky.npz", inputs=inputs, targets=targets)
+    call(f"{LINE} -o clean")
+    assert "Leaving out 5 row(s)" in call(f"{LINE} -i leaky.npz -o leaky").stderr
+    assert logged("leaky", "loss") == logged("clean", "loss")
 
 
 def test_a_model_of_text_goes_on_to_a_task_with_its_tokenizer(arrays):
