@@ -5,9 +5,8 @@ python examples/attention_maps.py runs/relu runs/softmax --text "To be, or not t
 
 import argparse
 
-from matplotlib.figure import Figure
-
 from llmcupy.api import load
+from matplotlib.figure import Figure
 
 parser = argparse.ArgumentParser(description="One row of maps for each model, one column a head.")
 parser.add_argument("models", nargs="+", help="anything that -e takes")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from llmcupy import Mistake
-from llmcupy.run import log
+from . import Mistake
+from .session import note
 
 T = TypeVar("T")
 
@@ -97,11 +97,11 @@ class Ranks:
         agreed = error and self.agreed and self.agreed in (error, error.__cause__)
         patience = math.inf if agreed else PATIENCE
         if self.comm and not self.all_failed(patience):
-            log.error(f"rank {self.rank}: {message}")
+            note(f"rank {self.rank}: {message}")
             time.sleep(0.2)  # lets the launcher pass the message on
             self.comm.Abort(status)
         elif self.rank == 0:
-            log.error(message)
+            note(message)
         return status
 
     def all_failed(self, patience: float) -> bool:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from llmcupy import Mistake
-from llmcupy.kernels.arrays import Array
-from llmcupy.kernels.backend import Backend
+from ..base import Mistake
+from ..interface import Array, Backend
 
 
 class GradientSum:

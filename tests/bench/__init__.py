@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import clone  # noqa: F401
-
 CASES = {}
 
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from llmcupy.kernels.runtime import compiler
+from kernels.runtime import compiler
 
 from ..helpers import ROOT
 from . import Sim
@@ -46,7 +46,6 @@ def test_a_fault_is_reported(which, message):
 
 
 def test_a_misaligned_load_ends_the_process():
-    script = "import clone; from llmcupy.tests.sim.test_faults import launch; "
-    script += f"launch({len(CASES) - 1})"
+    script = f"from {__name__} import launch; launch({len(CASES) - 1})"
     status = subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode
     assert -status in (signal.SIGILL, signal.SIGTRAP)

@@ -1,1 +1,0 @@
-"""The terminal over run/: flags, subcommands, progress and signals, tables and plots."""
