@@ -13,11 +13,17 @@ train: .venv/installed
 test: .venv/installed-dev
 	$(PYTHON) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
+# mypy and import-linter need the source in a folder called llmcupy, so they get a copy.
 lint: .venv/installed-dev
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	.venv/bin/clang-format --dry-run --Werror $(CUDA)
-	$(PYTHON) -m mypy
+	rm -rf build/lint/llmcupy
+	mkdir -p build/lint/llmcupy
+	cp pyproject.toml build/lint
+	cp -R *.py data kernels model run build/lint/llmcupy
+	cd build/lint && ../../$(PYTHON) -m mypy
+	cd build/lint && ../../.venv/bin/lint-imports --no-logo
 
 format: .venv/installed-dev
 	$(PYTHON) -m ruff format .

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import logging
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING or not __package__:  # in a clone
-    from data import tokenizer
-    from kernels import Backend, open_backend
-    from model import Mistake, activations, decoder, gpt2, sampling
-    from model.formats import checkpoint, files
-    from model.formats.load import load_model
-    from run import folder, length, run, session, watch
-    from train import train as loop
-else:  # installed, as llmcupy
-    from .data import tokenizer
-    from .kernels import Backend, open_backend
-    from .model import Mistake, activations, decoder, gpt2, sampling
-    from .model.formats import checkpoint, files
-    from .model.formats.load import load_model
-    from .run import folder, length, run, session, watch
-    from .train import train as loop
+if not __package__:
+    import clone  # noqa: F401
+
+from llmcupy import Mistake
+from llmcupy.data import task, tokenizer
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.choice import open_backend
+from llmcupy.model import gpt2, model
+from llmcupy.model.formats import checkpoint, files
+from llmcupy.model.formats.load import load_model
+from llmcupy.run import folder, log, ranks, record, run, samples, watch
+from llmcupy.run.settings import MODEL, SETTINGS, Settings, keywords
+from llmcupy.train import train as loop
 
 __all__ = ["Model", "Run", "load", "train"]
 
@@ -36,32 +32,38 @@ Ids = Sequence[int] | NDArray[np.integer[Any]]
 Floats = NDArray[np.float32]
 
 
-def train(*, callback: Callable[[session.Record], object] | None = None, **settings: Any) -> Run:
+def train(*, callback: Callable[[folder.Row], object] | None = None, **settings: Any) -> Run:
     """The keywords are the long flags. `callback` gets each row, and a true answer ends the run."""
-    if wrong := settings.keys() & {"format", "by_position", "recall", "paths", "profile"}:
-        raise Mistake(f"{min(wrong)} is no setting of train")
+    for name in settings:
+        if name not in SETTINGS | MODEL or name == "profile":
+            raise Mistake(f"{name} is no setting: those are the long flags, with underscores")
     if not (callback is None or callable(callback)):
         raise Mistake(f"callback must be a function of a row, not {callback!r}")
 
-    def follow(started: run.Run, signals: list[Exception]) -> None:
-        def record(row: session.Record) -> None:
-            if callback and callback(row):
-                signals.append(session.Stopped())
+    arrays = {}
+    for name in ("train_data", "val_data"):
+        if not isinstance(settings.get(name), str | os.PathLike | None):
+            arrays[name] = task.as_npz(name, settings.pop(name))
+    given = keywords(**settings)
+    given.arrays = arrays
 
-        report.record = record
+    def follow(started: run.Run) -> None:
+        stops = started.stops
+
+        def on_row(row: folder.Row) -> None:
+            if callback and callback(dict(row)):
+                stops.append(run.Stopped())
+
+        started.folder.on_row = on_row
         try:
-            loop(started, signals)
-        except session.Stopped as stop:
+            loop(started)
+        except run.Stopped as stop:
             stop.__traceback__ = None  # whose frames would keep the GPU's memory
-            log.warning("warning: the callback gave a true answer, which ended the run early")
+            log.warning("the callback gave a true answer, which ended the run early")
 
-    report: Any = session.Report()
-    log = logging.getLogger("llmcupy")
-    report.note = lambda text: (log.warning if text[:7].lower() == "warning" else log.info)(text)
-    report.notice = log.warning
     try:
-        with session.Session(report):
-            return Run(run.carry_out(follow, settings).absolute(), settings.get("device", "auto"))
+        path = run.carry_out(follow, given, ranks.Ranks(), opened={})
+        return Run(path.absolute(), settings.get("device", "auto"))
     except OSError as error:  # before the first step, so of a file that was named
         raise Mistake(str(error)) from None
 
@@ -74,7 +76,7 @@ class Run:
         # The folder may go on without us, so we remember which checkpoint is this run's.
         self._saved = None
         last = checkpoint.latest_checkpoint(path)
-        if last and folder.read_settings(path)["flags"]["save"]:
+        if last and record.read_record(path).settings.save:
             self._saved = last, checkpoint.Checkpoint(last).file.metadata
 
     @cached_property
@@ -96,7 +98,7 @@ def load(name: str | os.PathLike[str], device: str = "auto", dtype: str = "fp32"
     if not isinstance(name, str | os.PathLike):
         raise Mistake(f"name must be a string or a path, not {name!r}")
     stored = load_model(os.fspath(name))
-    seq = length.trained_length(os.fspath(name), stored.config)
+    seq = record.trained_length(os.fspath(name), stored.config)
     return Model(stored, open_backend(device, dtype, stored.config.head_size), seq)
 
 
@@ -107,7 +109,7 @@ class Model:
         self.config = stored.config
         self.seq = seq or self.config.context  # the length of training
         self._ops = ops
-        self._network = gpt2.GPT2(stored.config, ops, stored.weights)
+        self._model = model.Model(stored.config, ops, stored.weights)
         self._description = stored.tokenizer
         learned = [stored.weights.get(f"h.{n}.learned") for n in range(self.config.layers)]
         scalars = np.array(learned, np.float32)  # (layers, scalars, heads), if there are any
@@ -124,23 +126,23 @@ class Model:
 
     def logits(self, ids: Ids) -> Floats:
         """(T, vocabulary): row t predicts the token after ids[t]."""
-        acts = self._forward(ids, keep_layers=False)
-        logits = self._ops.zeros((len(ids), self.config.padded_vocab), self._ops.dtype)
-        self._ops.matmul_forward(logits, acts.lnf, self._network.params.wte)
+        network = self._forward(ids, keep_layers=False)
+        logits = self._ops.zeros((len(ids), self.config.padded_vocab), self._ops.wide)
+        self._ops.matmul(logits, network.x, network.wte.value.T)
         return np.array(self._ops.read(logits)[:, : self.config.vocab], np.float32)
 
     def attention(self, ids: Ids) -> Floats:
         """(layers, heads, T, T): the weight that the query of each row gives each key."""
-        acts = self._forward(ids, keep_layers=True)
+        network = self._forward(ids, keep_layers=True)
         maps = np.empty((self.config.layers, self.config.heads, len(ids), len(ids)), np.float32)
         for layer in range(self.config.layers):
-            maps[layer] = watch.attention_of(self._network, acts, layer, np.arange(len(ids))).w[0]
+            maps[layer] = watch.attention_of(network, layer, np.arange(len(ids))).w[0]
         return maps
 
     def losses(self, ids: Ids) -> Floats:
         """(T - 1,): the loss of each token after the first, in nats."""
         tokens = self._batch(ids, targets=1)
-        scorer = gpt2.Scorer(self._network, 1, len(ids) - 1)
+        scorer = model.Scorer(self._model, self._model.stream(1, len(ids) - 1))
         losses = scorer.losses(tokens[:, :-1], tokens[:, 1:])
         return np.array(losses[0], np.float32)
 
@@ -156,27 +158,21 @@ class Model:
         seq: int | None = None,
     ) -> str | list[int]:
         """What follows the prompt: text for text, ids for ids. With no seed, calls differ."""
-        counts = {"tokens": tokens, "top_k": top_k, "seed": 0 if seed is None else seed}
-        for name, count in counts.items():
-            if not isinstance(count, Integral) or count < 0:
-                raise Mistake(f"{name} must be a whole number from 0, not {count!r}")
-        seq = self.seq if seq is None else seq
-        if not isinstance(seq, Integral) or seq < 1:
-            raise Mistake(f"seq must be a whole number from 1, not {seq!r}")
-        numbers = isinstance(temperature, Real) and isinstance(top_p, Real)
-        if not (numbers and temperature >= 0 and 0 <= top_p <= 1):
-            raise Mistake("temperature must be a number from 0, and top_p one from 0 to 1")
-        vocab = self.config.vocab
+        s = Settings(
+            sample_tokens=tokens,
+            sample_temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=secrets.randbits(62) if seed is None else seed,
+            stop_at_end=bool(stop_at_end),
+            seq=self.seq if seq is None else seq,
+        )
         if isinstance(prompt, str):
-            prompt_ids = self.encode(prompt) or [self._tokenizer.start]
-            vocab = min(vocab, self._tokenizer.vocab)  # any further tokens have no spelling
+            ids = samples.encode_prompt(prompt, self._tokenizer)
         else:
-            prompt_ids = checked(prompt, vocab, at_least=1)
-
-        stop = self._tokenizer.end_of_text if stop_at_end else None
-        cache = decoder.Decoder(self._network, min(seq, len(prompt_ids) + tokens))
-        sampler = sampling.Sampler(vocab, seed, temperature, top_k, top_p)
-        sample = list(sampler.generate(cache, prompt_ids, tokens, stop))
+            ids = checked(prompt, self.config.vocab, at_least=1)
+        words = self._tokenizer if isinstance(prompt, str) or stop_at_end else None
+        sample = list(samples.Samples(s, self._model, words, ids).tokens())
         return self.decode(sample) if isinstance(prompt, str) else sample
 
     @cached_property
@@ -186,19 +182,18 @@ class Model:
         return tokenizer.load_tokenizer(self._description)
 
     def _batch(self, ids: Ids, targets: int = 0) -> NDArray[Any]:
-        """The ids as a batch of one. Those at the end that are only `targets` need no position."""
+        """The ids as a batch of one, with at least so many `targets` after the first."""
         tokens = checked(ids, self.config.vocab, at_least=1 + targets)
-        if len(tokens) - targets > self.config.context and not self.config.rope:
-            raise Mistake(f"{len(ids)} tokens are beyond {self.config.context} learned positions")
         return np.array([tokens])
 
-    def _forward(self, ids: Ids, keep_layers: bool) -> activations.Activations:
+    def _forward(self, ids: Ids, keep_layers: bool) -> gpt2.GPT2:
         """As in training, each layer can keep its buffers. Otherwise they share one set."""
         tokens = self._batch(ids)
-        acts = activations.Activations(self.config, self._ops, 1, len(ids), training=keep_layers)
-        acts.write_tokens(tokens, targets=tokens)  # which no head will read
-        self._network.forward(acts)
-        return acts
+        stream = self._model.stream(1, len(ids), gradients={} if keep_layers else None)
+        stream.write_tokens(tokens, targets=tokens)  # which no head will read
+        network = gpt2.GPT2(stream)
+        network.forward()
+        return network
 
 
 def checked(ids: Ids, vocab: int, at_least: int) -> list[int]:

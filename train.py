@@ -7,31 +7,14 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-
-def not_installed(error: ModuleNotFoundError) -> int:
-    print(f"error: {error}: run `make train`, or first `pip install .`", file=sys.stderr)
-    return 2
-
-
-try:
-    if TYPE_CHECKING or not __package__:  # in a clone
-        import compat
-        from run.run import Run
-        from run.session import Stopped
-    else:  # installed, as llmcupy
-        from . import compat
-        from .run.run import Run
-        from .run.session import Stopped
-except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
-    sys.exit(130)
-except ModuleNotFoundError as error:
-    if __name__ != "__main__":
-        raise
-    sys.exit(not_installed(error))
+if not __package__:
+    import clone  # noqa: F401
+if TYPE_CHECKING:
+    from llmcupy.run.run import Run
 
 
-def train(run: Run, signals: list[Exception]) -> None:
-    """Train from the run's first step to its last, or until `signals` holds a reason to stop."""
+def train(run: "Run") -> None:
+    """Train from the run's first step to its last, or until `run.stops` holds a reason to stop."""
     settings = run.settings
     trainer = run.trainer
     log = run.folder  # which writes the logs, and reports each line
@@ -48,7 +31,7 @@ def train(run: Run, signals: list[Exception]) -> None:
         # Forward and backward on each micro-batch, then the update. On a GPU this call returns as
         # soon as the last micro-batch is queued.
         lr, muon_lr = run.learning_rates(step)
-        trainer.start_step(inputs, targets, step, lr, muon_lr)
+        trainer.start_step(inputs, targets, step, lr, muon_lr, run.scored(targets))
 
         # While it works: log the last step, load the next, and agree whether to stop.
         try:
@@ -56,8 +39,8 @@ def train(run: Run, signals: list[Exception]) -> None:
             if step + 1 < settings.steps:
                 inputs, targets = run.batch(step + 1)
         except Exception as failure:  # ends in a checkpoint, like a signal, and goes before one
-            signals.insert(0, failure)
-        stop = run.world.agree(signals)  # the first reason that any rank has, or None
+            run.stops.insert(0, failure)
+        stop = run.world.agree(run.stops)  # the first reason that any rank has, or None
 
         # Wait for the step's loss and its gradient's norm.
         loss, norm = trainer.finish_step()
@@ -88,11 +71,7 @@ def train(run: Run, signals: list[Exception]) -> None:
                     run.sample()
             clock = time.perf_counter()
 
-    if step == 0 and not run.resumed:  # -x 0 saves the first weights
-        run.saver.save(step)
-    log.summary(step)
-    if stop and (step < settings.steps or not isinstance(stop, Stopped)):
-        raise stop
+    run.finish(step, stop)
 
 
 def due(step: int, every: int) -> bool:
@@ -102,18 +81,14 @@ def due(step: int, every: int) -> bool:
 def main(words: list[str] | None = None) -> int:
     """Train, or run a subcommand. Returns the exit status."""
     try:
-        if TYPE_CHECKING or not __package__:  # only here, so that the loop needs no terminal
-            from cli import commands
-        else:
-            from .cli import commands
-    except KeyboardInterrupt:
+        from llmcupy.run.cli import commands
+    except KeyboardInterrupt:  # the imports take long enough for a Ctrl-C
         return 130
     except ModuleNotFoundError as error:
-        return not_installed(error)
+        print(f"error: {error}: run `make train`, or first `pip install .`", file=sys.stderr)
+        return 2
     return commands.main(sys.argv[1:] if words is None else words, train)
 
-
-compat.serve(__name__)
 
 if __name__ == "__main__":
     sys.exit(main())

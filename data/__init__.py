@@ -6,28 +6,16 @@ copies.py     leaves out the documents that were read before
 tokenizer.py  text to ids and back; download.py fetches GPT-2's vocabulary
 text.py       documents to tokens, on all cores; prepare.py saves those as shards
 shards.py     token files, as one long stream
+task.py       arrays of inputs and targets, in place of a text
 dataset.py    all of the above, for -i and -j
 loader.py     batches for training and validation; hellaswag.py scores that benchmark
 """
 
 import importlib
-import sys
-from collections.abc import Callable
-from contextvars import ContextVar
+import logging
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__ == "data":  # in a clone
-    import compat
-    from errors import Mistake
-else:  # installed, as llmcupy.data
-    from .. import compat
-    from ..errors import Mistake
-
-__all__ = ["Mistake"]
-compat.serve(__name__)
-
-LISTENER: ContextVar[Callable[[str], None]] = ContextVar("listener")  # takes this thread's notices
+from llmcupy import Mistake
 
 
 class Damaged(Mistake):
@@ -35,7 +23,7 @@ class Damaged(Mistake):
 
 
 def notice(message: str) -> None:
-    LISTENER.get(lambda text: print(text, file=sys.stderr))(message)
+    logging.getLogger("llmcupy").warning(message)
 
 
 def import_extra(module: str, extra: str, needed_by: object) -> ModuleType:

@@ -1,26 +1,37 @@
 """From -i and -j to training and validation tokens, and the tokenizer that they agree on."""
 
+import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from . import Mistake, files, notice
-from .copies import Copies, Sieve
-from .download import fetch
-from .files import SHARDS
-from .prepare import NOTHING_LEFT, held_out
-from .records import USUAL, Reading
-from .roles import TRAINING
-from .shards import HEADER_BYTES, Shard, Tokens, open_shard
-from .text import separator_of, tokenize
-from .tokenizer import GPT2_FILES, NAMED, Description, Ids, Tokenizer, can_read, load_tokenizer
+from llmcupy import Mistake
+from llmcupy.data import files, notice
+from llmcupy.data.copies import Copies, Document, Sieve
+from llmcupy.data.download import fetch
+from llmcupy.data.files import SHARDS
+from llmcupy.data.prepare import NOTHING_LEFT, held_out
+from llmcupy.data.records import USUAL, Reading
+from llmcupy.data.roles import TRAINING
+from llmcupy.data.shards import HEADER_BYTES, Shard, Tokens, in_memory, open_shard
+from llmcupy.data.task import Task, is_task, largest_id, read_npz
+from llmcupy.data.text import cut_documents, file_documents, tokenize
+from llmcupy.data.tokenizer import (
+    NAMED,
+    Description,
+    Ids,
+    Tokenizer,
+    can_read,
+    gpt2_file,
+    load_tokenizer,
+)
 
 CHAR_RNN = "https://raw.githubusercontent.com/karpathy/char-rnn/master"
 SHAKESPEARE_URL = f"{CHAR_RNN}/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TEXT_LIMIT = 256 << 20  # bytes or tokens; text is tokenized at every start and kept in memory
-Found = tuple[list[Shard], list[Path]]  # shards or texts, never both
 
 
 @dataclass
@@ -41,6 +52,8 @@ def open_data(
 ) -> Data:
     """`tokenizer` is the loaded model's or the flag's, and `vocab` the loaded model's; None leaves
     them to the data."""
+    if is_task(train) or is_task(val):
+        return open_task(train or "", val, tokenizer, vocab)
     train_paths, val_paths = choose_files(train, val, reading)
     name = train or ""
     val_name = val or name
@@ -51,44 +64,65 @@ def open_data(
     has_text = bool(train_texts or val_texts or not train)
     tokenizer, vocab, encoder = agree(train_shards + val_shards, has_text, tokenizer, vocab)
 
+    def encode(name: str, paths: list[Path], sieve: Sieve | None) -> list[Shard]:
+        assert encoder
+        return [encode_text(name, file_documents(paths, encoder, reading, sieve), encoder)]
+
     # Text becomes a shard in memory. Validation comes first, so that its copies are known.
     copies = Copies()
-    if encoder and val_texts:
-        ids = encode_files(val_name, val_texts, encoder, reading, copies.hold_out)
-        val_shards = [in_memory(val_name, ids)]
-    if not train_shards and encoder:
-        if train:
-            is_own = {path.resolve() for path in val_texts} >= {p.resolve() for p in train_texts}
-            sieve = None if is_own else copies.leave_out
-            ids = encode_files(name, train_texts, encoder, reading, sieve)
-            if val and not len(ids):  # -j names a copy of this very text
-                is_own = True
-                ids = encode_files(name, train_texts, encoder, reading)
-            if is_own:
-                notice(f"Warning: {name} is both training and validation data")
-        else:
-            name, ids = default_text(encoder, reading)
-        train_shards = [in_memory(name, ids)]
-    elif not reading.earlier:
-        unseen = [shard for shard in train_shards if not is_among(shard, val_shards)]
-        if val and not unseen:
-            notice(f"Warning: {train_shards[0].name} is both training and validation data")
-        else:
-            train_shards = unseen
-    if not sum(shard.count for shard in train_shards):
+    if val_texts:
+        val_shards = encode(val_name, val_texts, copies.hold_out)
+    if encoder and not train:
+        name, text = default_text()
+        documents = cut_documents(name, [io.StringIO(text)], reading, encoder)
+        unseen = [encode_text(name, documents, encoder)]
+    elif set(map(Path.resolve, train_paths)) <= set(map(Path.resolve, val_paths)):
+        unseen = []
+    elif train_texts:
+        unseen = encode(name, train_texts, copies.leave_out)
+    else:
+        held = [] if reading.earlier else val_shards
+        unseen = [one for one in train_shards if not any(same_tokens(one, two) for two in held)]
+    if val and train and not sum(shard.count for shard in unseen):  # the user's own choice
+        notice(f"{train_paths[0]} is both training and validation data")
+        unseen = train_shards or encode(name, train_texts, None)
+    if not sum(shard.count for shard in unseen):
         raise Mistake(f"{name} {NOTHING_LEFT}")
 
     # With no other validation data, a text's start is held out.
-    training = Tokens(name, train_shards, vocab)
-    if not val_shards and not train_shards[0].layout:
+    training = Tokens(name, unseen, vocab)
+    if not val_shards and not train_shards:
         return cut_at(training, reading.held_out or held_out(len(training), name), tokenizer)
     validation = scorable(val or name, val_shards, vocab) if val_shards else None
     return Data(training, validation, tokenizer, vocab)
 
 
+def open_task(
+    train: str, val: str | None, tokenizer: Description | None, vocab: int | None
+) -> Data:
+    names = [train, val] if val else [train]
+    if not all(map(is_task, names)):
+        raise Mistake("only one of -i and -j holds inputs and targets: give both as arrays or .npz")
+    arrays = {name: read_npz(name) for name in names}
+    if not (tokenizer or vocab):
+        vocab = 1 + max(map(largest_id, arrays.values()))
+    tokenizer, vocab, _ = agree([], False, tokenizer, vocab)
+    training = Task(train, arrays[train], vocab)
+    validation = Task(val, arrays[val], vocab) if val else None
+    if validation:
+        held = set(map(bytes, validation.inputs))
+        is_unseen = np.array([bytes(row) not in held for row in training.inputs])
+        if not is_unseen.any():  # the user's own choice
+            notice(f"{train} is both training and validation data")
+        elif not is_unseen.all():
+            notice(f"Leaving out {(~is_unseen).sum():,} row(s) of {train}: they are in {val} too")
+            training = Task(train, (training.inputs[is_unseen], training.targets[is_unseen]), vocab)
+    return Data(training, validation, tokenizer, vocab)
+
+
 def cut_at(text: Tokens, cut: int, tokenizer: Description | None) -> Data:
     """A text in memory as validation tokens, up to `cut`, and training tokens."""
-    ids = text.shards[0].load()
+    ids = text.shards[0].read(0, len(text))
     cut = min(cut, len(ids) - 1)
     train = Tokens(text.name, [in_memory(text.name, ids[cut:])], text.vocab)
     val = scorable(text.name, [in_memory(text.name, ids[:cut])], text.vocab)
@@ -99,11 +133,13 @@ def open_validation(
     val: str, tokenizer: Description | None, vocab: int, reading: Reading = USUAL
 ) -> Tokens:
     """All of -j, for scoring a loaded model."""
+    if is_task(val):
+        return Task(val, read_npz(val), vocab)
     _, paths = choose_files(None, val, reading)
     shards, texts = open_files(val, paths)
     _, _, encoder = agree(shards, bool(texts), tokenizer, vocab)
     if encoder:
-        shards = [in_memory(val, encode_files(val, texts, encoder, reading))]
+        shards = [encode_text(val, file_documents(texts, encoder, reading, None), encoder)]
     return scorable(val, shards, vocab)
 
 
@@ -125,14 +161,15 @@ def choose_files(train: str | None, val: str | None, reading: Reading) -> files.
 
 def has_shards(pattern: str | None, reading: Reading = USUAL) -> bool:
     """A quick look at -i: whether it is there, and whether it is shards or text."""
-    if not pattern:
+    if not pattern or is_task(pattern):
         return False
     roles = files.survey([pattern], reading)
     shards, _ = open_files(pattern, files.having(roles, TRAINING))
     return bool(shards)
 
 
-def open_files(pattern: str, paths: list[Path]) -> Found:
+def open_files(pattern: str, paths: list[Path]) -> tuple[list[Shard], list[Path]]:
+    """Shards or texts, never both."""
     texts = [path for path in paths if path.suffix.lower() not in SHARDS]
     if not texts:
         return [open_shard(path) for path in paths], []
@@ -142,15 +179,11 @@ def open_files(pattern: str, paths: list[Path]) -> Found:
     return [], texts
 
 
-def is_among(shard: Shard, others: list[Shard]) -> bool:
-    """Whether one of them has the same tokens. Their starts nearly always tell."""
-    start = min(shard.count, 4096)
-    return any(
-        shard.count == other.count
-        and np.array_equal(shard.read(0, start), other.read(0, start))
-        and np.array_equal(shard.load(), other.load())
-        for other in others
-    )
+def same_tokens(one: Shard, other: Shard) -> bool:
+    """It reads no further than to the first difference."""
+    windows = ((start, min(4096, one.count - start)) for start in range(0, one.count, 4096))
+    alike = (np.array_equal(one.read(*window), other.read(*window)) for window in windows)
+    return one.count == other.count and all(alike)
 
 
 def check_size(name: str, size: int) -> None:
@@ -167,7 +200,7 @@ def agree(
         # llm.c's header stands for GPT-2's ids, which counts against a tokenizer from elsewhere.
         theirs = shard.tokenizer
         foreign = tokenizer and tokenizer["name"] in (None, "tokenizer.json")
-        if foreign and not theirs and shard.layout == (np.dtype("<u2"), HEADER_BYTES):
+        if foreign and not theirs and shard.dtype == "<u2" and shard.offset == HEADER_BYTES:
             theirs = NAMED["gpt2"]
         if theirs and not tokenizer:
             tokenizer = theirs
@@ -188,7 +221,7 @@ def agree(
         raise Mistake("text needs a tokenizer, and the model's is not known; give --tokenizer PATH")
     encoder = load_tokenizer(known) if has_text else None
     if encoder:
-        tokenizer = known = encoder.describe()
+        tokenizer = known = encoder.description
     return known, vocab or (tokenizer or NAMED["gpt2"])["vocab"], encoder
 
 
@@ -196,23 +229,14 @@ def label(tokenizer: Description) -> str:
     return f"{tokenizer['name'] or 'its own'}, {tokenizer['vocab']:,} tokens"
 
 
-def in_memory(name: str, ids: Ids) -> Shard:
-    return Shard(name, len(ids), lambda: ids)
-
-
-def encode_files(
-    name: str, paths: list[Path], tokenizer: Tokenizer, reading: Reading, sieve: Sieve | None = None
-) -> Ids:
-    parts = []
+def encode_text(name: str, documents: Iterable[Document], tokenizer: Tokenizer) -> Shard:
+    parts: list[Ids] = [np.empty(0, tokenizer.dtype)]
     count = 0
-    try:
-        for part in tokenize(paths, tokenizer, reading=reading, sieve=sieve):
-            parts.append(part)
-            count += len(part)
-            check_size(name, count)  # a compressed file or a pipe shows its size only now
-    except UnicodeError as error:
-        raise Mistake(f"{name}: {error}") from None
-    return np.concatenate(parts) if parts else np.empty(0, tokenizer.dtype)
+    for part in tokenize(documents, tokenizer):
+        parts.append(part)
+        count += len(part)
+        check_size(name, count)  # a compressed file or a pipe shows its size only now
+    return in_memory(name, np.concatenate(parts))
 
 
 def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
@@ -226,28 +250,23 @@ def scorable(name: str, shards: list[Shard], vocab: int) -> Tokens:
 def default_tokenizer() -> Description:
     """For the bare command, which is only a demonstration and must run offline."""
     try:
-        fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True)
+        gpt2_file("vocab.json")
     except ConnectionError as error:
         notice(f"Using the byte tokenizer in place of GPT-2's: {error}")
         return NAMED["bytes"]
     return NAMED["gpt2"]
 
 
-def default_text(tokenizer: Tokenizer, reading: Reading) -> tuple[str, Ids]:
+def default_text() -> tuple[str, str]:
+    """Its name, and the text."""
     try:
-        name = "Tiny Shakespeare"
-        text = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL).decode()
+        content = fetch("tinyshakespeare.txt", SHAKESPEARE_SHA256, SHAKESPEARE_URL)
     except ConnectionError as error:
         from pydoc_data.topics import topics
 
         notice(f"Training on Python's own documentation in place of Tiny Shakespeare: {error}")
-        name = "Python's documentation"
 
         # The topics repeat whole paragraphs, which would leak into validation.
         paragraphs = "\n".join(topics.values()).split("\n\n")
-        text = "\n\n".join(dict.fromkeys(paragraphs))
-    documents = [text]
-    if reading.separator and not reading.earlier:
-        documents = [part for part in text.split(separator_of(reading)) if part.strip()]
-    ids = [token for part in documents for token in [tokenizer.start, *tokenizer.encode(part)]]
-    return name, np.array(ids, tokenizer.dtype)
+        return "Python's documentation", "\n\n".join(dict.fromkeys(paragraphs))
+    return "Tiny Shakespeare", content.decode()

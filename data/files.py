@@ -5,12 +5,14 @@ import glob
 import os
 from pathlib import Path
 
-from . import Damaged, Mistake, notice
-from .records import JSON_LINES, STDIN, TABLES, Reading, open_documents, suffix
-from .roles import TEST, TRAINING, UNKNOWN, VALIDATION, assign, is_label, is_pair
+from llmcupy import Mistake
+from llmcupy.data import Damaged, notice
+from llmcupy.data import roles as naming
+from llmcupy.data.records import JSON, STDIN, TABLES, Reading, documents, suffix
+from llmcupy.data.roles import ROLES, TEST, TRAINING, UNKNOWN, VALIDATION, words_of
 
 SHARDS = (".bin", ".npy")
-TEXT = (".txt", ".md", ".jsonl", ".ndjson")
+TEXT = (".txt", ".md", ".jsonl", ".ndjson", ".parquet")
 ABOUT = ("readme", "license")
 METADATA = 1 << 16  # bytes. A larger table without documents may have them under another name.
 BESIDE_SHARDS = ("shards.json", "meta.pkl")  # read with the shards, for their tokenizer
@@ -36,35 +38,32 @@ def matches(pattern: str) -> list[Path]:
     return files
 
 
-def why_not_data(path: Path, folder: Path, has_shards: bool, reading: Reading) -> str | None:
-    """Why a file that was found in a folder is not read, if it is not."""
-    if has_shards:
-        is_shard = path.parent == folder and path.suffix.lower() in SHARDS
-        return None if is_shard else "the folder has token shards, and only those are read"
-    if suffix(path) not in (*TEXT, *JSON_LINES, *TABLES, ".parquet"):
+def why_not_data(path: Path, folder: Path, reading: Reading) -> str | None:
+    """Why a file that was found in a folder of texts is not read, if it is not."""
+    if suffix(path) not in (*TEXT, *JSON, *TABLES):
         return "not named as text, JSON, CSV or Parquet"
     if path.parent == folder and path.stem.lower() in ABOUT:
         return "it describes the data"
-    if suffix(path) in (".json", *TABLES) and path.is_file():  # often metadata, so try it
+    has_role = ROLES.keys() & words_of(path.name)
+    if suffix(path) not in TEXT and not has_role and path.stat().st_size <= METADATA:
         try:
-            with open_documents(path, reading) as documents:
-                next(documents, None)
-        except Mistake as error:
-            may_be_data = is_label(path.name.partition(".")[0]) or path.stat().st_size > METADATA
-            if (may_be_data or isinstance(error, Damaged)) and not reading.earlier:
-                raise
+            next(documents(path, reading), None)
+        except Damaged:
+            raise
+        except Mistake as error:  # such as dataset_info.json, which has no documents
             return str(error)
     return None
 
 
-def refuse_a_mixture(folder: Path, paths: list[Path]) -> None:
+def shards_in(folder: Path, paths: list[Path]) -> list[Path]:
     """Beside train.bin a text is its source. Beside labels.npy it may well be the data."""
     shards = [path for path in paths if path.parent == folder and path.suffix.lower() in SHARDS]
-    texts = [path for path in paths if suffix(path) in (*TEXT, ".parquet")]
-    texts = [path for path in texts if path.stem.lower() not in ABOUT and not is_of_a_run(path)]
-    if texts and not any("train" in path.name.lower() for path in shards):
+    texts = [path for path in paths if suffix(path) in TEXT and path.stem.lower() not in ABOUT]
+    texts = [path for path in texts if not is_of_a_run(path)]
+    if shards and texts and not any("train" in path.name.lower() for path in shards):
         cure = f"name those to read, as in '{folder / '*'}{texts[0].suffix}'"
         raise Mistake(f"{folder} has both {shards[0].name} and {texts[0].name}; {cure}")
+    return shards
 
 
 def is_of_a_run(path: Path) -> bool:
@@ -78,22 +77,23 @@ def survey(patterns: list[str], reading: Reading, shards: bool = True) -> Roles:
     for pattern in patterns:
         named = Path(os.path.expanduser(pattern))
         paths = matches(pattern)
-        has_shards = shards and any(p.parent == named and p.suffix.lower() in SHARDS for p in paths)
-        if has_shards and not reading.earlier:
-            refuse_a_mixture(named, paths)
+        found_shards = set(shards_in(named, paths) if shards else [])
         for path in paths:
             reason = None
             if path != named and not path.is_file():
                 reason = "a broken link, a pipe or a device"
             elif is_of_a_run(path):
                 reason = "the record of a run"
-            elif named.is_dir():
-                reason = why_not_data(path, named, has_shards, reading)
+            elif found_shards and path not in found_shards:
+                reason = "the folder has token shards, and only those are read"
+            elif named.is_dir() and not found_shards:
+                reason = why_not_data(path, named, reading)
             if not reason and first_names.setdefault(path.resolve(), path) != path:
                 reason = "another name for a file that is read"
             reasons[path] = reasons.get(path, reason) and reason  # once wanted, it stays wanted
 
-    roles = assign(list(first_names.values()), reading.earlier)
+    assign = naming.assign_as_stored if reading.earlier else naming.assign
+    roles = assign(list(first_names.values())) if first_names else {}
     return {path: why or roles[path] for path, why in reasons.items()}
 
 
@@ -113,20 +113,17 @@ def choose_validation(roles: Roles) -> list[Path]:
 def split(roles: Roles, given: list[Path] | None = None) -> Split:
     """The training files, and the validation files: those `given` by -j, else those beside them."""
     train = having(roles, TRAINING)
-    val = having(roles, VALIDATION)
     if not train:
         names = ", ".join(map(str, choose_validation(roles)[:3]))
-        raise Mistake(f"{names} and all beside it are named as held out; name a file to train on")
-
-    # Beside a whole split, a further file is none of it. Otherwise it may be either part.
+        raise Mistake(f"{names} and all beside it are named as held out; name files with -i and -j")
     settled = {path.resolve() for path in given or []}
     unknown = [path for path in having(roles, UNKNOWN) if path.resolve() not in settled]
-    if unknown and not (val and is_pair(train[0], val[0])):
+    if unknown:
         raise Mistake(
             f"{train[0]} is named as training data, and {unknown[0]} does not say what it is for; "
-            'put "train" or "val" in its name, or take "train" out of the other'
+            'put "train" or "val" in its name, or name the files to read'
         )
-    return train, given or val
+    return train, given or having(roles, VALIDATION)
 
 
 def report(roles: Roles, used: list[Path]) -> None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake, json_files
-from .loader import IGNORED, Batch
-from .records import first_bytes, open_text
-from .shards import HEADER_BYTES
-from .tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
+from llmcupy import Mistake
+from llmcupy.data import json_files
+from llmcupy.data.loader import IGNORED, Batch
+from llmcupy.data.records import open_text
+from llmcupy.data.shards import HEADER_BYTES
+from llmcupy.data.tokenizer import NAMED, Description, Tokenizer, can_read, load_tokenizer
 
 LLMC_START = struct.pack("<2i", 20240522, 1)
 CURE = "give hellaswag_val.bin or hellaswag_val.jsonl"
@@ -74,21 +75,16 @@ def count_correct(
 def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
     """From llm.c's .bin or the original JSON Lines, for a model with this tokenizer."""
     path = Path(name).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"--hellaswag {name} is not a file; {CURE}")
+    if not path.is_file() or path.suffix.lower() == ".parquet":
+        raise FileNotFoundError(f"--hellaswag {name} is not a .bin or JSON Lines file; {CURE}")
     if not tokenizer:
         raise Mistake(f"{path} needs a model with a known tokenizer; name it with --tokenizer")
-    if path.suffix.lower() == ".parquet":
-        cure = 'pandas.read_parquet(FILE).to_json("val.jsonl", orient="records", lines=True)'
-        raise Mistake(f"{path} is Parquet, and --hellaswag reads JSON Lines; convert it: {cure}")
-    if first_bytes(path).startswith(LLMC_START):
-        if not can_read(tokenizer, NAMED["gpt2"]):
-            raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")
-        examples = list(from_llmc(path))
-    elif path.suffix.lower() == ".bin":
-        raise Mistake(f"{path} is not llm.c's HellaSwag file; {CURE}")
-    else:
+    if path.suffix.lower() != ".bin":
         examples = list(from_json_lines(path, load_tokenizer(tokenizer)))
+    elif can_read(tokenizer, NAMED["gpt2"]):
+        examples = list(from_llmc(path))
+    else:
+        raise Mistake(f"{path} holds GPT-2 tokens, not the model's; give the JSON Lines")
     if not examples:
         raise Mistake(f"{path} is empty; download it again")
     return examples
@@ -97,6 +93,8 @@ def read_hellaswag(name: str, tokenizer: Description | None) -> list[Example]:
 def from_llmc(path: Path) -> Iterator[Example]:
     """Each example is five numbers, then the context and the endings, each after its length."""
     content = path.read_bytes()
+    if not content.startswith(LLMC_START):
+        raise Mistake(f"{path} is not llm.c's HellaSwag file; {CURE}")
     words = iter(np.frombuffer(content, "<u2", len(content) // 2)[HEADER_BYTES // 2 :].tolist())
 
     def take(count: int) -> list[int]:
@@ -115,9 +113,9 @@ def from_llmc(path: Path) -> Iterator[Example]:
 
 
 def from_json_lines(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
-    with open_text(path) as file:
-        for where, record in json_files.lines(path, file):
-            endings = record.get("endings")
+    with open_text(path) as (file, _):
+        for where, record in json_files.records(path, file):
+            endings: Any = record.get("endings") if isinstance(record, dict) else None
             texts = [record.get("ctx"), *endings] if isinstance(endings, list) else [None]
             if not all(isinstance(text, str) for text in texts):
                 raise Mistake(f'{where} needs a text under "ctx" and a list under "endings"')

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .shards import Tokens
+from llmcupy.data.shards import Tokens
 
 Batch = tuple[NDArray[np.int32], NDArray[np.int32]]  # inputs and targets, each (B, T)
 IGNORED = -1  # a target that takes no part in the loss
@@ -22,7 +22,7 @@ def training_batch(
     With `shuffle` 2, each epoch also cuts the tokens into sequences at other places.
     """
     per_epoch = (len(tokens) - 1) // seq
-    rows = np.empty((count, seq + 1), np.int32)
+    inputs, targets = np.empty((2, count, seq), np.int32)
     for row in range(count):
         epoch, index = divmod(first + row, per_epoch)
         key = f"{seed} {epoch}"
@@ -30,10 +30,8 @@ def training_batch(
             index = shuffled(index, per_epoch, key)
         shift = shuffled(0, seq, key) if shuffle == 2 else 0
         start = (index * seq + shift) % (len(tokens) - seq)  # the last may wrap to the first
-        rows[row] = tokens.read(start, seq + 1)
-
-    # The target at each position is the token that comes next.
-    return rows[:, :-1].copy(), rows[:, 1:].copy()
+        inputs[row], targets[row] = tokens.pairs(start, seq)
+    return inputs, targets
 
 
 def validation_batches(
@@ -44,13 +42,11 @@ def validation_batches(
     total = min(len(tokens) - 1, limit or len(tokens))
     for start in range(rank * size, total, ranks * size):
         count = min(size, total - start)
-        ids = tokens.read(start, count + 1)
 
         # A short last batch is padded, with targets that are not scored.
         inputs = np.zeros(size, np.int32)
         targets = np.full(size, IGNORED, np.int32)
-        inputs[:count] = ids[:-1]
-        targets[:count] = ids[1:]
+        inputs[:count], targets[:count] = tokens.pairs(start, count)
         yield inputs.reshape(batch, seq), targets.reshape(batch, seq)
 
 

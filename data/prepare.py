@@ -5,25 +5,25 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from . import Mistake, files
-from .copies import Copies
-from .records import USUAL, Reading, open_documents
-from .shards import TOKENIZER_FILE, shard_header
-from .text import tokenize
-from .tokenizer import NAMED, Description, Ids, load_tokenizer
+from llmcupy import Mistake
+from llmcupy.data import files
+from llmcupy.data.copies import Copies
+from llmcupy.data.records import USUAL, Reading, documents
+from llmcupy.data.shards import TOKENIZER_FILE, shard_header
+from llmcupy.data.text import file_documents, tokenize
+from llmcupy.data.tokenizer import NAMED, Description, Ids, load_tokenizer
+from llmcupy.files import PARTIAL
 
 SHARD_TOKENS = 100_000_000  # as llm.c cuts FineWeb
 VAL_TOKENS = 1 << 20
 NOTHING_LEFT = "is empty, or only a copy of the validation data; give other text"
 LOCK = ".llmcupy-preparing"
-SCRATCH = ".llmcupy-partial-"
 
 
 def held_out(total: int, name: str) -> int:
@@ -47,81 +47,81 @@ def hold_out(stream: Iterator[Ids], name: str) -> tuple[Iterator[Ids], Iterator[
 
 def write_shards(folder: Path, split: str, parts: Iterable[Ids], checksums: dict[str, int]) -> int:
     """Append each part to the split's last shard, starting another when that one is full."""
+    from tqdm import tqdm
+
     total = 0
-    for part in parts:
-        while len(part):
-            index, filled = divmod(total, SHARD_TOKENS)
-            ids = part[: SHARD_TOKENS - filled]
-            name = f"{split}_{index:06d}.bin"
-            checksums[name] = zlib.crc32(ids.tobytes(), checksums.get(name, 0))
-            try:
+    with tqdm(desc=split, unit=" tokens", unit_scale=True, disable=None) as bar:
+        for part in parts:
+            bar.update(len(part))
+            while len(part):
+                index, filled = divmod(total, SHARD_TOKENS)
+                ids = part[: SHARD_TOKENS - filled]
+                name = f"{split}_{index:06d}.bin"
+                checksums[name] = zlib.crc32(ids.tobytes(), checksums.get(name, 0))
                 with (folder / name).open("r+b" if filled else "wb") as file:
                     file.write(shard_header(filled + len(ids), wide=ids.itemsize == 4))
                     file.seek(0, os.SEEK_END)
                     file.write(ids.tobytes())
-            except OSError as error:
-                raise OSError(f"cannot write to {folder.parent} ({error}); make room") from None
-            part = part[len(ids) :]
-            total += len(ids)
+                part = part[len(ids) :]
+                total += len(ids)
     return total
 
 
 def refuse_to_replace(folder: Path) -> None:
     if any(path.suffix.lower() in files.SHARDS for path in folder.iterdir()):
-        raise FileExistsError(f"-o {folder} already holds shards; name a new folder")
+        raise Mistake(f"-o {folder} already holds shards; name a new folder")
     record = folder / TOKENIZER_FILE
     is_ours = record.is_file() and record.read_bytes().startswith(b'{"written_by": "llmcupy"')
     if os.path.lexists(record) and not is_ours:
-        raise FileExistsError(f"-o {folder} would replace {record}; name a new folder")
+        raise Mistake(f"-o {folder} would replace {record}; name a new folder")
 
 
-def claim(folder: Path, stack: ExitStack) -> Path:
-    """Lock the folder until `stack` closes, and give a hidden one in it for unfinished shards."""
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write in. Its files move into `folder` only once all are complete."""
     from filelock import FileLock, Timeout
 
+    scratch = folder / f".shards.{PARTIAL}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(folder / LOCK, timeout=0))
-        if os.name == "posix":  # on Windows, the lock removes its own file
-            stack.callback((folder / LOCK).unlink, missing_ok=True)
-        for remains in folder.glob(SCRATCH + "*"):  # of a `prepare` that was killed
-            shutil.rmtree(remains)
-        scratch = stack.enter_context(TemporaryDirectory(prefix=SCRATCH, dir=folder))
+        with FileLock(folder / LOCK, timeout=0):
+            try:
+                refuse_to_replace(folder)
+                shutil.rmtree(scratch, ignore_errors=True)  # of a `prepare` that was killed
+                scratch.mkdir()
+                yield scratch
+                refuse_to_replace(folder)  # something may have come meanwhile
+                for path in sorted(scratch.iterdir()):
+                    path.replace(folder / path.name)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                if os.name == "posix":  # on Windows, the lock removes its own file
+                    (folder / LOCK).unlink(missing_ok=True)
     except Timeout:
         raise Mistake(f"another `prepare` is writing to {folder}; choose another -o") from None
     except OSError as error:
-        raise OSError(f"cannot write to {folder} ({error.strerror}); choose another -o") from None
-    refuse_to_replace(folder)
-    return Path(scratch)
+        raise OSError(f"cannot write {folder} ({error}); make room, or choose another -o") from None
 
 
 def prepare(
     paths: list[str], output: str, tokenizer: Description | None = None, reading: Reading = USUAL
 ) -> tuple[int, int]:
     """Write train_*.bin and val_*.bin into `output`, and return how many tokens each split has."""
-    from tqdm import tqdm
-
     roles = files.survey(paths, reading, shards=False)
     train_paths, val_paths = files.split(roles)
     files.report(roles, train_paths + val_paths)
 
     # Most bad files show at their start: find them before the long work. A pipe cannot go back.
-    regular = [path for path in train_paths + val_paths if path.is_file()]
-    for path in regular:
+    for path in filter(Path.is_file, train_paths + val_paths):
         if path.suffix.lower() in files.SHARDS:
             raise Mistake(f"{path} is named like a token shard, which is ready; give it to -i")
-        with open_documents(path, reading):
-            pass
+        next(documents(path, reading), None)
 
     encoder = load_tokenizer(tokenizer)
-    folder = Path(output).expanduser()
-    size = sum(path.stat().st_size for path in regular)
-    with ExitStack() as stack:
-        scratch = claim(folder, stack)
-        bar = stack.enter_context(tqdm(total=size or None, unit="B", unit_scale=True, disable=None))
-        copies = Copies()
-        train = tokenize(train_paths, encoder, bar.update, reading, copies.leave_out)
-        val = tokenize(val_paths, encoder, bar.update, reading, copies.hold_out)
+    copies = Copies()
+    train = tokenize(file_documents(train_paths, encoder, reading, copies.leave_out), encoder)
+    val = tokenize(file_documents(val_paths, encoder, reading, copies.hold_out), encoder)
+    with whole_folder(Path(output).expanduser()) as scratch:
         if not val_paths:
             train, val = hold_out(train, ", ".join(paths))
         checksums: dict[str, int] = {}
@@ -129,12 +129,8 @@ def prepare(
         train_count = write_shards(scratch, "train", train, checksums)
         if not train_count:
             raise Mistake(f"{train_paths[0]} {NOTHING_LEFT}")
-
-        # The shards appear under their names only now that all are whole.
-        recorded = encoder.name if encoder.name in NAMED else encoder.describe()
+        name = encoder.description["name"]
+        recorded = name if name in NAMED else encoder.description
         record = {"written_by": "llmcupy", "tokenizer": recorded, "checksums": checksums}
         (scratch / TOKENIZER_FILE).write_text(json.dumps(record) + "\n")
-        refuse_to_replace(folder)  # something may have come meanwhile
-        for shard in sorted(scratch.iterdir()):
-            shard.replace(folder / shard.name)
     return train_count, val_count

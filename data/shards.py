@@ -7,18 +7,17 @@ import re
 import struct
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
-from . import Mistake
-from .records import first_bytes
-from .tokenizer import LLAMA3_VOCAB, NAMED, Description, Ids, describe_tokenizer
+from llmcupy import Mistake
+from llmcupy.data.tokenizer import LLAMA3_VOCAB, NAMED, Description, Ids, describe_tokenizer
 
 HEADER_BYTES = 1024
 GPT2_SHARD = (20240520, 1)  # llm.c's magic number and version, for ids of two bytes
@@ -26,37 +25,40 @@ LLAMA3_SHARD = (20240801, 7)  # and for ids of four
 TOKENIZER_FILE = "shards.json"  # where `prepare` records its tokenizer, and each shard's checksum
 WINDOW = 1 << 16  # tokens; a fingerprint covers 64 such windows
 QUICK = 1 << 26  # tokens that can be read from shards without delaying the start
-AGAIN = "download or prepare it again"
+AGAIN = "download it again (`git lfs pull`, if it came by Git), or prepare it again"
 parse_json = lru_cache(maxsize=1)(json.loads)  # a folder's shards share one shards.json
 
 
 @dataclass
 class Shard:
+    """Ids in a file, from the byte at `offset` on; or `ids` in memory."""
+
     name: str
     count: int
-    load: Callable[[], Ids]  # all of its ids
+    dtype: np.dtype[np.integer]
+    offset: int = 0
     tokenizer: Description | None = None  # if the data tells
-    layout: tuple[np.dtype[np.integer], int] | None = None  # a file's type of id, and first byte
+    ids: Ids | None = None
 
     def read(self, start: int, count: int) -> Ids:
-        if not self.layout:
-            return self.load()[start : start + count]
+        if self.ids is not None:
+            return self.ids[start : start + count]
 
         # Read, not mapped: a mapped file that is cut or lost would kill the process.
-        dtype, offset = self.layout
-        ids = np.fromfile(self.name, dtype, count, offset=offset + start * dtype.itemsize)
+        first_byte = self.offset + start * self.dtype.itemsize
+        ids = np.fromfile(self.name, self.dtype, count, offset=first_byte)
         if len(ids) < count:
             raise Mistake(f"{self.name} was cut short while in use; put it back as it was")
         return ids
 
 
+def in_memory(name: str, ids: Ids) -> Shard:
+    return Shard(name, len(ids), ids.dtype, ids=ids)
+
+
 def shard_header(count: int, wide: bool = False) -> bytes:
     magic, version = LLAMA3_SHARD if wide else GPT2_SHARD
     return struct.pack("<3i", magic, version, count).ljust(HEADER_BYTES, b"\0")
-
-
-def map_file(path: Path, dtype: np.dtype[np.integer], offset: int) -> Ids:
-    return np.memmap(path, np.uint8, "r")[offset:].view(dtype, np.ndarray)
 
 
 def looks_like_text(head: bytes) -> bool:
@@ -88,7 +90,8 @@ def open_npy(path: Path) -> np.memmap:
 
 def open_shard(path: Path) -> Shard:
     """Tell the format by the first bytes, and check the size against it."""
-    head = first_bytes(path)
+    with path.open("rb") as file:
+        head = file.read(HEADER_BYTES)
     size = path.stat().st_size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
     fits_header = count and size == HEADER_BYTES + 2 * count and not any(head[12:])
@@ -114,10 +117,8 @@ def open_shard(path: Path) -> Shard:
         cure = "give it to --hellaswag" if magic == 20240522 else AGAIN
         raise Mistake(f"{path} is no llm.c token shard (magic {magic}, version {version}); {cure}")
     elif looks_like_text(head):
-        raise Mistake(
-            f"{path} holds text, not tokens: it starts {head[:30]!r}. "
-            "Download it again if that is an HTML error page; to train on it as text, name it .txt"
-        )
+        found = f"holds text, as an HTML page or a Git LFS pointer does: {head[:30]!r}"
+        raise Mistake(f"{path} {found}; {AGAIN}. To train on it as text, name it .txt")
     else:
         dtype = np.dtype(bare_dtype(head, size))
         offset = 0
@@ -127,8 +128,7 @@ def open_shard(path: Path) -> Shard:
     expected = offset + count * dtype.itemsize
     if size != expected:
         raise Mistake(f"{path} is cut short or damaged: {size:,} bytes, not {expected:,}; {AGAIN}")
-    load = partial(map_file, path, dtype, offset)
-    return Shard(str(path), count, load, tokenizer, (dtype, offset))
+    return Shard(str(path), count, dtype, offset, tokenizer)
 
 
 def recorded_tokenizer(path: Path) -> Description | None:
@@ -202,7 +202,7 @@ class Tokens:
         if len(self) < 64 * WINDOW:
             return ""
         total = 0
-        if len(self) <= QUICK or not self.shards[0].layout:
+        if len(self) <= QUICK or self.shards[0].ids is not None:
             for part in self.parts(len(self)):
                 total = zlib.crc32(part.astype("<u4").data, total)
             return f"+{total:08x}"
@@ -225,6 +225,11 @@ class Tokens:
 
     def __len__(self) -> int:
         return self.starts[-1]
+
+    def pairs(self, start: int, count: int) -> tuple[Ids, Ids]:
+        """Inputs and targets. The target at each position is the token that comes next."""
+        ids = self.read(start, count + 1)
+        return ids[:-1], ids[1:]
 
     def read(self, start: int, count: int) -> Ids:
         parts = []

@@ -1,119 +1,113 @@
-"""CSV and TSV. `csv` parses them; this finds the header, and whether quotes are text."""
+"""CSV and TSV. The header is the line that names the column and is wider than all above it, but
+for titles that read as a sentence. It also shows the delimiter."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
-from . import Mistake, notice
+from llmcupy import Mistake
+from llmcupy.data import notice
+from llmcupy.data.json_files import CHUNK, Records
 
 LONE = "\x1f"  # a lone column has no delimiter, so its commas are text; this stands in for one
 
 
-class Row(NamedTuple):
-    names: list[str]  # its cells, read as the names of columns
-    width: int  # without the empty cells that a spreadsheet pads it with
-    line: int
+class Line(NamedTuple):
+    number: int
     delimiter: str
-    spaced: bool  # a space follows a delimiter, as in a sentence
-    gaps: bool  # an empty cell inside, as in a title that spans columns
+    names: list[str]  # its cells, read as the names of columns
+    is_spaced: bool  # a space follows a delimiter, as in a sentence
 
 
 def as_names(cells: list[str]) -> list[str]:
     return [cell.strip().strip('\ufeff"').lower() for cell in cells]
 
 
-def first_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in islice(reader, 100):
-        line = re.sub('"[^"]*"', '""', lines[reader.line_num - 1])
-        filled = [number for number, cell in enumerate(cells, 1) if cell.strip()]
-        if filled and not line.startswith("sep="):  # Excel's hint
-            spaced = f"{delimiter} ".removeprefix(LONE) in line
-            gaps = not all(cells[1 : filled[-1]])
-            yield Row(as_names(cells), filled[-1], reader.line_num, delimiter, spaced, gaps)
+def width(cells: list[str]) -> int:
+    """Without the empty cells that a spreadsheet pads a row with."""
+    return max((number for number, cell in enumerate(cells, 1) if cell), default=0)
 
 
-def headers(lines: list[str], delimiter: str) -> Iterator[tuple[tuple[bool, ...], Row]]:
-    """A header is as wide as most rows under it, and no such row stands above it. These are the
-    rows that may be one, each after its doubts."""
-    rows = list(first_rows(lines, delimiter))
-    for index, row in enumerate(rows[:20]):
-        under = rows[index + 1 :]
-        fitting = sum(one.width <= row.width <= len(one.names) for one in under)
-        fits = 2 * fitting >= max(len(under), 1)
-        above = [one for one in rows[:index] if not one.gaps and (row.spaced or not one.spaced)]
-        is_first = not any(row.width <= one.width <= len(row.names) for one in above)
-        is_top = index == 0 and not row.spaced  # the rows under it may be cut short, or absent
-        if is_first and (fits or is_top) and (len(row.names) > 1 or delimiter == LONE):
-            yield (not fits, row.spaced and delimiter != LONE, delimiter == LONE, row.gaps), row
+def parse_line(number: int, text: str) -> Line:
+    splits = {mark: next(csv.reader([text], delimiter=mark)) for mark in LONE + "\t,;|"}
+    delimiter = max(splits, key=lambda mark: len(splits[mark]))
+    is_spaced = f"{delimiter} " in re.sub('".*?"', "", text)
+    return Line(number, delimiter, as_names(splits[delimiter]), is_spaced)
 
 
-def find_header(path: Path, lines: list[str], field: str) -> Row:
-    """The least doubtful header that names `field`. It also shows the delimiter."""
-    found = [header for delimiter in "\t,;|" + LONE for header in headers(lines, delimiter)]
-    found.sort(key=lambda header: (header[0], header[1].line))
-    end = min((row.line for doubts, row in found if not any(doubts)), default=len(lines))
-    rows = [row for _, row in found if row.line <= end]  # under a sure header, all is data
-    for row in rows:
-        # A number names a column only among numbers, as pandas writes them.
-        is_name = not field.isdigit() or "".join(row.names).isdigit()
-        if field in row.names and is_name:
-            return row
-    names = rows[0].names if rows else []
-    cure = "put a line of names above its rows, or name the file .txt to read it all as text"
-    if not names or any(re.fullmatch(r"-?[\d.,]+", name) for name in names):
-        raise Mistake(f'{path} has no header with "{field}", but starts {names!s:.200}; {cure}')
-    raise Mistake(
-        f'{path} has no column "{field}", only {names!s:.500}; use --text-field. If that is a '
-        f"title, delete it. If the file has no header, {cure}"
-    )
+def find_header(path: Path, lines: list[str], field: str) -> Line:
+    top = [parse_line(number, text) for number, text in enumerate(lines[:20], 1)]
+    top = [line for line in top if width(line.names)]
+    headers = []  # the lines that may be one
+    widest = (0, False)  # of two that are as wide, the one that is no sentence wins
+    for line in top:
+        rank = width(line.names), not line.is_spaced
+        if rank > widest:
+            headers += [line] * line.names.count(field)
+            if all(line.names[1 : rank[0]]):  # else it may be a title that spans columns
+                widest = rank
+    if len(headers) != 1 or may_be_a_title(headers[0], top[top.index(headers[0]) + 1 :], field):
+        raise Mistake(
+            f'{path} has no header with one column "{field}", but starts {lines[:2]!s:.300}; '
+            "use --text-field, delete a title above the header, or name it .txt to read it as text"
+        )
+    return headers[0]
 
 
-def quotes_are_text(header: Row, lines: Iterable[str]) -> bool:
-    """Plain TSV has no quoting. It shows in a quote that no CSV writer would put, where every
-    line with quotes is a whole row: no cell needs them for a tab or a line end."""
-    is_plain = False
-    for line in islice(lines, header.line, None):
-        if '"' in line:
-            is_open = line.count('"') % 2 == 1 and header.delimiter != LONE
-            ends_a_cell = is_open and re.fullmatch(r'\t[^\t"][^\t]*"\n?', line)  # indented code
-            is_short = ends_a_cell or line.count("\t") + 1 < header.width
-            if is_short or line.rstrip("\t\n").count("\t") >= len(header.names):
-                return False
-            is_plain |= is_open or bool(re.search(r'[^\t"]"[^\t"\n]', line))
-    return is_plain
+def may_be_a_title(header: Line, under: list[Line], field: str) -> bool:
+    """Whether the next line of its width is as likely the header: that alone names the field too,
+    or it is no sentence and this one is."""
+    as_wide = [line for line in under if width(line.names) == width(header.names)]
+    rivals = [line for line in as_wide if field in line.names and line.names != header.names]
+    if not as_wide:
+        return False
+    return rivals == as_wide[:1] or (header.is_spaced and not as_wide[0].is_spaced)
 
 
-def column(
-    path: Path, header: Row, lines: Iterator[str], field: str, plain: bool
-) -> Iterator[str | None]:
+def quotes_are_text(lines: list[str], columns: int) -> bool:
+    """Plain TSV has no quoting. It shows in a quote that is left open or stands alone inside a
+    cell, where every line that has a quote is a whole row."""
+    quoted = [line for line in lines if '"' in line]
+    are_rows = all(line.count("\t") + 1 == columns for line in quoted)
+    is_open = columns > 1 and any(line.count('"') % 2 for line in quoted)
+    is_indented = any(line.startswith("\t") for line in quoted)  # as code is, in a quoted cell
+    is_lone = any(re.search(r'[^\t"]"[^\t"\n]', line) for line in quoted)
+    return are_rows and (is_lone or (is_open and not is_indented))
+
+
+def joins_rows(text: str, columns: int) -> bool:
+    tabs = [line.count("\t") for line in text.split("\n")]
+    return len(tabs) > 1 and columns > 1 and set(tabs) == {columns - 1} and "\n\t" not in text
+
+
+def records(path: Path, file: TextIO, field: str) -> Records:
     """Each row's cell under `field`, as it was saved. A row that ends before it gives None."""
+    csv.field_size_limit(2**31 - 1)
+    top = file.readlines(CHUNK)
+    number, delimiter, names, is_spaced = find_header(path, top, field)
+    is_tsv = delimiter == "\t" or (delimiter == LONE and ".tsv" in path.name.lower())
+    is_plain = is_tsv and quotes_are_text(top, len(names))
     rows = csv.reader(
-        lines,
-        delimiter=header.delimiter,
-        quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
-        skipinitialspace=header.spaced and header.delimiter == ",",
+        chain(top[number:], file),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
+        skipinitialspace=delimiter == "," and is_spaced,
         strict=True,
     )
-    top = [next(lines) for _ in range(header.line)]
-    names = header.names
     try:
-        if names.count(field) != 1:
-            raise csv.Error(f'not exactly one column is named "{field}"')
         for row in rows:
-            if any(row[len(names) :]):
+            if width(row) > len(names):
                 raise csv.Error(f"{len(row)} cells under {len(names)} names")
-            # Joined files repeat the header. In a lone column, "Text" under "text" is a document.
-            may_repeat = len(row) > 1 or "".join(row).strip('\ufeff"') == top[-1].strip('"\n')
-            if may_repeat and sorted(as_names(row)) == sorted(names):
+            if is_tsv and joins_rows("\t".join(row), len(names)):  # past the lines in `top`
+                raise csv.Error("a pair of quotes joins lines that are whole rows")
+            if sorted(as_names(row)) == sorted(names):  # joined files repeat the header
                 names = as_names(row)
             elif "".join(row).strip():
-                yield dict(zip(names, row, strict=False)).get(field)
+                yield path, dict(zip(names, row, strict=False)).get(field)
     except csv.Error as error:
-        where = f"{path}, line {header.line + rows.line_num}"
+        where = f"{path}, line {number + rows.line_num}"
         raise Mistake(f"{where}: {error}; put cells in quotes, and double those inside") from None
-    if len(top) > 1:
-        notice(f"Leaving out the {len(top) - 1} line(s) above the header of {path}")
+    if number > 1:
+        notice(f"Leaving out the {number - 1} line(s) above the header of {path}")

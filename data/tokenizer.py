@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Mistake, import_extra
-from .download import fetch
+from llmcupy import Mistake
+from llmcupy.data import import_extra
+from llmcupy.data.download import fetch
 
 # What a checkpoint keeps of a tokenizer: "name" and "vocab"; for nanoGPT's also "characters", and
 # for a tokenizer.json also "json" and "end_of_text". A name of None tells only the size.
@@ -25,12 +26,9 @@ NAMED: dict[str, Description] = {
 LLAMA3_VOCAB = 128256
 LLAMA3_BEGIN = 128000  # llm.c puts it before each document. The next id is end-of-text.
 
-OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
-VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
-MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
-GPT2_FILES = {
-    "vocab.json": (VOCAB_SHA256, OPENAI + "encoder.json"),
-    "merges.txt": (MERGES_SHA256, OPENAI + "vocab.bpe"),
+GPT2_SHA256 = {
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
 }
 GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 END_OF_TEXT = "<|endoftext|>"
@@ -43,31 +41,22 @@ SPELLING = {byte: 256 + index for index, byte in enumerate(INVISIBLE)}
 UNSPELLING = {character: byte for byte, character in SPELLING.items()}
 
 
-class UnknownCharacters(Mistake, UnicodeError):
-    """A text has characters that the tokenizer has no token for."""
-
-
 class Tokenizer:
-    """One token per UTF-8 byte, and end-of-text. The others replace `pieces` and the encoding."""
+    """One token per UTF-8 byte, and end-of-text. The others replace `load` and the encoding."""
 
-    name = "bytes"
     end_of_text: int | None = 256
     start = 256  # what stands before a document, and in for an empty prompt
     word_end = r"\S"  # no token spans such a character and a space or line end after it
 
-    def __init__(self) -> None:
-        self.pieces = [bytes([byte]) for byte in range(256)] + [END_OF_TEXT.encode()]
+    def __init__(self, description: Description = NAMED["bytes"]) -> None:
+        self.description = description
+        self.vocab: int = description["vocab"]
+        self.dtype = "<u2" if self.vocab <= 1 << 16 else "<u4"
+        self.pieces = self.load()
 
-    @property
-    def vocab(self) -> int:
-        return len(self.pieces)
-
-    @property
-    def dtype(self) -> str:
-        return "<u2" if self.vocab <= 1 << 16 else "<u4"
-
-    def describe(self) -> Description:
-        return {"name": self.name, "vocab": self.vocab}
+    def load(self) -> list[bytes]:
+        """Gets ready to encode, and returns the bytes of each token."""
+        return [bytes([byte]) for byte in range(256)] + [END_OF_TEXT.encode()]
 
     def encode_array(self, text: str) -> Ids:
         return np.frombuffer(text.encode(errors="replace"), np.uint8)
@@ -89,48 +78,49 @@ class Tokenizer:
         return {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
 
 
+def gpt2_file(name: str) -> bytes:
+    return fetch(name, GPT2_SHA256[name], "openai-community/gpt2")
+
+
 class GPT2Tokenizer(Tokenizer):
-    name = "gpt2"
     end_of_text = start = 50256
 
-    def __init__(self) -> None:
+    def load(self) -> list[bytes]:
         import tiktoken
 
-        vocab = json.loads(fetch("vocab.json", *GPT2_FILES["vocab.json"], hub=True))
+        vocab = json.loads(gpt2_file("vocab.json"))
         words = sorted(vocab, key=vocab.get)
-        self.pieces = [word.translate(UNSPELLING).encode("latin-1") for word in words]
+        pieces = [word.translate(UNSPELLING).encode("latin-1") for word in words]
 
         # GPT-2's ids are also the order of its merges. The last, end-of-text, is no merge.
-        ranks = {piece: token for token, piece in enumerate(self.pieces[:-1])}
+        ranks = {piece: token for token, piece in enumerate(pieces[:-1])}
         self.encoding = tiktoken.Encoding(
             "gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}
         )
+        return pieces
 
     def encode_array(self, text: str) -> Ids:
         return np.array(self.encoding.encode_ordinary(text), np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:
-        return {name: fetch(name, *source, hub=True) for name, source in GPT2_FILES.items()}
+        return {name: gpt2_file(name) for name in GPT2_SHA256}
 
 
 class CharacterTokenizer(Tokenizer):
     """nanoGPT's: one token per character of the training text, and no end-of-text."""
 
-    name = "characters"
     end_of_text = None
 
-    def __init__(self, characters: str) -> None:
+    def load(self) -> list[bytes]:
+        characters = self.description["characters"]
         self.ids = {character: token for token, character in enumerate(characters)}
-        self.pieces = [character.encode(errors="replace") for character in characters]
         self.start = self.ids.get("\n", 0)
-
-    def describe(self) -> Description:
-        return super().describe() | {"characters": "".join(self.ids)}
+        return [character.encode(errors="replace") for character in characters]
 
     def encode_array(self, text: str) -> Ids:
         if unknown := set(text) - self.ids.keys():
             shown = "".join(sorted(unknown))[:40]
-            raise UnknownCharacters(f"the model's characters lack {shown!r}; leave those out")
+            raise Mistake(f"the text has {shown!r}, which the model's characters lack; remove them")
         return np.array([self.ids[character] for character in text], np.uint16)
 
     def huggingface_files(self) -> dict[str, bytes]:
@@ -142,14 +132,12 @@ class CharacterTokenizer(Tokenizer):
 class JsonTokenizer(Tokenizer):
     """A Hugging Face tokenizer.json, run by the `tokenizers` library."""
 
-    name = "tokenizer.json"
     word_end = r"[^\W_]"  # some join punctuation with the line end after it
 
-    def __init__(self, description: Description) -> None:
-        self.description = description
-        self.end_of_text = description["end_of_text"]
+    def load(self) -> list[bytes]:
+        self.end_of_text = self.description["end_of_text"]
         self.start = self.end_of_text or 0
-        self.library = parse_tokenizer(description["json"], self.end_of_text)
+        self.library = parse_tokenizer(self.description["json"], self.end_of_text)
 
         # Special tokens are ordinary text: an argument in tokenizers 1, and a setting before it.
         self.encode_batch = self.library.encode_batch
@@ -157,21 +145,17 @@ class JsonTokenizer(Tokenizer):
             self.library.encode_special_tokens = True
         else:
             self.encode_batch = partial(self.encode_batch, encode_special_tokens=True)
+        return [self.piece(token) for token in range(self.vocab)]
 
+    def piece(self, token: int) -> bytes:
         # A token may read differently at the start of a text, so take it as it reads after itself.
-        self.pieces = []
-        for token in range(description["vocab"]):
-            text = self.decode([token, token])[len(self.decode([token])) :]
-            word = self.library.id_to_token(token)
-            if "\ufffd" not in text or "\ufffd" in word:
-                self.pieces.append(text.encode())
-            elif re.fullmatch("<0x..>", word):  # part of a character, as SentencePiece spells it
-                self.pieces.append(bytes.fromhex(word[3:5]))
-            else:  # or as GPT-2 does
-                self.pieces.append(word.translate(UNSPELLING).encode("latin-1", "replace"))
-
-    def describe(self) -> Description:
-        return self.description
+        text = self.decode([token, token])[len(self.decode([token])) :]
+        word: str = self.library.id_to_token(token)
+        if "\ufffd" not in text or "\ufffd" in word:
+            return text.encode()
+        if re.fullmatch("<0x..>", word):  # part of a character, as SentencePiece spells it
+            return bytes.fromhex(word[3:5])
+        return word.translate(UNSPELLING).encode("latin-1", "replace")  # or as GPT-2 does
 
     def encode_array(self, text: str) -> Ids:
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
@@ -209,26 +193,44 @@ def parse_tokenizer(text: str, end_of_text: int | None) -> Any:
         raise Mistake(f"not a tokenizer.json ({error}); give --tokenizer a whole one") from None
 
 
-def delimiter(vocab: dict[str, int], config: str) -> int | None:
-    """The token to put before each document: one that ends a text, else one that begins it."""
+@lru_cache(maxsize=2)
+def words_of(text: str) -> dict[str, int]:
+    """The ids in a tokenizer.json, without its added tokens."""
+    words = json.loads(text)["model"]["vocab"]
+    is_unigram = isinstance(words, list)  # of pieces with their scores
+    return {word: token for token, (word, _) in enumerate(words)} if is_unigram else dict(words)
 
-    def configured(key: str) -> list[str]:
-        found = re.search(rf'"{key}":\s*(\{{[^}}]*"content":\s*)?("(\\.|[^"])*")', config)
-        return [json.loads(found[2])] if found else []
 
-    choices = [configured("eos_token"), [END_OF_TEXT], ["<|end_of_text|>"], ["</s>"]]
-    choices += [configured("bos_token"), spelled_like(ENDS, vocab), spelled_like(BEGINS, vocab)]
-    return next(
-        (vocab[words[0]] for words in choices if len(words) == 1 and words[0] in vocab), None
-    )
+def vocab_of(text: str) -> dict[str, int]:
+    try:
+        added = json.loads(text).get("added_tokens", [])
+        return words_of(text) | {token["content"]: token["id"] for token in added}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Mistake(f"the tokenizer.json is damaged ({error!r}); get a whole one") from None
 
 
 def spelled_like(pattern: str, words: Iterable[str]) -> list[str]:
     return list(filter(re.compile(pattern).fullmatch, words))
 
 
+@lru_cache(maxsize=1)  # every shard of a folder asks for the same one
+def describe_json(text: str, config: str) -> Description:
+    """Before each document goes a token that ends a text, else one that begins it."""
+
+    def configured(key: str) -> list[str]:
+        found = re.search(rf'"{key}":\s*(\{{[^}}]*"content":\s*)?("(\\.|[^"])*")', config)
+        return [json.loads(found[2])] if found else []
+
+    vocab = vocab_of(text)
+    choices = [configured("eos_token"), [END_OF_TEXT], ["<|end_of_text|>"], ["</s>"]]
+    choices += [configured("bos_token"), spelled_like(ENDS, vocab), spelled_like(BEGINS, vocab)]
+    clear = (vocab[words[0]] for words in choices if len(words) == 1 and words[0] in vocab)
+    size = max(vocab.values(), default=0) + 1
+    return dict(name="tokenizer.json", vocab=size, json=text, end_of_text=next(clear, None))
+
+
 def with_end_of_text(description: Description | None) -> Description | None:
-    """A model's tokenizer.json may have come without one, as its loader knows few spellings."""
+    """A stored tokenizer.json may lack one, as format 3 knew few of its spellings."""
     if not description or "json" not in description or description["end_of_text"] is not None:
         return description
     return description | {"end_of_text": describe_json(description["json"], "")["end_of_text"]}
@@ -242,18 +244,10 @@ def document_marks(description: Description | None, vocab: int) -> list[int]:
         return [description["vocab"] - 1]
     if "json" not in description:
         return []
-    ids = parse_tokenizer(description["json"], None).get_vocab()
+    ids = vocab_of(description["json"])
     marks = [ids[word] for word in spelled_like(BEGINS, ids) + spelled_like(ENDS, ids)]
     own = description["end_of_text"]
     return marks if own is None else [own, *marks]
-
-
-@lru_cache(maxsize=1)  # every shard of a folder asks for the same one
-def describe_json(text: str, config: str) -> Description:
-    vocab = parse_tokenizer(text, None).get_vocab()
-    end_of_text = delimiter(vocab, config)
-    size = max(vocab.values(), default=0) + 1
-    return {"name": JsonTokenizer.name, "vocab": size, "json": text, "end_of_text": end_of_text}
 
 
 def describe_tokenizer(name: str) -> Description:
@@ -273,7 +267,7 @@ def describe_tokenizer(name: str) -> Description:
 def same_ids(ours: Description, theirs: Description) -> bool:
     """Whether two descriptions agree. Beside a tokenizer.json, a bare size is taken at that."""
     if ours["vocab"] == theirs["vocab"] and "json" in ours and "json" in theirs:
-        return bool(words_of(ours["json"]) == words_of(theirs["json"]))
+        return words_of(ours["json"]) == words_of(theirs["json"])
     is_its_size = "json" in ours and theirs == {"name": None, "vocab": ours["vocab"]}
     return ours == theirs or is_its_size
 
@@ -281,29 +275,19 @@ def same_ids(ours: Description, theirs: Description) -> bool:
 def can_read(ours: Description, theirs: Description) -> bool:
     """Whether their ids mean the same to us: also GPT-2's, if ours only adds tokens to those."""
     if theirs == NAMED["gpt2"] and "json" in ours:
-        words = words_of(ours["json"])
-        return isinstance(words, dict) and {"Ġthe": 262, "Ġgazed": 50255}.items() <= words.items()
+        return {"Ġthe": 262, "Ġgazed": 50255}.items() <= words_of(ours["json"]).items()
     return same_ids(ours, theirs)
-
-
-@lru_cache(maxsize=2)
-def words_of(text: str) -> Any:
-    return json.loads(text)["model"]["vocab"]
 
 
 def load_tokenizer(description: Description | None) -> Tokenizer:
     """The described tokenizer. None is for new data, which gets GPT-2's."""
-    name = description["name"] if description else "gpt2"
-    if description and name == "characters":
-        return CharacterTokenizer(description["characters"])
-    if description and name == JsonTokenizer.name:
-        return JsonTokenizer(description)
-    if name == "bytes":
-        return Tokenizer()
-    if name != "gpt2":
+    kinds = {"bytes": Tokenizer, "gpt2": GPT2Tokenizer, "characters": CharacterTokenizer}
+    kinds["tokenizer.json"] = JsonTokenizer
+    chosen = description or NAMED["gpt2"]
+    if chosen["name"] not in kinds:
         raise Mistake("this model's tokenizer is not known; give its tokenizer.json to --tokenizer")
     try:
-        return GPT2Tokenizer()
+        return kinds[chosen["name"]](chosen)
     except ConnectionError as error:
         other = "" if description else "; or give --tokenizer bytes, which needs no download"
         raise ConnectionError(f"GPT-2's tokenizer is needed: {error}{other}") from None

@@ -5,8 +5,9 @@ python examples/attention_maps.py runs/relu runs/softmax --text "To be, or not t
 
 import argparse
 
-from llmcupy.api import load
 from matplotlib.figure import Figure
+
+from llmcupy.api import load
 
 parser = argparse.ArgumentParser(description="One row of maps for each model, one column a head.")
 parser.add_argument("models", nargs="+", help="anything that -e takes")

@@ -1,282 +1,231 @@
-"""Causal attention on a GPU: plain in fp32, fused in bf16, and with a cache for sampling.
+"""From attention's scores to its weights and back, for any formula.
 
-Each compiles the attention's formula into its kernels. `learned` and `dlearned` are (names, H) in
-fp32, or None where the formula learns nothing.
+Scores are q . k / sqrt(D), as (..., H, queries, keys). docs/attention.md has the equations.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import qk_norm, relu, rotary, skipping
-from .base import tree
-from .formula_code import defines as formula_defines
-from .interface import ALONE, Array, Attention, Fp8, Site
-from .jobs import job_list
-from .reference import by_head
-from .runtime.device import TILE, TILE_BYTES, Device, Module, ceil_div, fp8_arguments
-from .sums import column_sums
-from .weights import formula_of
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.formula import code, tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.values import evaluate
+from llmcupy.kernels.runtime.device import Device, Launcher, Module, ceil_div
+from llmcupy.kernels.sums import sum_columns
 
-FUSED_HEAD_SIZES = tuple(range(16, 129, 16))
-GROUPS = {"forward": 3, "dq": 2, "dkv": 2}  # warpgroups in a Hopper block, for heads up to 64
-PACKED_GROUPS = GROUPS | {"dq": 3}  # the same where pair.cuh packs, which takes fewer registers
-MAX_STAGES = 8
-NOTES = 3  # numbers that attention_dq leaves on each query for attention_dkv
-PLAIN_WARPS = 4
+WARPS = 4  # in a block; each takes a row
 
 
-def with_formula(device: Device, name: str, kind: Attention, fast: bool, **defines: Any) -> Module:
-    """Nothing is PACKED unless `defines` asks for it."""
-    code = formula_defines(formula_of(kind)) | {"PACKED": False} | defines
-    return device.module(name, FAST=fast, **code)
+class Attention(NamedTuple):
+    """One layer's attention: all that its operations need, beside q, k and v."""
+
+    formula: tree.Formula
+    temperature: float = 1.0
+    relu_alpha: float | None = None  # if the formula is that of -r 1, which has kernels of its own
+    layer: int = 0
+    layers: int = 1
+    learned: Array | None = None  # (names, H) in fp32: the formula's scalars
+    dlearned: Array | None = None
+    documents: Array | None = None  # (B, T) int32: equal for the tokens of one document
+    sums: Array | None = None  # the running sums of forget.py, if the formula reads `forget`
+    dsums: Array | None = None  # (B, H, T)
+    # What q and k came through, and the backward goes back through.
+    rotary: Array | None = None
+    norms: Array | None = None  # of QK-norm
+    # For the fast path to skip dead tiles: a byte for each, and two uint64 that grow by the tiles
+    # computed and by all tiles.
+    tiles: Array | None = None
+    counts: Array | None = None
+
+    def of_sequence(self, b: int) -> "Attention":
+        by_sequence: dict[str, Any] = {
+            "documents": self.documents,
+            "sums": self.sums,
+            "dsums": self.dsums,
+        }
+        return self._replace(**{name: x[b] for name, x in by_sequence.items() if x is not None})
 
 
-def site_arguments(site: Site, kind: Attention) -> tuple[Array | None, int, int]:
-    if site.documents is None and formula_defines(formula_of(kind))["DOCUMENTS"]:
-        raise ValueError("the formula reads same_doc, and was given no documents")
-    return site.documents, site.layer, site.layers
+def by_head(packed: Array) -> Array:
+    """(..., T, n, H, D) seen as n tensors (..., H, T, D)."""
+    *batch, T, n, H, D = range(packed.ndim)
+    return packed.transpose(n, *batch, H, T, D)
 
 
-def of_sequence(site: Site, b: int) -> Site:
-    return site if site.documents is None else site._replace(documents=site.documents[b])
+def scores_of(q: Array, k: Array) -> Array:
+    return np.asarray(q @ k.mT * (1 / math.sqrt(q.shape[-1])))
 
 
-def is_relu(kind: Attention) -> bool:
-    """Whether it is the attention that relu.cu computes on its own."""
-    return kind.attention == "relu"
+class AttentionWeights:
+    """`w` has the weights. The queries are the last positions, or those that `rows` lists."""
 
+    def __init__(self, scores: Array, attention: Attention, rows: Array | None = None) -> None:
+        self.formula = attention.formula
+        self.temperature = attention.temperature
 
-# ---- Plain: batched products around one kernel, a sequence at a time ----
+        # The formula's variables, shaped to broadcast over (H, queries, keys).
+        heads, queries, keys = scores.shape[-3:]
+        j = np.arange(keys)
+        i = j[-queries:, None] if rows is None else rows[:, None]
+        h = np.arange(heads)[:, None, None]
+        s = scores / attention.temperature
+        self.variables = {"s": s, "i": i, "j": j, "n": i + 1, "h": h, "H": heads}
+        self.variables |= {"layer": attention.layer, "layers": attention.layers}
+        if attention.documents is not None:
+            documents = attention.documents[..., None, :]  # the same for every head
+            self.variables["same_doc"] = documents[..., i] == documents[..., j[None]]
+        if attention.sums is not None:
+            sums = attention.sums.sum(-1, np.float64)
+            self.variables["forget"] = (sums[..., i] - sums[..., j[None]]).astype(s.dtype)
+        self.learned = [] if attention.learned is None else list(attention.learned[..., None, None])
+        self.past = j <= i
 
-
-def launch_plain(
-    device: Device, name: str, kind: Attention, site: Site, *arrays: Array | None
-) -> None:
-    assert arrays[0] is not None
-    H, T, _ = arrays[0].shape
-    module = with_formula(device, "attention_plain", kind, fast=False, WARPS=PLAIN_WARPS)
-    blocks = ceil_div(H * T, PLAIN_WARPS)
-    arguments = *arrays, *site_arguments(site, kind), H, T, kind.score_scale
-    module.launch(name, blocks, 32 * PLAIN_WARPS, *arguments)
-
-
-def plain_weights(
-    device: Device,
-    q: Array,
-    k: Array,
-    kind: Attention,
-    learned: Array | None = None,
-    site: Site = ALONE,
-) -> Array:
-    """(H, T, T) for one sequence. Its q . k stay in the scratch memory named scores."""
-    H, T, _ = q.shape
-    scores = device.scratch("scores", (H, T, T), np.float32)
-    weights = device.scratch("weights", (H, T, T), np.float32)
-    device.matmul(scores, q, k.swapaxes(1, 2))
-    if is_relu(kind):
-        relu.forward(device, weights, scores, kind.score_scale, kind.alpha)
-    else:
-        launch_plain(device, "weights_forward", kind, site, weights, scores, learned)
-    return weights
-
-
-def plain_forward(
-    device: Device,
-    out: Array,
-    qkv: Array,
-    kind: Attention,
-    learned: Array | None = None,
-    site: Site = ALONE,
-) -> None:
-    B, T, _, H, D = qkv.shape
-    outs = by_head(out.reshape(B, T, 1, H, D))
-    for b, (q, k, v, y) in enumerate(zip(*by_head(qkv), *outs, strict=True)):
-        device.matmul(y, plain_weights(device, q, k, kind, learned, of_sequence(site, b)), v)
-
-
-def plain_backward(
-    device: Device,
-    dqkv: Array,
-    dbias: Array,
-    dout: Array,
-    qkv: Array,
-    table: Array | None,
-    kind: Attention,
-    add: bool,
-    learned: Array | None = None,
-    dlearned: Array | None = None,
-    site: Site = ALONE,
-) -> None:
-    B, T, _, H, D = qkv.shape
-    scores = device.scratch("scores", (H, T, T), np.float32)
-    sums = learned_sums(device, B * T, dlearned)
-    douts = by_head(dout.reshape(B, T, 1, H, D))
-    for b, (q, k, v, dq, dk, dv, dy) in enumerate(
-        zip(*by_head(qkv), *by_head(dqkv), *douts, strict=True)
-    ):
-        # The weights again, as keeping them would take B H T T numbers a layer.
-        own_site = of_sequence(site, b)
-        weights = plain_weights(device, q, k, kind, learned, own_site)
-        device.matmul(dv, weights.swapaxes(1, 2), dy)
-
-        # Their buffer takes their gradient, and then that of the scores.
-        gradient = weights
-        device.matmul(gradient, dy, v.swapaxes(1, 2))
-        if is_relu(kind):
-            relu.backward(device, gradient, gradient, scores, kind.score_scale, kind.alpha)
+        # w = f / Z. Softmax takes off each row's maximum, so that exp cannot overflow. Its sink is
+        # one more key. Where there is none, the lowest number stands in: a row with no key gives 0.
+        offset = self.value(self.formula.offset)
+        if self.formula.form == "softmax":
+            exponents = self.of_the_past(self.value(self.formula.body), -np.inf)
+            sink = offset.clip(np.finfo(s.dtype).min, np.finfo(s.dtype).max)
+            highest = np.maximum(exponents.max(-1, keepdims=True), sink)
+            with np.errstate(over="ignore"):
+                f = g = np.exp(exponents - highest)
+                offset = self.offset_share = np.exp(sink - highest)
         else:
-            own_sums = None if sums is None else sums[b * T : (b + 1) * T]
-            arrays = gradient, own_sums, scores, learned
-            launch_plain(device, "weights_backward", kind, own_site, *arrays)
-        device.matmul(dq, gradient, k)
-        device.matmul(dk, gradient.swapaxes(1, 2), q)
-    if site.norms is not None:
-        qk_norm.launch(device, "backward", dqkv, qkv, site.norms)
-    if table is not None:
-        rotary.rotate_qkv(device, dqkv, table, -1)
-    column_sums(device, [dbias], dqkv.reshape(B * T, -1), add)
-    add_up_learned(device, dlearned, sums, add)
+            f = g = self.of_the_past(self.value(self.formula.body))
+            if self.formula.term != self.formula.body:
+                g = self.of_the_past(self.value(self.formula.term))
+            self.offset_share = 1  # what the offset adds to the divisor when it grows by 1
+        self.divisor = offset + g.sum(-1, keepdims=True)
+        self.w = f if self.formula.form == "bare" else f / self.divisor
+
+    def value(self, node: tree.Node) -> Array:
+        return evaluate(node, self.variables, self.learned)
+
+    def of_the_past(self, values: Array, future: float = 0) -> Array:
+        """Whatever a formula gives for a future key is dropped, NaN too."""
+        return np.where(self.past, np.broadcast_to(values, self.variables["s"].shape), future)
+
+    def chain(self, gradient: Array, part: tree.Node, leaf: tree.Node) -> Array:
+        """A gradient of 0, such as a hidden key's, stays 0 where the derivative is infinite."""
+        inner = self.value(derivative(part, leaf))
+        if not np.isfinite(inner).all():
+            inner = np.where(gradient == 0, 0, inner)
+        return np.asarray(gradient * inner)
+
+    def backward(self, dw: Array) -> tuple[Array, Array]:
+        """From the weights' gradient to the scores', and the learned scalars' (names, ..., H).
+        That of the running sums is left in `dsums`."""
+        formula = self.formula
+
+        # Through the divisor, which a whole row shares, to the formula's F and G.
+        gradients = {formula.body: dw}
+        doffset = np.zeros_like(self.divisor)
+        if formula.form != "bare":
+            delta = (dw * self.w).sum(-1, keepdims=True)  # the row's weighted mean of dw
+            doffset = -delta * self.offset_share / self.divisor
+            if formula.form == "softmax":
+                gradients = {formula.body: self.w * (dw - delta)}
+            elif formula.term == formula.body:
+                gradients = {formula.body: (dw - delta) / self.divisor}
+            else:
+                gradients = {formula.body: dw / self.divisor, formula.term: doffset}
+
+        def along(leaf: tree.Node) -> Array:
+            total = np.zeros_like(dw)
+            for part, gradient in gradients.items():
+                total += self.chain(gradient, part, leaf)
+            return self.of_the_past(total)
+
+        if "forget" in self.variables:  # a sum is added in its row, and taken off in its column
+            dforget = np.tril(along(tree.FORGET), -1)
+            self.dsums = dforget.sum(-1, np.float64) - dforget.sum(-2, np.float64)
+
+        dlearned = np.zeros((len(formula.learned), *dw.shape[:-2]), dw.dtype)
+        for index, gradient in enumerate(dlearned):
+            scalar = tree.learned(index)
+            gradient += along(scalar).sum((-2, -1))
+            gradient += self.chain(doffset, formula.offset, scalar).sum((-2, -1))
+        return along(tree.SCORE) / self.temperature, dlearned
 
 
-def learned_sums(device: Device, shares: int, dlearned: Array | None) -> Array | None:
-    """Room for the shares of the learned scalars' gradient, which are added in a fixed order."""
-    if dlearned is None:
-        return None
-    return device.scratch("learned sums", (shares, dlearned.size), np.float32)
+class Formulas:
+    def formula_forward(self, weights: Array, scores: Array, attention: Attention) -> None:
+        """For one sequence: (H, T, T)."""
+        weights[...] = AttentionWeights(scores, attention).w
+
+    def formula_backward(self, gradient: Array, scores: Array, attention: Attention) -> None:
+        """The weights' gradient becomes that of the scores. It also fills dlearned and dsums."""
+        weights = AttentionWeights(scores, attention)
+        gradient[...], dlearned = weights.backward(gradient)
+        if attention.dsums is not None:
+            attention.dsums[...] = weights.dsums
+        if attention.dlearned is not None:
+            attention.dlearned[...] = dlearned
+
+    def attention_cached(
+        self, out: Array, cache: Array, qkv: Array, start: Array, attention: Attention
+    ) -> None:
+        """In sampling: put one sequence's k and v in cache (positions, 2, H, D) from start[0], and
+        attend to all that it then holds. The documents are those of the cache's positions."""
+        end = start[0] + qkv.shape[1]
+        cache[start[0] : end] = qkv[0, :, 1:]
+        q = by_head(qkv)[0]
+        k, v = by_head(cache[None, :end])
+        y = AttentionWeights(scores_of(q, k), attention).w @ v
+        out[...] = y.swapaxes(1, 2).reshape(out.shape)
 
 
-def add_up_learned(device: Device, dlearned: Array | None, sums: Array | None, add: bool) -> None:
-    if dlearned is not None and sums is not None:
-        column_sums(device, [dlearned.reshape(-1)], sums, add)
+def with_formula(device: Device, name: str, attention: Attention, **defines: Any) -> Module:
+    """A source with the formula compiled into it, by default with accurate functions."""
+    usual = {"FAST": False, "PACKED": False}
+    return device.module(name, **code.defines(attention.formula) | usual | defines)
 
 
-# ---- Fused: no T x T matrix is ever stored ----
+def formula_arguments(attention: Attention) -> tuple[Any, ...]:
+    """What a formula may read, as every attention kernel takes it."""
+    if attention.documents is None and attention.formula.uses(tree.SAME_DOC):
+        raise ValueError("the formula reads same_doc, and was given no documents")
+    return attention.learned, attention.documents, attention.sums, attention.layer, attention.layers
 
 
-def launch_fused(
-    device: Device,
-    name: str,
-    qkv: Array,
-    kind: Attention,
-    arrays: tuple[Any, ...],
-    scalars: tuple[Any, ...],
-    products: int,
-    tensors: int,
-    site: Site = ALONE,
-    **defines: bool,
-) -> None:
-    """`products` counts those of T x T x D and `tensors` those of B x T x C, for the profile."""
-    B, T, _, H, D = qkv.shape
-    formula = formula_of(kind)
-    packed = device.hopper and formula_defines(formula)["PACKED"]
-    groups = 1
-    if device.hopper:
-        groups = (PACKED_GROUPS if packed else GROUPS)[name] if D <= TILE else 2
+class CudaFormulas(Launcher, Formulas):
+    def launch_formula(self, kernel: str, attention: Attention, out: Array, *arrays: Any) -> None:
+        H, T, _ = out.shape
+        module = with_formula(self.device, "attention_plain", attention, WARPS=WARPS)
+        arguments = out, *arrays, *formula_arguments(attention), H, T, 1 / attention.temperature
+        module.launch(kernel, ceil_div(H * T, WARPS), 32 * WARPS, *arguments)
 
-    # Shared memory holds an output tile for each warpgroup, and as many stages as fit. A stage has
-    # two heads' tiles or one for each warpgroup, and brings its notes, two barriers and a turn.
-    stage_bytes = max(groups, 2) * ceil_div(D, TILE) * TILE_BYTES
-    per_stage = stage_bytes + NOTES * TILE * 4 + 16 + 4
-    outputs = groups * TILE_BYTES
-    stages = min((device.shared_bytes - outputs) // per_stage, MAX_STAGES) if device.hopper else 2
-    shared = stages * per_stage + outputs
+    def formula_forward(self, weights: Array, scores: Array, attention: Attention) -> None:
+        self.launch_formula("weights_forward", attention, weights, scores)
 
-    # A softmax of a formula takes the nearest keys first. Its peak is then high from the start, and
-    # a far key that is masked or has faded gets a weight of exactly 0.
-    order = "LATER" if name == "dkv" else "FIRST"
-    if name == "forward" and formula.form == "softmax" and formula.body != tree.SCORE:
-        order = "NEAREST"
-    skips = skipping.skips(site)
-    jobs, blocks = job_list(device, B, H, ceil_div(T, TILE), groups, name, deal=not skips)
-    wanted = skipping.MAYBE if name == "forward" else skipping.USED
-    plan = skipping.plan(device, site, jobs, groups, order, wanted) if skips else None
+    def formula_backward(self, gradient: Array, scores: Array, attention: Attention) -> None:
+        shape = scores.shape[1], len(attention.formula.learned) * len(scores)
+        of_rows = self.device.scratch("partial sums", shape, np.float32)
+        self.launch_formula("weights_backward", attention, gradient, of_rows, scores)
+        if attention.dlearned is not None:
+            sum_columns(self.device, [attention.dlearned], of_rows, add=False)
+        if attention.dsums is not None:
+            H, T, _ = scores.shape
+            module = with_formula(self.device, "attention_plain", attention, WARPS=WARPS)
+            module.launch(
+                "sums_backward",
+                ceil_div(H * T, 32 * WARPS),
+                32 * WARPS,
+                scores,
+                attention.dsums,
+                H,
+                T,
+            )
 
-    kernel = f"attention_{name}"
-    shape = {"HOPPER": device.hopper, "D": D, "RAGGED": T % TILE > 0, "GROUPS": groups}
-    memory = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "NOTES": NOTES, "SHARED_BYTES": shared}
-    options = {"PACKED": packed, "ORDER": order, "SKIPS": skips, "QK_NORM": site.norms is not None}
-    module = with_formula(device, kernel, kind, fast=True, **shape, **memory, **options, **defines)
-    threads = 128 * (groups + device.hopper)
-    arguments = *arrays, *site_arguments(site, kind), plan, jobs, len(jobs), B, T, H, *scalars
-    flops = products * B * H * T * T * D
-    traffic = tensors * qkv.nbytes // 3
-    module.launch(kernel, blocks, threads, *arguments, shared=shared, flops=flops, traffic=traffic)
-
-
-def fused_forward(
-    device: Device,
-    out: Array,
-    lse: Array,
-    qkv: Array,
-    kind: Attention,
-    learned: Array | None = None,
-    site: Site = ALONE,
-) -> None:
-    if skipping.skips(site):
-        skipping.judge(device, qkv, kind, learned, site)
-    arrays = out, lse, qkv, site.tiles, learned
-    scalars = ceil_div(qkv.shape[1], TILE), kind.score_scale
-    cost = 2, 4
-    launch_fused(device, "forward", qkv, kind, arrays, scalars, *cost, site, FP8=False)
-
-
-def fused_backward(
-    device: Device,
-    dqkv: Array,
-    dbias: Array,
-    dout: Array,
-    out: Array,
-    lse: Array,
-    qkv: Array,
-    table: Array | None,
-    kind: Attention,
-    add: bool,
-    learned: Array | None = None,
-    dlearned: Array | None = None,
-    site: Site = ALONE,
-    *,
-    fp8: Fp8 | None = None,
-) -> None:
-    """Given `fp8`, the gradient goes there and not to dqkv."""
-    B, T, _, H, D = qkv.shape
-    tiles = ceil_div(T, TILE)
-    scalars = tiles, kind.score_scale, *fp8_arguments(fp8)
-    bias_sums = device.scratch("bias sums", (B * tiles, 3 * H * D), np.float32)
-    sums = learned_sums(device, B * tiles * 4, dlearned)  # one share from each warp
-    notes = device.scratch("notes", (B, H, tiles, NOTES, TILE), np.float32)
-
-    for_dq = dqkv, bias_sums, sums, notes, dout, out, lse, qkv, table, learned, site.norms
-    cost = 3, 6
-    launch_fused(device, "dq", qkv, kind, for_dq, scalars, *cost, site, FP8=bool(fp8))
-
-    # Wide heads take one launch for dk and one for dv.
-    for_dkv = dqkv, bias_sums, notes, dout, qkv, table, learned, site.norms
-    for dk, dv in [(True, True)] if D <= TILE else [(True, False), (False, True)]:
-        cost = 1 + 2 * dk + dv, 3 + 2 * dk + dv
-        wanted = {"WANT_DK": dk, "WANT_DV": dv, "FP8": bool(fp8)}
-        launch_fused(device, "dkv", qkv, kind, for_dkv, scalars, *cost, site, **wanted)
-    column_sums(device, [dbias], bias_sums, add)
-    add_up_learned(device, dlearned, sums, add)
-
-
-# ---- Cached: a few new tokens against all before them ----
-
-
-def cached(
-    device: Device,
-    out: Array,
-    cache: Array,
-    qkv: Array,
-    start: Array,
-    kind: Attention,
-    learned: Array | None = None,
-    site: Site = ALONE,
-) -> None:
-    _, T, _, H, D = qkv.shape
-    warps = 32 if D <= 128 else 1  # each warp has a row of D floats in shared memory
-    shape = {"floatX": qkv.dtype, "D": D, "WARPS": warps}
-    module = with_formula(device, "attention_cached", kind, fast=False, **shape)
-    sizes = len(cache), T, H, kind.score_scale
-    arguments = out, cache, qkv, learned, *site_arguments(site, kind), start, *sizes
-    module.launch("attention_cached", (T, H), 32 * warps, *arguments)
+    def attention_cached(
+        self, out: Array, cache: Array, qkv: Array, start: Array, attention: Attention
+    ) -> None:
+        _, T, _, H, D = qkv.shape
+        warps = 32 if D <= 128 else 1  # each warp has a row of D floats in shared memory
+        shape = {"floatX": qkv.dtype, "D": D, "WARPS": warps}
+        module = with_formula(self.device, "attention_cached", attention, **shape)
+        sizes = len(cache), T, H, 1 / (math.sqrt(D) * attention.temperature)
+        arguments = out, cache, qkv, *formula_arguments(attention), start, *sizes
+        module.launch("attention_cached", (T, H), 32 * warps, *arguments)

@@ -1,4 +1,4 @@
-"""Dropout's masks in NumPy. src/dropout.cuh makes the same bits on a GPU.
+"""Dropout, with masks that are never stored. dropout.cuh makes the same bits on a GPU.
 
 A counter-based generator turns (seed, place, step, sequence, position, group of eight columns) into
 16 bits for each of those columns. So the backward makes the forward's mask again, and a mask does
@@ -6,17 +6,36 @@ not depend on how a step is cut into micro-batches and ranks.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .interface import Array, Dropout
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.runtime.device import Launcher
 
 LOW = 0xFFFFFFFF
+THREADS = 128
 
 
-def threshold(rate: float) -> int:
-    """A value is dropped if its 16 bits are below this."""
-    return math.ceil(rate * 2**16)
+class Mask(NamedTuple):
+    """What decides which values are dropped at one place of the model."""
+
+    rate: float = 0.0
+    place: int = 0
+    seq: int = 0  # T
+    counters: Any = None  # the seed, the step, and the number in it of the batch's first sequence
+
+    @property
+    def threshold(self) -> int:
+        """A value is dropped if its 16 bits are below this."""
+        return math.ceil(self.rate * 2**16)
+
+    @property
+    def defines(self) -> dict[str, Any]:
+        return {"DROPOUT": self.threshold, "KEPT_SCALE": f"{1 / (1 - self.rate)}f"}
+
+
+NO_DROPOUT = Mask()
 
 
 def philox(counter: list[Array], key0: int, key1: int) -> Array:
@@ -36,12 +55,25 @@ def philox(counter: list[Array], key0: int, key1: int) -> Array:
     return np.stack(words, -1).astype("<u4")
 
 
-def factors(dropout: Dropout) -> Array:
-    """(N, C): 0 for each value that is dropped, and 1 / (1 - rate) for the others."""
-    N, C = dropout.dx.shape
-    seed, step, first_sequence = dropout.counters.tolist()
-    sequences, positions = np.divmod(np.arange(N)[:, None], dropout.seq)
-    counter = [np.arange(math.ceil(C / 8)), positions, first_sequence + sequences, np.array([step])]
-    draws = philox(counter, seed, dropout.place).view("<u2").reshape(N, -1)[:, :C]
-    dropped = draws < threshold(dropout.rate)
-    return np.where(dropped, 0, 1 / (1 - dropout.rate)).astype(dropout.dx.dtype)
+class Dropout:
+    def dropout(self, out: Array, x: Array, bias: Array | None, mask: Mask) -> None:
+        """out = x + bias, with some values 0, and the others divided by 1 - rate."""
+        N, C = x.shape
+        seed, step, first_sequence = mask.counters.tolist()
+        sequences, positions = np.divmod(np.arange(N)[:, None], mask.seq)
+        counter = [
+            np.arange(math.ceil(C / 8)),
+            positions,
+            first_sequence + sequences,
+            np.array([step]),
+        ]
+        draws = philox(counter, seed, mask.place).view("<u2").reshape(N, -1)[:, :C]
+        factors = np.where(draws < mask.threshold, 0, 1 / (1 - mask.rate)).astype(x.dtype)
+        out[...] = (x if bias is None else x + bias) * factors
+
+
+class CudaDropout(Launcher, Dropout):
+    def dropout(self, out: Array, x: Array, bias: Array | None, mask: Mask) -> None:
+        module = self.device.module("dropout", floatX=x.dtype, THREADS=THREADS, **mask.defines)
+        arguments = out, x, bias, mask.counters, mask.place, mask.seq, *x.shape
+        module.launch("dropout", len(x), THREADS, *arguments)

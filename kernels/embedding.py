@@ -1,62 +1,42 @@
-"""The launcher of embedding.cu."""
-
-import math
+"""The embedding: each token's row of a table, and the gradient of that table."""
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, Module, ceil_div, pack_size
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.runtime.device import Launcher, ceil_div, pack_size
 
-SORTERS = 1024  # threads in a block of the sort
-DIGIT_BITS = 8  # of an index, sorted in one pass
-THREADS = 128  # in a block of the sum
-PIECE = 32  # sorted indices that one thread sums
-JOINERS = 8  # warps that share the pieces of a long run
+THREADS = 128
 
 
-def sort(device: Device, module: Module, indices: Array, vocab: int) -> tuple[Array, Array | None]:
-    """The indices in order, and where each one stood before."""
-    count = indices.size
-    span = SORTERS * ceil_div(count, SORTERS * device.multiprocessors)  # of one block
-    keys = indices
-    order = None
-    # Each pass reads what the last one wrote, so two sets of buffers take turns.
-    for turn, shift in enumerate(range(0, vocab.bit_length(), DIGIT_BITS)):
-        unsorted = keys, order
-        keys = device.scratch(f"embedding keys {turn % 2}", (count,), indices.dtype)
-        order = device.scratch(f"embedding order {turn % 2}", (count,), np.int32)
-        arguments = keys, order, *unsorted, count, vocab, span, shift
-        module.launch("embedding_sort", ceil_div(count, span), SORTERS, *arguments)
-    return keys, order
+class Embedding:
+    def embedding_forward(
+        self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
+    ) -> None:
+        """out = each token's row of wte + its position's row of wpe, counting from start[0]."""
+        positions = 0 if wpe is None else wpe[start[0] : start[0] + tokens.shape[1]]
+        out[...] = (wte[tokens] + positions).reshape(out.shape)
+
+    def embedding_backward(self, dtable: Array, dout: Array, tokens: Array) -> None:
+        """Add each row of dout (N, C) to its token's row of dtable."""
+        np.add.at(dtable, tokens, dout)  # unlike +=, it counts a token each time that it occurs
 
 
-def backward(device: Device, dtable: Array, dout: Array, indices: Array, axis: int = 0) -> None:
-    """Adds to dtable the gradient of take(table, indices, axis), for axis >= 0.
+class CudaEmbedding(Launcher, Embedding):
+    def embedding_forward(
+        self, out: Array, tokens: Array, wte: Array, wpe: Array | None, start: Array
+    ) -> None:
+        B, T = tokens.shape
+        C = wte.shape[1]
+        vec = pack_size(self.device, C, out)
+        module = self.device.module("embedding", floatX=out.dtype, THREADS=THREADS, VEC=vec)
+        arguments = out, tokens, wte, wpe, start, B, T, C
+        module.launch("embedding_forward", B * T, THREADS, *arguments, traffic=2 * out.nbytes)
 
-    It skips an index out of range.
-    """
-    if indices.size == 0 or dtable.size == 0:
-        return
-    outer = math.prod(dtable.shape[:axis])
-    vocab = dtable.shape[axis]
-    width = math.prod(dtable.shape[axis + 1 :])
-    pieces = ceil_div(indices.size, PIECE)
-    sizes = outer, vocab, width, indices.size, pieces
-
-    vec = pack_size(device, width, dout, dtable)
-    types = dict(floatX=dout.dtype, floatT=dtable.dtype, intX=indices.dtype)
-    sorting = dict(SORTERS=SORTERS, DIGITS=2**DIGIT_BITS)
-    summing = dict(VEC=vec, THREADS=THREADS, PIECE=PIECE, JOINERS=JOINERS)
-    module = device.module("embedding", **types, **sorting, **summing)
-    keys, order = sort(device, module, indices, vocab)
-
-    # Sum each piece. The traffic leaves out the table, as it is not known how many rows change.
-    partial = device.scratch("embedding sums", (outer, pieces, 2, width), np.float32)
-    blocks = ceil_div(outer * pieces * width, THREADS * vec)
-    arrays = dtable, partial, dout, keys, order
-    module.launch("embedding_sum", blocks, THREADS, *arrays, *sizes, traffic=dout.nbytes)
-
-    # Join the runs that cross from one piece into the next.
-    blocks = outer * (pieces - 1) * ceil_div(width, 32 * vec)
-    arguments = dtable, partial, keys, *sizes
-    module.launch("embedding_join", blocks, 32 * JOINERS, *arguments, traffic=partial.nbytes // 2)
+    def embedding_backward(self, dtable: Array, dout: Array, tokens: Array) -> None:
+        N, C = dout.shape
+        vec = pack_size(self.device, C, dout)
+        module = self.device.module("embedding", floatX=dout.dtype, THREADS=THREADS, VEC=vec)
+        grid = ceil_div(C, THREADS), 2 * self.device.multiprocessors
+        module.launch(
+            "embedding_backward", grid, THREADS, dtable, dout, tokens, N, C, traffic=dout.nbytes
+        )

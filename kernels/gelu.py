@@ -1,46 +1,54 @@
-"""The launchers of gelu.cu, and the defines that put another activation in GELU's place."""
+"""The MLP's activation: GELU in its tanh form (Hendrycks and Gimpel, 2016), or a formula of --mlp.
 
-from functools import cache
-from typing import Any
+The forward leaves the derivative too, so that the backward is one multiplication.
+"""
 
-from .base import formula, tree
-from .formula_code import PRODUCT, filling_out
-from .interface import Array
-from .runtime.device import Device, ceil_div
+import math
 
+import numpy as np
+
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.formula import code, tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.mlp import activation_of
+from llmcupy.kernels.formula.values import evaluate
+from llmcupy.kernels.runtime.device import Launcher, ceil_div
+
+SCALE = math.sqrt(2 / math.pi)
+CUBIC = 0.044715
 THREADS = 256
 VEC = 4  # values for each thread; the MLP's width is a multiple of it
 
 
-@cache
-def unscaled(node: tree.Node) -> tree.Node:
-    """The tree with a plain x for the score, which attention's code would scale."""
-    if not node.uses(tree.SCORE):
-        return node
-    return PRODUCT if node == tree.SCORE else tree.apply(node.op, *map(unscaled, node.args))
+class Gelu:
+    def gelu_forward(self, x: Array, slope: Array, mlp: str = "gelu") -> None:
+        """Replace x with its activation, and write the derivative to `slope`."""
+        if activation := activation_of(mlp):
+            slope[...] = evaluate(derivative(activation, tree.SCORE), {"s": x})
+            x[...] = evaluate(activation, {"s": x})
+            return
+        gate = 0.5 + 0.5 * np.tanh(SCALE * x * (1 + CUBIC * x * x))
+        # The gate is a sigmoid of twice tanh's argument, whose derivative is:
+        inner = 2 * SCALE + 6 * SCALE * CUBIC * x * x
+        x *= gate
+        slope[...] = gate + x * (1 - gate) * inner  # by the product rule
+
+    def gelu_backward(self, slope: Array, dout: Array) -> None:
+        """Replace the slope with the gradient of the activation's input."""
+        slope *= dout
 
 
-@cache
-def defines(mlp: str, fast: bool = True) -> dict[str, Any]:
-    """Those of gelu.cuh."""
-    activation = formula.activation_of(mlp)
-    if activation is None:
-        return {}
-    nodes = [unscaled(activation), unscaled(formula.slope(activation, tree.SCORE))]
-    return {"ACTIVATION": filling_out(nodes, None), "FAST": fast, "PACKED": False}
+class CudaGelu(Launcher, Gelu):
+    def gelu_forward(self, x: Array, slope: Array, mlp: str = "gelu") -> None:
+        self.launch_gelu("gelu_forward", x, slope, mlp)
 
+    def gelu_backward(self, slope: Array, dout: Array) -> None:
+        self.launch_gelu("gelu_backward", slope, dout)
 
-def forward(device: Device, x: Array, slope: Array, mlp: str = "gelu") -> None:
-    """Replaces x with its GELU, and writes the slope there."""
-    launch(device, "gelu_forward", x, slope, **defines(mlp, fast=x.itemsize == 2))
-
-
-def backward(device: Device, slope: Array, dout: Array) -> None:
-    """Replaces the slope with the gradient of GELU's input."""
-    launch(device, "gelu_backward", slope, dout)
-
-
-def launch(device: Device, kernel: str, out: Array, other: Array, **more: Any) -> None:
-    module = device.module("gelu", floatX=out.dtype, VEC=VEC, THREADS=THREADS, **more)
-    blocks = ceil_div(out.size, THREADS * VEC)
-    module.launch(kernel, blocks, THREADS, out, other, out.size, traffic=3 * out.nbytes)
+    def launch_gelu(self, kernel: str, out: Array, other: Array, mlp: str = "gelu") -> None:
+        activation = code.activation_defines(mlp, fast=out.itemsize == 2)
+        module = self.device.module(
+            "gelu", floatX=out.dtype, VEC=VEC, THREADS=THREADS, **activation
+        )
+        blocks = ceil_div(out.size, THREADS * VEC)
+        module.launch(kernel, blocks, THREADS, out, other, out.size, traffic=3 * out.nbytes)

@@ -1,18 +1,41 @@
-"""The launcher of qk_norm.cu."""
+"""QK-norm (Henry et al., 2020): each head of q and of k gets a mean square of 1."""
 
-from .interface import QK_NORM_EPSILON, Array
-from .runtime.device import Device, ceil_div, pack_size
+import numpy as np
 
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.runtime.device import Launcher, ceil_div, pack_size
+
+EPSILON = 1e-6
 THREADS = 256
 
 
-def launch(device: Device, name: str, qkv: Array, *others: Array) -> None:
-    """`name` is forward or backward."""
-    B, T, _, H, D = qkv.shape
-    vec = pack_size(device, D, qkv)
-    lanes = min(32, 1 << (D // vec - 1).bit_length())  # a power of two
-    sizes = {"THREADS": THREADS, "D": D, "VEC": vec, "TEAM": lanes}
-    module = device.module("qk_norm", floatX=qkv.dtype, EPSILON=f"{QK_NORM_EPSILON}f", **sizes)
-    blocks = ceil_div(B * T * 2 * H * lanes, THREADS)
-    traffic = qkv.nbytes * 4 // 3
-    module.launch(f"qk_norm_{name}", blocks, THREADS, qkv, *others, B * T, H, traffic=traffic)
+class QkNorm:
+    def qk_norm_forward(self, qkv: Array, norms: Array) -> None:
+        """In place. `norms` (B, T, 2, H) gets what each head was multiplied by."""
+        qk = qkv[:, :, :2]
+        norms[...] = 1 / np.sqrt((qk * qk).mean(-1) + EPSILON)
+        qk *= norms[..., None]
+
+    def qk_norm_backward(self, dqkv: Array, qkv: Array, norms: Array) -> None:
+        """The part of the gradient that lies along a head changes only its length, and is lost."""
+        qk = qkv[:, :, :2]
+        dqk = dqkv[:, :, :2]
+        dqk -= qk * (dqk * qk).mean(-1, keepdims=True)
+        dqk *= norms[..., None]
+
+
+class CudaQkNorm(Launcher, QkNorm):
+    def qk_norm_forward(self, qkv: Array, norms: Array) -> None:
+        self.launch_qk_norm("qk_norm_forward", qkv, norms)
+
+    def qk_norm_backward(self, dqkv: Array, qkv: Array, norms: Array) -> None:
+        self.launch_qk_norm("qk_norm_backward", dqkv, qkv, norms)
+
+    def launch_qk_norm(self, kernel: str, qkv: Array, *others: Array | int) -> None:
+        B, T, _, H, D = qkv.shape
+        vec = pack_size(self.device, D, qkv)
+        lanes = min(32, 1 << (D // vec - 1).bit_length())  # a power of two
+        sizes = {"THREADS": THREADS, "D": D, "VEC": vec, "TEAM": lanes}
+        module = self.device.module("qk_norm", floatX=qkv.dtype, EPSILON=f"{EPSILON}f", **sizes)
+        blocks = ceil_div(B * T * 2 * H * lanes, THREADS)
+        module.launch(kernel, blocks, THREADS, qkv, *others, B * T, H, traffic=qkv.nbytes * 4 // 3)

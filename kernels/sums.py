@@ -1,18 +1,28 @@
-"""The launcher of sums.cu."""
+"""Column sums, for the gradients of biases and for the loss."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from .interface import Array
-from .runtime.device import Device, ceil_div, pack_size
+from llmcupy.kernels.arrays import Array, store
+from llmcupy.kernels.runtime.device import Device, Launcher, ceil_div, pack_size
 
 ACROSS = 8  # a block's threads along a row
 DOWN = 64  # and along a column
 THREADS = ACROSS * DOWN
 
 
-def column_sums(device: Device, outs: Sequence[Array | None], x: Array, add: bool) -> None:
+class Sums:
+    def column_sums(self, out: Array, x: Array, add: bool) -> None:
+        store(out, x.sum(0), add)
+
+
+class CudaSums(Launcher, Sums):
+    def column_sums(self, out: Array, x: Array, add: bool) -> None:
+        sum_columns(self.device, [out], x, add)
+
+
+def sum_columns(device: Device, outs: Sequence[Array | None], x: Array, add: bool) -> None:
     """x is one to three matrices (rows, width). Each one's rows are summed into its fp32 output.
 
     An output of None is skipped. With `add`, the sums are added to what the outputs hold.
@@ -28,7 +38,7 @@ def column_sums(device: Device, outs: Sequence[Array | None], x: Array, add: boo
         partial = device.scratch("slab sums", (slabs, width), np.float32)
         first_pass = partial, None, None, x, 1, rows, width, slabs, False
         module.launch("column_sums", (blocks, slabs), THREADS, *first_pass)
-        return column_sums(device, outs, partial, add)
+        return sum_columns(device, outs, partial, add)
 
     three_outs = [*outs, None, None][:3]
     arguments = *three_outs, x, len(outs), rows, width, 1, add

@@ -1,205 +1,223 @@
-"""A transformer block, in parts. Each part has its buffers, its forward and its backward.
+"""A transformer block (GPT-2, Radford et al., 2019), in parts.
 
-All arithmetic is the back end's: kernels/interface.py says what each call of `ops` means. Outputs
-come first. B sequences of T tokens make N rows of width C, in H heads of size D. `dx` is the loss's
-gradient with respect to x. `p` is a layer's weights, and `g` their gradients.
-
-A large matmul is called through a name of its own, such as `self.up`, and so is the kernel that
-writes its operand. Each such name is just `ops`, unless fp8.py has put an FP8 matmul there.
+Each part declares its weights and buffers. Its `forward` returns its output, and its `backward`
+takes that output's gradient and returns its input's. kernels/backend.py has the operations.
+The weights have llm.c's names: they end in w for a gain or a matrix, and in b for a bias.
 """
 
+import importlib
 import math
+import pkgutil
 
-from numpy.typing import DTypeLike
+from llmcupy.kernels import attention
+from llmcupy.kernels.arrays import Array, Fp8, Operand
+from llmcupy.kernels.dropout import NO_DROPOUT
+from llmcupy.kernels.formula.tiles import can_skip
+from llmcupy.kernels.layernorm import Branch, Norm
+from llmcupy.model import parts
+from llmcupy.model.linear import Linear, Part
+from llmcupy.model.stream import Stream, Weight
+from llmcupy.model.tensors import Tensor
 
-from . import Array, Backend, Dropout, Matmuls, Site, formula
-from .config import Config
-from .parameters import Layer, Norm
+OPTIONAL_PARTS = [module.name for module in pkgutil.iter_modules(parts.__path__)]
 
 
-class Stream:
-    """The residual stream of a batch, and all else that the parts share."""
-
-    rotary: Array | None  # the positions' cosines and sines
-    start: Array  # the first token's position
-    documents: Array | None  # each token's document, if the formula asks
-    tile_counts: Array | None = None  # attention's tiles that a step computed, and all of them
-    cache: Array | None = None  # in sampling, each layer's keys and values so far
-
-    skip: Array | None = None  # (N, C): the stream, as the last AddNorm left it
-    dskip: Array | None = None  # its gradient, on the way back
-
-    # The backward's buffers. Each layer uses them in turn.
-    dx: Array  # the gradient of the stream
-    dbranch: Array  # of a branch's output: another name for dx, unless there is dropout
-    dln: Array  # of a LayerNorm's output
-    dqkv: Array
-
-    def __init__(
-        self, config: Config, ops: Backend, batch: int, seq: int, share_inputs: bool
-    ) -> None:
-        self.config = config
-        self.ops = ops
-        self.batch = batch
-        self.seq = seq
-        self.rows = batch * seq
-        self.share_inputs = share_inputs
-        self.matmul_inputs: dict[int, Array] = {}
-
-    def new(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
-        return self.ops.zeros(shape, self.ops.dtype if dtype is None else dtype)
-
-    def matmul_input(self, width: int) -> Array:
-        """For what only a large matmul reads. FP8's keep a copy, so there the layers share one."""
-        if width not in self.matmul_inputs or not self.share_inputs:
-            self.matmul_inputs[width] = self.new(self.rows, width)
-        return self.matmul_inputs[width]
+def branch_deviation(stream: Stream) -> float:
+    """Each layer adds two branches to the stream, so deeper models start theirs smaller."""
+    return 0.02 / math.sqrt(2 * stream.config.layers)
 
 
 class AddNorm:
-    """Ends a branch: x = dropout(x + the branch's bias) + skip. Then out = LayerNorm(x)."""
+    """Adds a branch's output and its bias to the residual stream, and returns LayerNorm of that."""
 
-    def __init__(self, stream: Stream, out: Array) -> None:
-        self.x = stream.new(stream.rows, stream.config.width)  # where the branch leaves its output
-        self.stats = stream.new(stream.rows, 2, dtype=stream.ops.wide)  # mean, and 1 / deviation
-        self.out = out
-        self.reader: Matmuls = stream.ops  # the matmul that takes `out`: in FP8, only it sees it
-        self.dropout: Dropout | None = None
+    def __init__(self, stream: Stream, name: str, place: int, branch_bias: Weight | None) -> None:
+        N, C = stream.rows, stream.config.width
+        self.stream = stream
+        self.gain = stream.weight(name + "w", Tensor((C,), mean=1.0))
+        self.bias = stream.weight(name + "b", Tensor((C,)))
+        self.stats = stream.new(N, 2, dtype=stream.ops.wide)
+        self.dx = stream.shared("dx", N, C)
+        self.branch = Branch(branch_bias.value, branch_bias.gradient) if branch_bias else Branch()
+        if stream.dropout.rate:
+            mask = stream.dropout._replace(place=place)
+            self.branch = self.branch._replace(mask=mask, dropped=stream.shared("dropped", N, C))
 
-    def forward(self, stream: Stream, p: Norm) -> None:
-        self.reader.residual_layernorm_forward(
-            out=self.out,
-            stats=self.stats,
-            x=self.x,
-            skip=stream.skip,
-            x_bias=p.branch_bias,
-            gain=p.gain,
-            bias=p.bias,
-            dropout=self.dropout,
-        )
-        stream.skip = self.x
+    def forward(self, x: Array, out: Array, fp8: Fp8 | None = None) -> Operand:
+        stream, gain, bias = self.stream, self.gain, self.bias
+        self.norm = Norm(x, self.stats, gain.value, bias.value, gain.gradient, bias.gradient)
+        branch = self.branch if stream.training else self.branch._replace(mask=NO_DROPOUT)
+        normed = stream.ops.residual_layernorm_forward(out, self.norm, stream.skip, branch, fp8)
+        stream.skip = x  # x now holds the sum
+        return normed
 
-    def backward(self, stream: Stream, p: Norm, g: Norm, add: bool) -> None:
-        """From stream.dln to stream.dx and stream.dbranch."""
+    def backward(self, dout: Array) -> Array:
+        stream, branch = self.stream, self.branch
         stream.ops.residual_layernorm_backward(
-            dx=stream.dx,
-            dx_bias=g.branch_bias,
-            dgain=g.gain,
-            dbias=g.bias,
-            dout=stream.dln,
-            dskip=stream.dskip,
-            x=self.x,
-            stats=self.stats,
-            gain=p.gain,
-            add=add,
-            dropout=self.dropout,
+            self.dx, dout, stream.dskip, self.norm, stream.add, branch
         )
-        stream.dskip = stream.dx
+        stream.dskip = self.dx
+        return self.dx if branch.dropped is None else branch.dropped
 
 
 class Attention:
-    """Each token gathers values from those up to it. The next AddNorm adds the output's bias."""
+    """Each token gathers the values of those up to it, weighted by its query and their keys."""
 
-    def __init__(self, stream: Stream) -> None:
-        B, T = stream.batch, stream.seq
-        H, D = stream.config.heads, stream.config.head_size
+    def __init__(self, stream: Stream, layer: int) -> None:
+        config = stream.config
+        B, T, N = stream.batch, stream.seq, stream.rows
+        C, H, D = config.width, config.heads, config.head_size
+        self.stream = stream
+        self.to_qkv = Linear(stream, "qkvw", C, 3 * C, matrices=3)
+        self.qkv_bias = stream.weight("qkvb", Tensor((3 * C,)))
+        # In FP8 the projection's casts would cost more than they save.
+        self.projection = Linear(stream, "attprojw", C, C, branch_deviation(stream), fp8=False)
+        self.bias = stream.weight("attprojb", Tensor((C,)))
+
         self.qkv = stream.new(B, T, 3, H, D)  # queries, keys and values
-        self.att = stream.new(B * T, H * D)  # the heads' outputs, side by side
         self.lse = stream.new(B, H, T, dtype=stream.ops.wide)  # each row's log-sum-exp, or divisor
-        self.norms = None  # what QK-norm multiplied each head of q and k by
-        if stream.config.qk_norm:
-            self.norms = stream.new(B, T, 2, H, dtype=stream.ops.wide)
-        self.tiles = None  # which squares of 64 queries by 64 keys are worth computing
-        if formula.can_skip(stream.config.weighting):
-            self.tiles = stream.new(B, H, math.ceil(T / 64), math.ceil(T / 64), dtype="uint8")
-        self.to_qkv: Matmuls = stream.ops
+        self.y = self.projection.input  # (N, C): the heads' outputs, side by side
+        self.out = stream.new(N, C)
+        self.past = None  # in sampling, the keys and values so far
+        if stream.cache is not None:
+            self.past = stream.cached(stream.unique_name(), stream.capacity, 2, H, D)
+        self.parts: dict[str, list[Part]] = {"q": [], "k": [], "v": []}  # which work in place
+        self.dqkv = stream.room(B, T, 3, H, D)
+        self.dx = stream.shared("dnormed", N, C)
 
-    def site(self, stream: Stream, p: Layer) -> Site:
-        layers = stream.config.layers
-        return Site(p.number, layers, stream.documents, self.norms, self.tiles, stream.tile_counts)
+        tiles = math.ceil(T / 64)  # the fused kernels take 64 queries by 64 keys at a time
+        skips = can_skip(config.weighting)
+        self.call = attention.Attention(
+            formula=config.weighting,
+            temperature=config.temperature,
+            relu_alpha=config.alpha if config.attention == "relu" else None,
+            layer=layer,
+            layers=config.layers,
+            documents=stream.documents,
+            rotary=stream.rotary,
+            norms=stream.new(B, T, 2, H, dtype=stream.ops.wide) if config.qk_norm else None,
+            tiles=stream.new(B, H, tiles, tiles, dtype="uint8") if skips else None,
+            counts=stream.shared("tile counts", 2, dtype="uint64") if skips else None,
+        )
 
-    def forward(self, stream: Stream, out: Array, x: Array, p: Layer) -> None:
-        ops = stream.ops
-        kind = stream.config
-        site = self.site(stream, p)
-        self.to_qkv.qkv_forward(self.qkv, x, p.qkvw, p.qkvb, stream.rotary)
-        if self.norms is not None:  # turning keeps a head's length, so this may come after it
-            ops.qk_norm_forward(self.qkv, self.norms)
-        if stream.cache is None:
-            ops.attention_forward(self.att, self.lse, self.qkv, kind, p.learned, site)
+    def declare_scalars(self) -> None:
+        """Those of --learn, for each head."""
+        config = self.stream.config
+        starts = tuple(start for _, start in config.learn)
+        tensor = Tensor((len(starts), config.heads), mean=starts, exact=True)
+        scalars = self.stream.weight("learned", tensor)
+        self.call = self.call._replace(learned=scalars.value, dlearned=scalars.gradient)
+
+    def parts_on(self, packed: Array) -> list[tuple[Part, Array]]:
+        """Each optional part, with the columns of qkv or dqkv that it works on."""
+        columns = packed.reshape(self.stream.rows, 3, -1)
+        return [
+            (part, columns[:, "qkv".index(name)])
+            for name in self.parts
+            for part in self.parts[name]
+        ]
+
+    def forward(self, x: Operand) -> Array:
+        ops = self.stream.ops
+        call = self.call
+        # The matmul also rotates q and k, unless a part must see them first.
+        parts = self.parts_on(self.qkv)
+        rotary_first, rotary_last = (None, call.rotary) if parts else (call.rotary, None)
+        ops.qkv_forward(self.qkv, *self.to_qkv.take(x), self.qkv_bias.value, rotary_first)
+        for part, columns in parts:
+            if part.forward(columns) is not columns:
+                raise ValueError("a part on q, k or v must work in place")
+        ops.rotary_qk_norm_forward(self.qkv, rotary_last, call.norms)
+        if self.past is None:
+            ops.attention_forward(self.y, self.lse, self.qkv, call)
         else:
-            past = stream.cache[p.number]
-            ops.attention_cached(self.att, past, self.qkv, stream.start, kind, p.learned, site=site)
-        ops.matmul_forward(out, self.att, p.attprojw)
+            ops.attention_cached(self.y, self.past, self.qkv, self.stream.start, call)
+        return self.projection.forward(self.out, self.y)
 
-    def backward(self, stream: Stream, x: Array, p: Layer, g: Layer, add: bool) -> None:
-        """From stream.dbranch to stream.dln."""
-        datt = stream.dln  # which is free until the last matmul
-        stream.ops.matmul_backward(datt, g.attprojw, stream.dbranch, self.att, p.attprojw, add)
-        self.to_qkv.attention_backward(
-            dqkv=stream.dqkv,
-            dbias=g.qkvb,
-            dout=datt,
-            out=self.att,
+    def backward(self, dout: Array) -> Array:
+        dy = self.projection.backward(self.dx, dout)  # dx is free until the last matmul
+        parts = self.parts_on(self.dqkv)
+        dqkv = self.stream.ops.attention_backward(
+            dqkv=self.dqkv,
+            dbias=None if parts else self.qkv_bias.gradient,
+            dout=dy,
+            out=self.y,
             lse=self.lse,
             qkv=self.qkv,
-            table=stream.rotary,
-            kind=stream.config,
-            add=add,
-            learned=p.learned,
-            dlearned=g.learned,
-            site=self.site(stream, p),
+            attention=self.call,
+            add=self.stream.add,
+            fp8=None if parts else self.to_qkv.fp8_gradient,
         )
-        dqkv = stream.dqkv.reshape(stream.rows, -1)
-        self.to_qkv.matmul_backward(stream.dln, g.qkvw, dqkv, x, p.qkvw, add)
+        for part, columns in reversed(parts):
+            part.backward(columns)
+        return self.to_qkv.backward(self.dx, dqkv, self.qkv_bias.gradient if parts else None)
 
 
 class MLP:
-    """Up to a wider row, GELU or --mlp, and down again. The next AddNorm adds the last bias."""
+    """Up to a wider row, GELU or --mlp, and down again."""
 
     def __init__(self, stream: Stream) -> None:
-        self.gelu = stream.matmul_input(stream.config.mlp_width)
-        # GELU's derivative is all that the backward needs of its input.
-        self.slope = stream.new(stream.rows, stream.config.mlp_width)
-        self.up: Matmuls = stream.ops
-        self.down: Matmuls = stream.ops
+        N, C, hidden = stream.rows, stream.config.width, stream.config.mlp_width
+        self.stream = stream
+        self.up = Linear(stream, "fcw", C, hidden)
+        self.up_bias = stream.weight("fcb", Tensor((hidden,)))
+        self.down = Linear(stream, "fcprojw", hidden, C, branch_deviation(stream))
+        self.bias = stream.weight("fcprojb", Tensor((C,)))
+        self.slope = stream.new(N, hidden)  # GELU's derivative: all that its backward needs
+        self.out = stream.new(N, C)
+        self.dx = stream.shared("dnormed", N, C)
 
-    def forward(self, stream: Stream, out: Array, x: Array, p: Layer) -> None:
-        self.up.matmul_gelu_forward(self.gelu, self.slope, x, p.fcw, p.fcb, stream.config.mlp)
-        self.down.matmul_forward(out, self.gelu, p.fcprojw)
-
-    def backward(self, stream: Stream, x: Array, p: Layer, g: Layer, add: bool) -> None:
-        """From stream.dbranch to stream.dln."""
-        self.down.matmul_gelu_backward(
-            slope=self.slope,
-            dbias=g.fcb,
-            dweight=g.fcprojw,
-            dout=stream.dbranch,
-            gelu=self.gelu,
-            weight=p.fcprojw,
-            add=add,
+    def forward(self, x: Operand) -> Array:
+        ops, mlp, down = self.stream.ops, self.stream.config.mlp, self.down
+        x, weight = self.up.take(x)
+        hidden = ops.matmul_gelu_forward(
+            down.input, self.slope, x, weight, self.up_bias.value, mlp, down.fp8_input
         )
-        dhidden = self.slope  # which has become the gradient of GELU's input
-        self.up.matmul_backward(stream.dln, g.fcw, dhidden, x, p.fcw, add)
+        return down.forward(self.out, hidden)
+
+    def backward(self, dout: Operand) -> Array:
+        ops, mlp, add = self.stream.ops, self.stream.config.mlp, self.stream.add
+        dout = self.down.weight_backward(dout)
+        dhidden = ops.matmul_gelu_backward(
+            self.slope, self.up_bias.gradient, dout, self.down.w, mlp, add, self.up.fp8_gradient
+        )
+        return self.up.backward(self.dx, dhidden)
 
 
 class Block:
-    """Attention and the MLP are branches off the stream. Each writes to the next AddNorm's x."""
+    """Attention and the MLP are branches off the residual stream. The next AddNorm ends each."""
 
-    def __init__(self, stream: Stream) -> None:
-        self.norm1 = AddNorm(stream, out=stream.matmul_input(stream.config.width))
-        self.attention = Attention(stream)
-        self.norm2 = AddNorm(stream, out=stream.matmul_input(stream.config.width))
+    def __init__(self, stream: Stream, layer: int, bias_below: Weight | None) -> None:
+        stream.enter_layer(layer)
+        self.norm1 = AddNorm(stream, "ln1", 2 * layer, bias_below)
+        self.attention = Attention(stream, layer)
+        self.norm2 = AddNorm(stream, "ln2", 2 * layer + 1, self.attention.bias)
         self.mlp = MLP(stream)
+        if stream.config.learn:
+            self.attention.declare_scalars()
+        for name in OPTIONAL_PARTS:
+            if getattr(stream.config, name):
+                importlib.import_module(f"{parts.__name__}.{name}").add(stream, self)
 
-    def forward(self, stream: Stream, out: Array, p: Layer) -> None:
-        self.norm1.forward(stream, p.norm1)
-        self.attention.forward(stream, self.norm2.x, self.norm1.out, p)
-        self.norm2.forward(stream, p.norm2)
-        self.mlp.forward(stream, out, self.norm2.out, p)
+    def insert(self, place: str, part: Part) -> None:
+        """Put an optional part at a place of the block, after those that are there."""
+        attention = self.attention
+        places = {
+            "attention_input": attention.to_qkv.insert,
+            **{name: parts.append for name, parts in attention.parts.items()},
+            "attention_output": attention.projection.insert,
+            "mlp_input": self.mlp.up.insert,
+        }
+        places[place](part)
 
-    def backward(self, stream: Stream, p: Layer, g: Layer, add: bool) -> None:
-        self.mlp.backward(stream, self.norm2.out, p, g, add)
-        self.norm2.backward(stream, p.norm2, g.norm2, add)
-        self.attention.backward(stream, self.norm1.out, p, g, add)
-        self.norm1.backward(stream, p.norm1, g.norm1, add)
+    def forward(self, branch: Array) -> Array:
+        to_qkv, up = self.attention.to_qkv, self.mlp.up
+        x = self.norm1.forward(branch, to_qkv.input, to_qkv.fp8_input)
+        branch = self.attention.forward(x)
+        x = self.norm2.forward(branch, up.input, up.fp8_input)
+        return self.mlp.forward(x)
+
+    def backward(self, dbranch: Array) -> Array:
+        dx = self.mlp.backward(dbranch)
+        dbranch = self.norm2.backward(dx)
+        dx = self.attention.backward(dbranch)
+        return self.norm1.backward(dx)

@@ -1,22 +1,22 @@
-"""Training's large matmuls in FP8: qkv, the MLP's two and the head.
+"""The operands of training's large matmuls in FP8, and their scales (Micikevicius et al., 2022).
 
-Each matmul has three operands: its input x, its weight, and its output's gradient. Each is cast
-once, and written both as it is and transposed, since an FP8 matmul wants the summed axis last:
-
-    out = x weight'         dx = dout (weight')'         dweight = dout' (x')'
-
-Attention's projection stays as it is, as its casts would cost more than it saves.
+- A matmul has three operands: its input x, its weight, and its output's gradient. Each is cast
+  once, and written both as it is and transposed.
+- Each is divided by a scale first, which follows from its largest magnitude (amax) in the last
+  step. That is delayed scaling.
 """
 
-from __future__ import annotations
-
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from . import Array, Fp8, Head, Matmuls, Mistake
-from .activations import Activations
-from .parameters import Group, Parameters, Tensor
+from llmcupy import Mistake
+from llmcupy.kernels.arrays import Array, Fp8
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.head import HeadRows
+from llmcupy.model.tensors import Group, Table, Tensor
 
 # For x, the weight and dout: the format, and the code that the last step's amax should get. That
 # leaves room to grow 4 times below e4m3's 448, and 224 times below e5m2's 57,344.
@@ -28,179 +28,93 @@ ASSUMED_AMAX = np.array([112, 7, 1])
 LOSS_CODE = 2**15  # of the logits' largest possible gradient, which needs no measuring
 
 
-class Fp8Matmul:
-    """One matmul with its operands, which a part of block.py calls as it would the back end.
+class Operands(NamedTuple):
+    x: Fp8
+    weight: Fp8
+    dout: Fp8
 
-    A kernel that is called through it writes its result in FP8, and its usual output is left
-    unfilled. So to put a step between such a kernel and the matmul, call the kernel through `ops`:
-    an operand that no kernel has written is cast here, in a pass of its own.
-    """
 
-    partner: Fp8Matmul  # in the MLP, the matmul on the other side of GELU
-    mlp = "gelu"  # or what the forward had in its place
-
-    def __init__(self, acts: Activations, x: Fp8, weight: Fp8, dout: Fp8) -> None:
-        self.fp8 = acts.ops.fp8
-        self.x = x
-        self.weight = weight
-        self.dout = dout
-        self.x_is_written = False
-        self.dout_is_written = False
-
-    def take_x(self, x: Array) -> None:
-        if not self.x_is_written:
-            self.fp8.cast(self.x, x)
-
-    def weight_gradient(self, dweight: Array, dout: Array, add: bool) -> None:
-        if not self.dout_is_written:
-            self.fp8.cast(self.dout, dout)
-        self.fp8.matmul(dweight, self.dout.T, self.x.T, add=add)
-
-    # The matmuls. Each multiplies by its own copy of `weight`, cast at the step's start.
-
-    def matmul_forward(self, out: Array, x: Array, weight: Array) -> None:
-        self.take_x(x)
-        self.fp8.matmul(out, self.x, self.weight)
-
-    def matmul_backward(
-        self, dx: Array, dweight: Array, dout: Array, x: Array, weight: Array, add: bool
-    ) -> None:
-        self.weight_gradient(dweight, dout, add)
-        self.fp8.matmul(dx, self.dout, self.weight.T)
-
-    def qkv_forward(
-        self, qkv: Array, x: Array, weight: Array, bias: Array, table: Array | None
-    ) -> None:
-        self.take_x(x)
-        self.fp8.qkv_forward(qkv, self.x, self.weight, bias, table)
-
-    def matmul_gelu_forward(
-        self, out: Array, slope: Array, x: Array, weight: Array, bias: Array, mlp: str = "gelu"
-    ) -> None:
-        """`slope` keeps GELU's input instead."""
-        self.take_x(x)
-        self.fp8.matmul_gelu_forward(self.partner.x, slope, self.x, self.weight, bias, mlp)
-        self.partner.mlp = mlp
-        self.partner.x_is_written = True
-
-    def matmul_gelu_backward(
-        self,
-        slope: Array,
-        dbias: Array,
-        dweight: Array,
-        dout: Array,
-        gelu: Array,
-        weight: Array,
-        add: bool,
-    ) -> None:
-        self.weight_gradient(dweight, dout, add)
-        self.fp8.matmul_gelu_backward(
-            out=self.partner.dout,
-            spare=gelu,
-            dbias=dbias,
-            hidden=slope,
-            dout=self.dout,
-            weight=self.weight.T,
-            add=add,
-            mlp=self.mlp,
-        )
-        self.partner.dout_is_written = True
-
-    # The other kernels that write an operand.
-
-    def residual_layernorm_forward(self, out: Array, **keywords: Any) -> None:
-        self.fp8.layernorm_forward(self.x, out, **keywords)
-        self.x_is_written = True
-
-    def attention_backward(self, dqkv: Array, **keywords: Any) -> None:
-        self.fp8.attention_backward(self.dout, dqkv, **keywords)
-        self.dout_is_written = True
-
-    def head_backward(self, head: Head, dx: Array, dweight: Array, add: bool) -> None:
-        """head.scale, which is 1 / rows, is part of dout's scale."""
-        self.take_x(head.x)
-        self.fp8.head(head._replace(scale=LOSS_CODE), self.dout, self.x, self.weight)
-        self.dout_is_written = True
-        self.matmul_backward(dx, dweight, head.logits, head.x, head.weight, add)
+def with_rows(matrix: Fp8, rows: int) -> Fp8:
+    """A matrix of fewer rows in the same memory."""
+    columns = matrix.shape[1]
+    transposed = matrix.transposed.reshape(-1)[: rows * columns].reshape(columns, rows)
+    return replace(matrix, codes=matrix.codes[:rows], transposed=transposed)
 
 
 class Fp8Matmuls:
-    """Making one gives the parts of `acts` their FP8 matmuls. It looks after all their scales."""
-
-    def __init__(self, acts: Activations, params: Parameters) -> None:
-        rows = acts.rows
-        width = acts.config.width
-        if rows % 16 or width % 16:
+    def __init__(
+        self, ops: Backend, table: Table, rows: int, head_rows: int, shared: Callable[..., Array]
+    ) -> None:
+        """`shared` is the stream's, and gives the memory."""
+        self.ops = ops
+        self.table = table
+        self.rows = rows
+        self.shared = shared
+        padded_vocab, self.width = table["wte"].padded_shape
+        if rows % 16 or self.width % 16:
             raise Mistake("--dtype fp8 needs multiples of 16 for -b times -t and for --width")
-        ops = self.ops = acts.ops
-        self.acts = acts
-        self.weights = [w for p in params.layers for w in (p.qkvw, p.fcw, p.fcprojw)] + [params.wte]
+        self.names = [name for name, tensor in table.items() if tensor.fp8] + ["wte"]
+        widest = max(max(table[name].shape) for name in self.names[:-1])
+        self.largest = max(rows * widest, head_rows * padded_vocab)
 
         # Each operand's amax is all that one step hands to the next. Checkpoints call them peaks.
-        self.state = Group({"peaks": Tensor((len(self.weights), 3), "vector")}, ops, ops.wide)
+        self.state = Group({"peaks": Tensor((len(self.names), 3))}, ops, ops.wide)
         self.amax = self.state.padded["peaks"]
-        self.scales = ops.zeros((len(self.weights), 3, 4), ops.wide)  # each has 16 bytes to itself
+        self.scales = ops.zeros((len(self.names), 3, 4), ops.wide)  # each has 16 bytes to itself
+        self.weights: dict[str, Fp8] = {}
+        self.of_head = self.operands("wte", head_rows)
 
-        # The weights and x' wait for the backward. All else passes through two pairs of shared
-        # buffers, as one kernel may read an operand of the model's width and write a wider one.
-        def pair(size: int) -> list[Array]:
-            return [ops.zeros(size, np.uint8) for _ in range(2)]
+    def operands(self, name: str, rows: int) -> Operands:
+        """Those of the matmul by this weight."""
+        number = self.names.index(name)
+        outputs, inputs = self.table[name].padded_shape
 
-        narrow = pair(rows * width)
-        wide = pair(max(rows * acts.config.mlp_width, acts.logits.size))
+        def buffer(owner: str | None, layout: str, m: int, n: int) -> Array:
+            """What the backward reads has an owner. All else passes through two shared buffers in
+            each layout, as a kernel may read an operand of width C and write a wider one."""
+            size = m * n if owner or m * n == self.rows * self.width else self.largest
+            return self.shared((owner, layout), size, dtype=np.uint8)[: m * n].reshape(m, n)
 
-        def operand(number: int, which: int, buffers: list[Array], m: int, n: int) -> Fp8:
-            codes = buffers[0][: m * n].reshape(m, n)
-            transposed = buffers[1][: m * n].reshape(n, m)
+        def operand(which: int, m: int, n: int, owners: tuple[str | None, str | None]) -> Fp8:
+            codes = buffer(owners[0], "codes", m, n)
+            transposed = buffer(owners[1], "transposed", n, m)
             amax = self.amax[number, which : which + 1]
             return Fp8(FORMATS[which], codes, transposed, self.scales[number, which], amax)
 
-        self.fp8_weights = [
-            operand(number, 1, pair(weight.size), weight.shape[0], weight.shape[1])
-            for number, weight in enumerate(self.weights)
-        ]
+        x = operand(0, rows, inputs, (None, f"input of {name}"))
+        self.weights[name] = operand(1, outputs, inputs, (name, name))
+        dout = operand(2, rows, outputs, (None, None))
+        return Operands(x, self.weights[name], dout)
 
-        def matmul(number: int, rows: int) -> Fp8Matmul:
-            outputs, inputs = self.weights[number].shape
-            for_x, for_dout = (narrow if n == width else wide for n in (inputs, outputs))
-            kept = ops.zeros(rows * inputs, np.uint8)
-            x = operand(number, 0, [for_x[0], kept], rows, inputs)
-            dout = operand(number, 2, for_dout, rows, outputs)
-            return Fp8Matmul(acts, x, self.fp8_weights[number], dout)
-
-        for layer, block in enumerate(acts.layers):
-            to_qkv, up, down = (matmul(3 * layer + n, rows) for n in range(3))
-            up.partner = down
-            down.partner = up
-            block.attention.to_qkv = block.norm1.reader = cast("Matmuls", to_qkv)
-            block.mlp.up = block.norm2.reader = cast("Matmuls", up)
-            block.mlp.down = cast("Matmuls", down)
-        acts.head = {count: cast("Matmuls", matmul(-1, count)) for count in acts.head}
-
-    def prepare(self, ranks: int) -> None:
-        """Choose a step's scales from the last step's amax, which the ranks have summed.
-
-        A scale is a power of two, so it changes no rounding except at the ends of the range.
-        """
-        rows = self.acts.rows
-        amax = self.ops.read(self.amax) / ranks
+    def choose_scales(self) -> None:
+        """A scale is a power of two, so it changes no rounding except at the ends of the range."""
+        amax = self.ops.read(self.amax)
         known = (amax > 0) & np.isfinite(amax)
-        amax = np.where(known, amax, ASSUMED_AMAX / [1, 1, rows])
+        amax = np.where(known, amax, ASSUMED_AMAX / [1, 1, self.rows])
         scales = 2 ** np.ceil(np.log2(amax / AMAX_CODES)).clip(-60, 60)  # two multiply within fp32
-        scales[-1, 2] = 1 / (LOSS_CODE * rows)
+        scales[-1, 2] = 1 / (LOSS_CODE * self.rows)
         self.ops.write(self.scales, np.repeat(scales[..., None], 4, axis=-1))
         self.ops.write(self.amax, np.zeros(self.amax.shape))
 
-    def cast_weights(self) -> None:
-        """The head's rows lose a common row, which changes no probability and no exact gradient.
+    def cast_weights(self, values: Mapping[str, Array], embedded: Array) -> None:
+        """One common row is taken off all rows of the head's weights, which changes no probability.
 
-        But a row of the logits' gradient no longer sums to 0 once it is rounded, and what is left
-        is multiplied by whatever the likely tokens' rows have in common. So the row that they lose
-        is the mean over this micro-batch's tokens. Rare tokens rule the vocabulary's own mean.
+        In FP8, a row of the logits' gradient no longer sums to 0, and what is left is multiplied by
+        whatever the likely tokens' rows have in common. So we take off the mean of `embedded`, this
+        micro-batch's rows. The mean of all rows would not do: most are of rare tokens, which
+        training pushes far from the likely ones.
         """
-        wte = self.weights[-1]
-        embedded = self.acts.dx  # free until the backward
-        self.ops.encoder_forward(embedded, self.acts.inputs, wte, None, self.acts.start)
-        for out, weight in zip(self.fp8_weights[:-1], self.weights[:-1], strict=True):
-            self.ops.fp8.cast(out, weight)
-        self.ops.fp8.cast(self.fp8_weights[-1], wte, centre=embedded)
+        for name in self.names:
+            self.ops.cast(self.weights[name], values[name], embedded if name == "wte" else None)
+
+    def head(self, head: HeadRows, dx: Array, dweight: Array, add: bool) -> None:
+        """The head's forward and backward. Its 1 / rows is part of dout's scale."""
+        assert not isinstance(head.x, Fp8)
+        x = with_rows(self.of_head.x, len(dx))
+        dout = with_rows(self.of_head.dout, len(dx))
+        self.ops.cast(x, head.x)
+        head = head._replace(x=x, weight=self.of_head.weight, scale=LOSS_CODE)
+        self.ops.head_forward(head)
+        self.ops.cast_logits_gradient(dout, head)
+        self.ops.matmul(dweight, dout.T, x, add=add)
+        self.ops.matmul(dx, dout, head.weight)

@@ -1,99 +1,89 @@
-"""GPT-2: the embedding, the blocks and the head, forward and backward.
-
-block.py has the blocks, and explains the names.
-"""
+"""GPT-2: the embedding, the blocks and the head, forward and backward."""
 
 from collections.abc import Callable
-from typing import Any
 
-from numpy.typing import NDArray
-
-from . import Array, Backend, Head
-from .activations import Activations
-from .config import Config
-from .parameters import Parameters, Weights
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.head import HeadRows
+from llmcupy.model.block import AddNorm, Block
+from llmcupy.model.stream import HEAD_ROWS, Stream
+from llmcupy.model.tensors import Tensor
 
 
 class GPT2:
-    def __init__(self, config: Config, ops: Backend, weights: Weights) -> None:
-        self.config = config
-        self.ops = ops
-        self.master = Parameters(config, ops, ops.wide)  # what the optimizer updates
-        self.master.write(weights)
-        self.params = self.master  # what the kernels read: in bf16, a rounded copy
-        if ops.dtype != ops.wide:
-            self.params = Parameters(config, ops, ops.dtype)
-            ops.cast(self.params.flat, self.master.flat)
-            for rounded, exact in zip(self.params.layers, self.master.layers, strict=True):
-                rounded.learned = exact.learned  # a formula's scalars are never rounded
+    def __init__(self, stream: Stream) -> None:
+        config = stream.config
+        N, C = stream.rows, config.width
+        self.stream = stream
+        self.ops = stream.ops
 
-    def forward(self, acts: Activations, cache: Array | None = None) -> None:
-        """From acts.inputs to acts.lnf. With a key-value cache, they go on from acts.start."""
-        params = self.params
-        acts.cache = cache
-        acts.skip = None  # the embeddings start the stream
-        embedded = acts.layers[0].norm1.x
-        self.ops.encoder_forward(embedded, acts.inputs, params.wte, params.wpe, acts.start)
-        for layer, block in enumerate(acts.layers):
-            block.forward(acts, acts.after(layer), params.layers[layer])
-        acts.final_norm.forward(acts, params.final_norm)
+        # The tokens' embeddings are also the head's weights. Learned positions have a table too.
+        padding = config.padded_vocab - config.vocab
+        self.wte = stream.weight(
+            "wte", Tensor((config.vocab, C), 0, 0.02, "embedding", padding=padding)
+        )
+        self.wpe = None
+        if config.positions == "learned":
+            self.wpe = stream.weight("wpe", Tensor((config.context, C), 0, 0.02, "embedding"))
+        self.embedded = stream.new(N, C)
 
-    def head(self, acts: Activations, grads: Parameters | None = None, add: bool = False) -> None:
-        """From acts.lnf to acts.losses and, given `grads`, back to acts.dln.
+        self.blocks: list[Block] = []
+        branch_bias = None
+        for layer in range(config.layers):
+            self.blocks.append(Block(stream, layer, branch_bias))
+            branch_bias = self.blocks[-1].mlp.bias
+        stream.enter_layer(None)
+
+        self.final_norm = AddNorm(stream, "lnf", 2 * config.layers, branch_bias)
+        self.x = stream.new(N, C)  # what the head reads
+        self.dx = stream.shared("dnormed", N, C)
+        self.logits = stream.room(min(N, HEAD_ROWS), config.padded_vocab)
+        self.losses = stream.new(N, dtype=self.ops.wide)
+
+    def forward(self) -> Array:
+        """From the stream's inputs to the last LayerNorm's output."""
+        stream = self.stream
+        wpe = self.wpe.value if self.wpe else None
+        self.ops.embedding_forward(self.embedded, stream.inputs, self.wte.value, wpe, stream.start)
+        stream.skip = None  # the embeddings start the stream
+        branch = self.embedded
+        for block in self.blocks:
+            branch = block.forward(branch)
+        self.final_norm.forward(branch, self.x)
+        return self.x
+
+    def head(self) -> None:
+        """From x to the losses and, in training, back to dx: the gradient of their mean.
 
         It takes some rows at a time, as the logits of all would be the largest tensor by far.
         """
-        vocab = self.config.vocab
-        wte = self.params.wte
-        targets = acts.targets.reshape(-1)
+        stream = self.stream
+        targets = stream.targets.reshape(-1)
         N = len(targets)
-        for first in range(0, N, len(acts.logits)):
-            rows = slice(first, first + len(acts.logits))
-            logits = acts.logits[: N - first]  # the whole buffer, except for the last rows
-            losses = acts.losses[rows]
-            head = Head(
-                losses, logits, targets[rows], vocab, scale=1 / N, x=acts.lnf[rows], weight=wte
-            )
-            if grads:
-                acts.head[len(logits)].head_backward(head, acts.dln[rows], grads.wte, add)
-                add = True  # later rows add to the gradient of the first
+        for first in range(0, N, len(self.logits)):
+            rows = slice(first, first + len(self.logits))
+            logits = self.logits[: N - first]  # the whole buffer, except for the last rows
+            inputs = self.x[rows], self.wte.value, targets[rows], stream.config.vocab
+            head = HeadRows(self.losses[rows], logits, *inputs, scale=1 / N)
+            add = stream.add or first > 0  # later rows add to the gradient of the first
+            if not stream.training:
+                self.ops.head_forward(head)
+            elif stream.fp8:
+                stream.fp8.head(head, self.dx[rows], self.wte.gradient, add)
             else:
-                head.score(self.ops)
+                self.ops.head_forward(head)
+                self.ops.head_backward(head, self.dx[rows], self.wte.gradient, add)
 
-    def backward(
-        self, acts: Activations, grads: Parameters, add: bool, done: Callable[[Array], None]
-    ) -> None:
-        """From acts.dln to `grads`, which are overwritten unless `add`.
+    def backward(self, done: Callable[[int], None] = lambda layer: None) -> None:
+        """From dx to the weights' gradients. `done` hears of each layer once its own are final."""
+        stream = self.stream
+        stream.dskip = None  # the stream ends at the final LayerNorm
+        dbranch = self.final_norm.backward(self.dx)
+        for layer in reversed(range(len(self.blocks))):
+            dbranch = self.blocks[layer].backward(dbranch)
+            done(layer)
 
-        `done` gets each stretch of `grads` (a bucket) once it is final, for the sum over ranks.
-        """
-        params = self.params
-        acts.dskip = None  # the stream ends at the final LayerNorm
-        acts.final_norm.backward(acts, params.final_norm, grads.final_norm, add)
-        for layer in reversed(range(self.config.layers)):
-            acts.layers[layer].backward(acts, params.layers[layer], grads.layers[layer], add)
-            done(grads.buckets[layer + 1])
-        self.ops.encoder_backward(grads.wte, grads.wpe, acts.dbranch, acts.inputs, add)
-        done(grads.buckets[0])
-
-
-class Scorer:
-    """The loss of each token, for batches of one shape."""
-
-    def __init__(
-        self, model: GPT2, batch: int, seq: int, training: bool = False, fp8: bool = False
-    ) -> None:
-        self.model = model
-        self.ops = model.ops
-        self.acts = Activations(model.config, model.ops, batch, seq, training, fp8)
-        self.replay_score = self.ops.graph(self.score)
-
-    def score(self) -> None:
-        self.model.forward(self.acts)
-        self.model.head(self.acts)
-
-    def losses(self, inputs: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
-        """(B, T); a target of -1 scores 0."""
-        self.acts.write_tokens(inputs, targets)
-        self.replay_score()
-        return self.ops.read(self.acts.losses).reshape(inputs.shape)
+        # The head has left its share of wte's gradient there, and this adds to it.
+        self.ops.embedding_backward(self.wte.gradient, dbranch, stream.inputs.reshape(-1))
+        if self.wpe:
+            dwpe = self.wpe.gradient[: stream.seq].reshape(-1)
+            self.ops.column_sums(dwpe, dbranch.reshape(stream.batch, -1), stream.add)

@@ -1,34 +1,23 @@
-"""Muon: each matrix moves along its momentum, made nearly orthogonal. AdamW takes the rest."""
+"""Muon for the layers' matrices, and AdamW for the rest. kernels/muon.py has the mathematics."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
-from . import Array
-from .activations import on_device
-from .gpt2 import GPT2
-from .optimizer import AdamW, Recipe
-from .parameters import Group, Parameters, tensors
-
-
-class MuonSettings(NamedTuple):
-    """One step's numbers, in the order in which the back ends read them."""
-
-    lr: float
-    decay: float
-    beta: float  # the share of the momentum that a step keeps
-    max_norm: float
-    scale: float  # from the sum of the micro-batches' gradients to their mean
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.muon import MuonSettings
+from llmcupy.model.model import Model
+from llmcupy.model.optimizer import AdamW, Recipe, on_device
+from llmcupy.model.tensors import Group
 
 
 class Muon(AdamW):
     groups = ("embedding", "vector")
 
-    def __init__(self, model: GPT2, weight_decay: float, recipe: Recipe) -> None:
-        super().__init__(model, weight_decay, recipe)
+    def __init__(self, model: Model, recipe: Recipe) -> None:
+        super().__init__(model, recipe)
         ops = model.ops
-        table = {name: row for name, row in tensors(model.config).items() if row.group == "matrix"}
+        table = {name: tensor for name, tensor in model.table.items() if tensor.group == "matrix"}
         self.momentum = Group(table, ops, ops.wide)
         self.muon_settings = ops.zeros(len(MuonSettings._fields), ops.wide)
 
@@ -36,39 +25,27 @@ class Muon(AdamW):
         # in the weights and in the momentum.
         starts = defaultdict(list)
         for name, tensor in table.items():
-            rows = tensor.shape[0] // tensor.parts
+            rows = tensor.shape[0] // tensor.matrices
             columns = tensor.shape[1]
             offsets = np.array([model.master.offsets[name], self.momentum.offsets[name]], np.int64)
-            for part in range(tensor.parts):
-                starts[rows, columns].append(offsets + part * rows * columns)
-
-        # The shapes take turns in one work space.
-        sizes = {(m, n): 3 * len(places) * m * n for (m, n), places in starts.items()}
-        work = ops.zeros(max(sizes.values()), ops.dtype)
-        self.stacks = [
-            (work[: sizes[m, n]].reshape(3, len(places), m, n), on_device(ops, np.array(places)))
-            for (m, n), places in starts.items()
-        ]
+            for index in range(tensor.matrices):
+                starts[rows, columns].append(offsets + index * rows * columns)
+        self.stacks = {shape: on_device(ops, np.array(places)) for shape, places in starts.items()}
 
     def state(self) -> dict[str, Group]:
         return super().state() | {"momentum": self.momentum}
 
     def prepare(self, step: int, lr: float, muon_lr: float, scale: float) -> None:
         super().prepare(step, lr, muon_lr, scale)
-        beta = self.recipe.muon_beta
-        settings = MuonSettings(muon_lr, self.weight_decay, beta, self.recipe.max_norm, scale)
-        self.momentum.ops.write(self.muon_settings, np.array(settings))
+        recipe = self.recipe
+        settings = MuonSettings(
+            muon_lr, recipe.weight_decay, recipe.muon_beta, recipe.max_norm, scale
+        )
+        self.model.ops.write(self.muon_settings, np.array(settings))
 
-    def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:
-        super().update(model, grads, norm)  # which also finds the norm, over all tensors
-        for work, starts in self.stacks:
-            model.ops.muon(
-                params=model.params.flat,
-                master=model.master.flat,
-                momentum=self.momentum.flat,
-                work=work,
-                starts=starts,
-                grads=grads.flat,
-                norm=norm,
-                settings=self.muon_settings,
-            )
+    def update(self, grads: Group, norm: Array) -> None:
+        super().update(grads, norm)  # which also finds the norm, over all tensors
+        model = self.model
+        weights = model.params.flat, model.master.flat, self.momentum.flat
+        for shape, starts in self.stacks.items():
+            model.ops.muon(*weights, shape, starts, grads.flat, norm, self.muon_settings)

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from . import Array, Mistake
-from .activations import on_device
-from .gpt2 import GPT2
-from .parameters import Group, Parameters, chunks_in, decayed_chunks, tensors
+from llmcupy.kernels.adamw import AdamWSettings
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
+from llmcupy.model.model import Model
+from llmcupy.model.tensors import Group
 
 EPSILON = 1e-8
 
@@ -37,43 +37,28 @@ def learning_rate(
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train, apart from the learning rates and the weight decay."""
+    """How to train, apart from the learning rates."""
 
+    weight_decay: float = 0.0
     beta1: float = 0.9  # the share of AdamW's mean gradient that a step keeps
     beta2: float = 0.95  # the same for its mean squared gradient
     clip: float = 1.0  # a gradient with a larger norm is scaled down to this; 0 for never
     optimizer: str = "adamw"  # or "muon"
     dropout: float = 0.0  # the share of the embeddings' and branches' values that training drops
     seed: int = 0  # of dropout's masks
-    fp8: bool = False  # whether the large products are in FP8
+    fp8: bool = False  # whether the large matmuls are in FP8
     muon_beta: float = 0.95  # the share of Muon's momentum that a step keeps
-
-    def __post_init__(self) -> None:
-        for name in ("beta1", "beta2", "dropout"):
-            if not 0 <= getattr(self, name) < 1:
-                raise Mistake(f"--{name} must be from 0 to below 1, not {getattr(self, name)}")
-        if not self.clip >= 0:
-            raise Mistake(f"--clip must be above 0, or 0 for no clipping, not {self.clip}")
-        if self.optimizer not in ("adamw", "muon"):
-            raise Mistake(f"--optimizer must be adamw or muon, not {self.optimizer!r}")
 
     @property
     def max_norm(self) -> float:
         return min(self.clip or math.inf, 1e30)  # fp32's sum of squares overflows before that
 
 
-class AdamWSettings(NamedTuple):
-    """One step's numbers, in the order in which the back ends read them."""
-
-    lr: float
-    decay: float
-    beta1: float
-    beta2: float
-    correction1: float  # m starts at zero, and has reached this share of its size
-    correction2: float  # the same for v
-    epsilon: float
-    max_norm: float
-    scale: float  # from the sum of the micro-batches' gradients to their mean
+def on_device(ops: Backend, values: Array) -> Array:
+    """A new buffer with these values."""
+    array = ops.zeros(values.shape, values.dtype)
+    ops.write(array, values)
+    return array
 
 
 class AdamW:
@@ -81,25 +66,24 @@ class AdamW:
 
     groups: tuple[str, ...] = ("embedding", "matrix", "vector")  # the tensors that it updates
 
-    def __init__(self, model: GPT2, weight_decay: float, recipe: Recipe) -> None:
+    def __init__(self, model: Model, recipe: Recipe) -> None:
         ops = model.ops
-        config = model.config
-        self.weight_decay = weight_decay
+        self.model = model
         self.recipe = recipe
-        mine = chunks_in(config, self.groups)
-        self.m: Group  # the gradient's running mean
-        self.v: Group  # its square's
-        if mine.all():
-            self.m = Parameters(config, ops, ops.wide)
-            self.v = Parameters(config, ops, ops.wide)
-            self.chunks = None
-        else:  # beside Muon
-            table = {name: row for name, row in tensors(config).items() if row.group in self.groups}
-            self.m = Group(table, ops, ops.wide)
-            self.v = Group(table, ops, ops.wide)
-            self.chunks = on_device(ops, np.flatnonzero(mine).astype(np.int32))
-        # Weight decay is for embeddings and matrices, and spares gains and biases.
-        self.decayed = on_device(ops, decayed_chunks(config)[mine])
+        own = {name: tensor for name, tensor in model.table.items() if tensor.group in self.groups}
+        self.m = Group(own, ops, ops.wide)  # the gradient's running mean
+        self.v = Group(own, ops, ops.wide)  # its square's
+
+        # The group of each chunk of the flat weights. Weight decay spares gains and biases.
+        tensors = model.table.values()
+        groups = np.repeat(
+            [tensor.group for tensor in tensors], [tensor.chunks for tensor in tensors]
+        )
+        is_own = np.isin(groups, self.groups)
+        self.decayed = on_device(ops, (groups[is_own] != "vector").astype(np.uint8))
+        self.chunks = (
+            None if is_own.all() else on_device(ops, np.flatnonzero(is_own).astype(np.int32))
+        )
         self.settings = ops.zeros(len(AdamWSettings._fields), ops.wide)
 
     def state(self) -> dict[str, Group]:
@@ -114,7 +98,7 @@ class AdamW:
         recipe = self.recipe
         settings = AdamWSettings(
             lr=lr,
-            decay=self.weight_decay,
+            decay=recipe.weight_decay,
             beta1=recipe.beta1,
             beta2=recipe.beta2,
             correction1=1 - recipe.beta1 ** (step + 1),
@@ -123,10 +107,11 @@ class AdamW:
             max_norm=recipe.max_norm,
             scale=scale,
         )
-        self.m.ops.write(self.settings, np.array(settings))
+        self.model.ops.write(self.settings, np.array(settings))
 
-    def update(self, model: GPT2, grads: Parameters, norm: Array) -> None:
+    def update(self, grads: Group, norm: Array) -> None:
         """Change the weights, unless the gradient's norm, which goes to norm[0], is not finite."""
+        model = self.model
         model.ops.adamw(
             params=model.params.flat,
             master=model.master.flat,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .decoder import Decoder
+from llmcupy.model.decoder import Decoder
 
 BLOCK = 256  # tokens whose weights `first_past` adds up in one go
 COLDEST = 1e-30  # dividing by a lower temperature overflows float32

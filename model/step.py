@@ -1,125 +1,128 @@
 """A training step: forward and backward for each micro-batch, the sum over ranks, one update."""
 
-from __future__ import annotations
-
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from typing import TYPE_CHECKING, Any, cast
+from itertools import pairwise, product
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .activations import Counter
-from .config import Config
-from .dropout import Dropouts
-from .fp8 import Fp8Matmuls
-from .gpt2 import GPT2, Scorer
-from .muon import Muon
-from .optimizer import AdamW, Recipe
-from .parameters import Group, Parameters, Weights
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.dropout import Mask
+from llmcupy.kernels.runtime.collective import GradientSum
+from llmcupy.model import stream as streams
+from llmcupy.model.config import Config
+from llmcupy.model.fp8 import Fp8Matmuls
+from llmcupy.model.gpt2 import GPT2
+from llmcupy.model.model import Model, Scorer
+from llmcupy.model.muon import Muon
+from llmcupy.model.optimizer import AdamW, Recipe
+from llmcupy.model.parameters import tensors
+from llmcupy.model.tensors import Group, flat_size
 
-if TYPE_CHECKING:
-    from kernels import Backend
-    from kernels.runtime.collective import GradientSum
-
-DEFAULT_RECIPE = Recipe()
 OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
+
+
+def with_options(stream: streams.Stream, recipe: Recipe) -> streams.Stream:
+    """Dropout and FP8 enter here, before the parts are built."""
+    if recipe.dropout:
+        stream.dropout = Mask(
+            recipe.dropout, seq=stream.seq, counters=stream.new(3, dtype=np.uint32)
+        )
+    if recipe.fp8:
+        rows = stream.rows, min(stream.rows, streams.HEAD_ROWS)
+        stream.fp8 = Fp8Matmuls(stream.ops, tensors(stream.config), *rows, stream.shared)
+    return stream
 
 
 class Trainer(Scorer):
     def __init__(
-        self,
-        model: GPT2,
-        batch: int,
-        seq: int,
-        weight_decay: float,
-        across_ranks: GradientSum | None = None,
-        recipe: Recipe = DEFAULT_RECIPE,
+        self, model: Model, batch: int, seq: int, recipe: Recipe, ranks: GradientSum | None = None
     ) -> None:
-        super().__init__(model, batch, seq, training=True, fp8=recipe.fp8)
-        ops = self.ops
-        self.batch = batch
-        self.weight_decay = weight_decay
+        ops = model.ops
         self.recipe = recipe
-        self.across_ranks = across_ranks
-        self.grads = Parameters(model.config, ops, ops.wide)
-        self.optimizer = OPTIMIZERS[recipe.optimizer](model, weight_decay, recipe)
+        self.ranks = ranks
+        self.grads = Group(model.table, ops, ops.wide)
+        self.optimizer = OPTIMIZERS[recipe.optimizer](model, recipe)
+        super().__init__(model, with_options(model.stream(batch, seq, self.grads.padded), recipe))
 
-        # Dropout and FP8 enter here. They change only the parts that a step goes through, and not
-        # those of validation, which is Scorer's.
-        acts = self.step_acts = self.acts.twin()
-        self.dropouts = Dropouts(acts, recipe.dropout, recipe.seed) if recipe.dropout else None
-        self.fp8 = Fp8Matmuls(acts, model.params) if recipe.fp8 else None
-        if acts.layers[0].attention.tiles is not None:
-            acts.tile_counts = ops.zeros(2, np.uint64)
-
-        # The head gives the gradient of a micro-batch's mean loss. Micro-batches and ranks add
-        # theirs up, and the optimizer multiplies that sum by each one's share of the step.
-        self.share = 1.0
+        # The ranks sum their gradients a bucket at a time: the embeddings', and each layer's.
+        starts = [self.grads.offsets[block.norm1.gain.name] for block in self.network.blocks]
+        cuts = pairwise([0, *starts, self.grads.flat.size])
+        self.buckets = [self.grads.flat[start:end] for start, end in cuts]
 
         # A step's two results are neighbours, so that one copy brings both to the host.
         self.result = ops.zeros(2, ops.wide)
         self.loss_sum = self.result[:1]
         self.norm = self.result[1:]
 
+        self.tile_counts = self.network.blocks[0].attention.call.counts
+
         # A micro-batch is the step's first, its last, both or neither. Each case is one graph: its
         # launches are recorded once, and then replayed at almost no cost to Python.
         self.replay = {}
         for first, last in product((False, True), repeat=2):
             work = partial(self.micro_step, first, last)
-            # A sum over ranks by way of the host cannot be recorded.
-            needs_host = last and across_ranks and across_ranks.on_host
-            self.replay[first, last] = work if needs_host else ops.graph(work)
+            needs_host = last and ranks and ranks.on_host  # which cannot be recorded
+            self.replay[first, last] = work if needs_host else ops.device.graph(work)
 
     def micro_step(self, first: bool, last: bool) -> None:
         """The first micro-batch overwrites the gradients, and the others add to them."""
-        model = self.model
-        acts = self.step_acts
-        add = not first
-        if first and self.fp8:
-            self.fp8.cast_weights()
-        model.forward(acts)
-        model.head(acts, self.grads, add)
-        self.ops.total(self.loss_sum, acts.losses, add)
-        if last and self.across_ranks:
-            # The ranks sum each finished bucket while the backward goes on below it.
-            model.backward(acts, self.grads, add, done=self.across_ranks.start)
-            self.across_ranks.start(self.loss_sum)
-            if self.fp8:
-                self.across_ranks.start(self.fp8.state.flat)
-            self.across_ranks.finish()
+        network, stream, ranks = self.network, self.stream, self.ranks
+        stream.training = True
+        stream.add = not first
+        if first and stream.fp8:  # cast_weights says what the embedded rows are for
+            self.ops.embedding_forward(
+                network.dx, stream.inputs, network.wte.value, None, stream.start
+            )
+            stream.fp8.cast_weights(self.model.values, embedded=network.dx)
+        network.forward()
+        network.head()
+        self.ops.column_sums(self.loss_sum, network.losses.reshape(-1, 1), stream.add)
+        if last and ranks:
+            # The ranks sum each layer's gradients while the backward goes on below it.
+            network.backward(done=lambda layer: ranks.start(self.buckets[layer + 1]))
+            ranks.start(self.buckets[0])
+            ranks.start(self.loss_sum)
+            if stream.fp8:
+                ranks.start(stream.fp8.state.flat)
+            ranks.finish()
         else:
-            model.backward(acts, self.grads, add, done=lambda bucket: None)
+            network.backward()
         if last:
-            self.optimizer.update(model, self.grads, self.norm)
+            self.optimizer.update(self.grads, self.norm)
 
     def start_step(
         self,
-        inputs: NDArray[Any],
-        targets: NDArray[Any],
+        inputs: Array,
+        targets: Array,
         step: int,
         lr: float,
         muon_lr: float | None = None,
+        scored: int | None = None,
     ) -> None:
         """Set off update number `step`, from 0, on whole micro-batches. A GPU works meanwhile.
 
-        Muon's matrices go at `muon_lr`, or without one at `lr`.
+        Where some targets are -1, `scored` counts the others, on all ranks.
         """
-        count = len(inputs) // self.batch
-        ranks = self.across_ranks.ranks if self.across_ranks else 1
-        rank = self.across_ranks.rank if self.across_ranks else 0
-        self.share = 1 / (count * ranks)
+        stream = self.stream
+        count = len(inputs) // stream.batch
+        ranks, rank = (self.ranks.ranks, self.ranks.rank) if self.ranks else (1, 0)
+        # The head gives the gradient of a micro-batch's losses over its rows. Micro-batches and
+        # ranks add theirs up, and the optimizer scales that sum to the mean of the scored targets.
+        self.share = stream.rows / (scored or count * ranks * stream.rows)
         self.optimizer.prepare(step, lr, lr if muon_lr is None else muon_lr, self.share)
-        if self.fp8:
-            self.fp8.prepare(ranks)
+        if stream.fp8:
+            stream.fp8.choose_scales()
+        if self.tile_counts is not None:
+            self.ops.write(self.tile_counts, np.zeros(2))
         for index in range(count):
-            rows = slice(index * self.batch, (index + 1) * self.batch)
+            rows = slice(index * stream.batch, (index + 1) * stream.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
-            self.acts.write_tokens(inputs[rows], targets[rows])
-            if self.dropouts:
-                self.dropouts.prepare(step, sequence=rank * len(inputs) + rows.start)
+            stream.write_tokens(inputs[rows], targets[rows])
+            if stream.dropout.rate:
+                counters = self.recipe.seed % 2**32, step, rank * len(inputs) + rows.start
+                self.ops.write(stream.dropout.counters, np.array(counters))
             self.replay[index == 0, index == count - 1]()
 
     def finish_step(self) -> tuple[float, float]:
@@ -128,46 +131,47 @@ class Trainer(Scorer):
         If that norm is not finite, no weight has changed.
         """
         loss_sum, norm = self.ops.read(self.result).tolist()
-        return loss_sum * self.share / len(self.acts.losses), norm
+        fp8 = self.stream.fp8
+        if fp8 and self.ranks:  # the mean suits any number of ranks that may resume
+            self.ops.write(fp8.amax, self.ops.read(fp8.amax) / self.ranks.ranks)
+        return loss_sum * self.share / self.stream.rows, norm
 
     def tile_share(self) -> float | None:
-        """Of attention's tiles since the last call, those computed. None unless it skips any."""
-        counts = self.step_acts.tile_counts
-        if counts is None:
+        """Of attention's tiles in the last step, the share that was computed, if it skips any."""
+        if self.tile_counts is None:
             return None
-        computed, whole = self.ops.read(counts).tolist()
-        self.ops.write(counts, np.zeros(2))
+        computed, whole = self.ops.read(self.tile_counts).tolist()
         return round(computed / whole, 4) if whole else None
 
     def state(self) -> dict[str, Group]:
         """What a checkpoint must hold, beside the weights."""
-        return self.optimizer.state() | ({"fp8": self.fp8.state} if self.fp8 else {})
+        return self.optimizer.state() | ({"fp8": self.stream.fp8.state} if self.stream.fp8 else {})
 
-    def profile(self, inputs: NDArray[Any], targets: NDArray[Any]) -> str:
+    def profile(self, inputs: Array, targets: Array) -> str:
         """Each kernel's share of a step of one micro-batch. It spoils the optimizer's state."""
-        self.start_step(inputs[: self.batch], targets[: self.batch], step=0, lr=0)
-        return self.ops.profile(partial(self.micro_step, True, True))
+        self.start_step(inputs[: self.stream.batch], targets[: self.stream.batch], step=0, lr=0)
+        return self.ops.device.profile(partial(self.micro_step, True, True), self.ops.dtype)
 
     def close(self) -> None:
         """End training. The graphs go first: NCCL waits for every graph that holds its calls."""
         self.replay.clear()
-        if self.across_ranks:
-            self.across_ranks.close()
+        if self.ranks:
+            self.ranks.close()
 
 
-def training_bytes(
-    config: Config, ops: Backend, batch: int, seq: int, recipe: Recipe = DEFAULT_RECIPE
-) -> int:
+def training_bytes(config: Config, ops: Backend, batch: int, seq: int, recipe: Recipe) -> int:
     """What a model and its Trainer take of the back end's memory."""
 
     def count(layers: int) -> int:
-        counter = Counter(ops)
-        no_weights: Weights = defaultdict(lambda: np.zeros(0))
-        model = GPT2(replace(config, layers=layers), cast("Backend", counter), no_weights)
-        Trainer(model, batch, seq, 0.0, recipe=recipe)
-        return counter.bytes
+        stream = streams.Stream(replace(config, layers=layers), ops, batch, seq, gradients={})
+        GPT2(with_options(stream, recipe))
+        # The master weights, their gradients and two moments; or with Muon one, and room to work.
+        per_weight = 4 * ops.wide.itemsize + (ops.dtype.itemsize if ops.dtype != ops.wide else 0)
+        in_fp32 = recipe.optimizer == "muon" and ops.dtype == ops.wide  # where that room is larger
+        more_room = 4 * layers * config.width**2 * ops.wide.itemsize if in_fp32 else 0
+        return stream.bytes + per_weight * flat_size(stream.table) + more_room
 
     # Every layer takes the same, so a model of any depth is counted at once.
     shallow = count(1)
     buffers = shallow + (config.layers - 1) * (count(2) - shallow)
-    return buffers + ops.working_bytes(batch, seq, config.heads, config.width)
+    return buffers + ops.working_bytes(batch, seq, config.heads, config.width, config.padded_vocab)

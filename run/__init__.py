@@ -1,37 +1,19 @@
-"""A run as a library. It reads no argv, prints nothing, never exits and handles no signal.
+"""A run, as a library: it speaks only to the logger `llmcupy`. cli/ is the terminal.
 
-settings.py  every setting, checked; plan.py completes them, models.py makes a model's Config
-start.py     set-up, with every check that can come before long work; check.py is a subcommand
-run.py       what the loop in train.py works on, and `carry_out`, from settings to a finished run
+settings.py  the flags. plan.py fills in those left out, and models.py makes a model's Config
+start.py     set-up, with every check that can come before long work; record.py has its result
+run.py       what the loop in train.py works on
 held_out.py  keeps a text's validation as it was, for a run from another run's weights
-session.py   the `Report` that hears of all this, and the freeing of memory at the end
-folder.py    a run's folder and logs; saving.py has its checkpoints, watch.py --watch's figures
-scores.py    losses and HellaSwag; samples.py has text; length.py the default -t of both
+folder.py    a run's folder and logs; saving.py has its checkpoints
+scores.py    losses and HellaSwag; samples.py has text, watch.py --watch, and check.py `check`
 ranks.py     the processes of one run
 """
-# ruff: noqa: F401
-# mypy: implicit-reexport
 
-from typing import TYPE_CHECKING
+import logging
 
-if TYPE_CHECKING or __package__ == "run":  # in a clone
-    import compat
-    import formula
-    from data import LISTENER, dataset, hellaswag, loader, records, shards, tokenizer
-    from errors import Mistake
-    from kernels import Backend, Site, gpu_count, open_backend, reference
-    from kernels.runtime import collective
-    from model import activations, decoder, gpt2, optimizer, parameters, sampling
-    from model.config import USUAL, Config
-    from model.formats import checkpoint, files, load
-    from model.step import Trainer, training_bytes
-else:  # installed, as llmcupy.run
-    from .. import compat, formula
-    from ..data import LISTENER, dataset, hellaswag, loader, records, shards, tokenizer
-    from ..errors import Mistake
-    from ..kernels import Backend, Site, gpu_count, open_backend, reference
-    from ..kernels.runtime import collective
-    from ..model import activations, decoder, gpt2, optimizer, parameters, sampling
-    from ..model.config import USUAL, Config
-    from ..model.formats import checkpoint, files, load
-    from ..model.step import Trainer, training_bytes
+log = logging.getLogger("llmcupy")
+RESULT = logging.INFO + 5  # the level of what was asked for, which goes to standard output
+
+
+def result(text: str) -> None:
+    log.log(RESULT, text)

@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from . import Backend, Config, Trainer, gpt2, loader, models, parameters, plan, reference
-from .session import result
-from .settings import Flags, Settings
+from llmcupy.data import loader
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
+from llmcupy.model import parameters
+from llmcupy.model.config import Config
+from llmcupy.model.model import Model
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.step import Trainer
+from llmcupy.run import models, plan, result
+from llmcupy.run.settings import Given, settings_of
 
-EXACT = reference.NumpyBackend(np.float64)
+EXACT = Backend(np.float64)
 # By an element's bytes. Rounding to bf16 errs by up to 2^-8, and an operation rounds a few times.
 # fp32's own error is far smaller, but a score that it moves across a kink shows in a sum.
 TOLERANCE = {2: 2**-6, 4: 2**-10}
@@ -31,12 +38,12 @@ def one_step(config: Config, ops: Any, seq: int, lr: float) -> tuple[Trainer, lo
     weights["lnfw"] /= 32  # so that the logits stay small
     tokens = rng.integers(0, config.vocab, (2, seq + 1), np.int32)
     batch = tokens[:, :-1], tokens[:, 1:]
-    trainer = Trainer(gpt2.GPT2(config, ops, weights), 2, seq, weight_decay=0.1)
+    trainer = Trainer(Model(config, ops, weights), 2, seq, Recipe(weight_decay=0.1))
     trainer.start_step(*batch, step=0, lr=lr)
     return trainer, batch
 
 
-def rise(trainer: Trainer, batch: loader.Batch, name: str, nudge: reference.Array) -> float:
+def rise(trainer: Trainer, batch: loader.Batch, name: str, nudge: Array) -> float:
     """The loss with `nudge` added to one tensor, less the loss with it taken off. On NumPy only."""
     weight = trainer.model.master.unpadded[name]
     weight += nudge
@@ -65,12 +72,24 @@ def wrong_gradients(config: Config) -> Iterator[str]:
             yield f"{name}: the backward gives a slope of {claimed:.6g}, not {measured:.6g}"
 
 
+def with_fields(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Some outputs are fields of an argument. Each back end has its own kind of logits."""
+    fields = dict(arguments)
+    for argument in arguments.values():
+        fields |= argument._asdict() if hasattr(argument, "_asdict") else {}
+        fields |= (
+            {f"d{name}": x for name, x in argument.items()} if isinstance(argument, dict) else {}
+        )
+    fields.pop("logits", None)
+    return fields
+
+
 class Compared:
     """A back end that repeats each operation in float64, on copies. So no error can spread."""
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
-        self.graph = EXACT.graph  # which records nothing
+        self.device = EXACT.device  # whose graphs record nothing
         self.errors: list[tuple[str, float]] = []  # of each output, in the order of the calls
 
     def __getattr__(self, name: str) -> Any:
@@ -81,18 +100,20 @@ class Compared:
     def exact(self, value: Any) -> Any:
         if hasattr(value, "strides"):  # an array
             return self.ops.read(value).astype(int if value.dtype.kind in "iu" else np.float64)
-        return type(value)(*map(self.exact, value)) if isinstance(value, tuple) else value
+        if isinstance(value, dict):
+            return {name: self.exact(array) for name, array in value.items()}
+        return type(value)(*map(self.exact, value)) if hasattr(value, "_asdict") else value
 
-    def call(self, name: str, *args: Any, **keywords: Any) -> None:
+    def call(self, name: str, *args: Any, **keywords: Any) -> Any:
         given = inspect.signature(getattr(EXACT, name)).bind(*args, **keywords).arguments
         copies = {key: self.exact(value) for key, value in given.items()}
+        if name == "head_backward":  # each back end keeps its own kind of logits for this
+            EXACT.head_forward(copies["head"])
         getattr(EXACT, name)(**copies)
-        for arguments in given, copies:  # of a Head, only the losses mean the same everywhere
-            if "head" in arguments:
-                arguments["losses"] = arguments["head"].losses
+        given, copies = with_fields(given), with_fields(copies)
         arrays = [key for key in copies if isinstance(copies[key], np.ndarray)]
         outputs = [key for key in arrays if (copies[key] != self.exact(given[key])).any()]
-        getattr(self.ops, name)(*args, **keywords)
+        answer = getattr(self.ops, name)(*args, **keywords)
         for key in outputs:
             actual, expected = self.exact(given[key]), copies[key]
             if not np.isfinite(actual).all():
@@ -102,24 +123,28 @@ class Compared:
             floor = np.linalg.norm(copies["dqkv"][:, :, 0]) if key == "dlearned" else 1e-30
             error = abs(actual - expected).mean(axes) / (abs(expected).mean(axes) + floor)
             self.errors.append((f"{name}: {key}", np.max(error)))
+        return answer
 
 
 def wrong_kernels(config: Config, ops: Backend, seq: int) -> Iterator[str]:
     compared = Compared(ops)
     one_step(config, compared, seq, lr=0.01)
     names, errors = zip(*compared.errors, strict=True)
-    loss = names.index("head_backward: losses")
+    loss = names.index("head_forward: losses")
     for place in sorted(range(len(names)), key=lambda place: abs(place - loss)):
         if not errors[place] <= TOLERANCE[ops.dtype.itemsize]:
             yield f"{names[place]} differs from NumPy's by {errors[place]:.2%}"
 
 
-def check(given: Flags) -> None:
-    s = Settings(**given, batch=2)
-    own = models.new_config(s, 1) if s.model in models.SIZES else models.open_model(s).config
+def check(given: Given) -> None:
+    s = settings_of(given.flags | {"batch": 2})
+    if s.model in models.SIZES:
+        own = models.new_config(s.model, given.flags)
+    else:
+        own = models.open_model(s.model, given.flags).config
     config = replace(own, layers=2, heads=2, width=2 * own.head_size, vocab=101, end_of_text=0)
     config = replace(config, context=max(s.seq, 16))
-    plan.require_memory(s, lambda batch: EXACT.working_bytes(2, s.seq, 2, config.width), EXACT)
+    plan.require_memory(s, lambda batch: EXACT.working_bytes(2, s.seq, 2, config.width, 128), EXACT)
     checks = {f"the gradients of {config.formula}": wrong_gradients(config)}
     backends = [models.backend(s, config)]
     if not s.dtype and backends[0].dtype != np.float32:

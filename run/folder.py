@@ -1,4 +1,4 @@
-"""A run's folder: its lock, settings and logs."""
+"""A run's folder: its lock, its settings.json and its logs."""
 
 import json
 import math
@@ -10,22 +10,28 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from fnmatch import fnmatch
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from . import Mistake, checkpoint, compat, files
-from .session import REPORT, Record, note, result
+from llmcupy import Mistake
+from llmcupy.files import write_whole
+from llmcupy.model.formats import checkpoint
+from llmcupy.run import log, result
+from llmcupy.run.record import Record, read_record
 
-FILES = ["settings.json", "main.log", "metrics.jsonl"]
-ALSO_WRITTEN = ["loss.png", "watch.png", "best", "tensorboard", "DONE_*", ".loss.png", ".watch.png"]
+Row = dict[str, Any]  # a line of metrics.jsonl
+
+OF_A_RUN = ["settings.json", "main.log", "metrics.jsonl", "*.safetensors", "best/*.safetensors"]
+ALSO_WRITTEN = ["loss.png", "watch.png", "best", "tensorboard", "done_*"]
 ROOT = Path(__file__).resolve().parent.parent
-SOURCE = ["cli", "data", "docs", "examples", "formula", "kernels", "model", "run", "tests"]
+SOURCE = ["data", "docs", "examples", "kernels", "model", "run", "tests"]
 
 
 def refuse_source(output: Path) -> None:
@@ -37,62 +43,41 @@ def refuse_source(output: Path) -> None:
 
 
 def not_ours(path: Path) -> Mistake:
-    return Mistake(
-        f"{path} is in the way, and is not ours to replace: move it, or choose another -o"
-    )
+    cure = "move it, or choose another -o"
+    return Mistake(f"{path} is in the way, and is not ours to replace: {cure}")
 
 
-@cache
-def code_checksum() -> str:
-    """Of the code that computes a step, so that a sweep notices an edit to it."""
-    paths = [ROOT / "train.py"]
-    for name in ("formula", "kernels", "model"):
-        paths += [
-            path for end in ("py", "cu", "cuh") for path in (ROOT / name).rglob(f"[!.]*.{end}")
-        ]
-    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(paths))):08x}"
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, AttributeError):
-        stored: dict[str, Any] = json.loads((folder / "settings.json").read_bytes())
-        if {"flags", "attention", "data"} <= stored.keys():
-            return stored
-    cause = "settings.json is missing or damaged"
-    raise Mistake(f"{folder} is not the folder of an llmcupy run ({cause}): name another")
-
-
-def read_metrics(folder: Path) -> list[Record]:
+def read_metrics(folder: Path) -> list[Row]:
     """The whole lines of metrics.jsonl: a crash can leave a torn one at the end."""
     path = folder / "metrics.jsonl"
     if not path.exists():
         return []
-    records = []
-    lines = path.read_bytes().decode(errors="replace").removeprefix("\ufeff").split("\n")
-    for number, line in enumerate(lines[:-1], 1):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if not (isinstance(record, dict) and "step" in record):
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        row = None
+        with suppress(ValueError):
+            row = json.loads(line)
+        if not (isinstance(row, dict) and "step" in row):
             raise Mistake(f"{path}, line {number}, is damaged: delete that line")
-        records.append(record)
-    return records
+        rows.append(row)
+    return rows
 
 
-def replace_text(path: Path, text: str) -> None:
-    """A crash or a full disk leaves the old file or the new one, whole."""
-    files.write_whole(path, [text.encode()])
+def json_line(row: Row) -> str:
+    return json.dumps(row) + "\n"
 
 
-def llmc_line(record: Record) -> str:
-    if "loss" in record:
-        return "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}\n".format_map(record)
-    if "layer" in record:  # of --watch, which llm.c has no line for
+def llmc_line(row: Row) -> str:
+    if "loss" in row:
+        return "s:{step} trl:{loss:.4f} lr:{lr:.6f} norm:{norm:.2f}\n".format_map(row)
+    if "layer" in row:  # of --watch, which llm.c has no line for
         return ""
-    if "hellaswag" in record:
-        return "s:{step} eval:{hellaswag:.4f}\n".format_map(record)
-    return "s:{step} tel:{val_loss:.4f}\n".format_map(record)
+    if "hellaswag" in row:
+        return "s:{step} eval:{hellaswag:.4f}\n".format_map(row)
+    return "s:{step} tel:{val_loss:.4f}\n".format_map(row)
+
+
+LOGS = {"main.log": llmc_line, "metrics.jsonl": json_line}
 
 
 def resume_flags(path: Path) -> str:
@@ -109,9 +94,10 @@ class RunFolder(ExitStack):
         self.path = Path()
         self.claimed = False
         self.writing = False
+        self.history: list[Row] = []  # what the logs hold
+        self.queue: list[Row] = []  # and what they are still to get
         self.best = (math.inf, 0)  # the lowest validation loss, and its step
-        self.validated_step: int | None = None  # of the last validation in the logs
-        self.queue: list[Record] = []
+        self.on_row: Callable[[Row], None] = lambda row: None  # hears of each row that is logged
 
     def claim(self, output: str | None, resume: bool) -> None:
         if resume and not output:
@@ -121,7 +107,7 @@ class RunFolder(ExitStack):
         self.path = Path(output)
         if not self.holds_run():
             for path in sorted(self.path.glob("*")):
-                if any(fnmatch(path.name.lower(), name.lower()) for name in ALSO_WRITTEN):
+                if any(fnmatch(path.name.lower(), name) for name in ALSO_WRITTEN):
                     raise not_ours(path)
         self.lock(output)
         if self.holds_run() and not resume:
@@ -133,33 +119,41 @@ class RunFolder(ExitStack):
         lock = self.path / ".lock"
         if not self.holds_run():
             refuse_source(self.path)
-        self.claimed = True
+        is_new = not self.path.exists()
         try:
             if lock.is_file() and lock.stat().st_size:  # locking would empty it
                 raise not_ours(lock)
-            if not self.path.exists():
-                self.path.mkdir(parents=True, exist_ok=True)
-                self.callback(self.remove_if_unused)
+            self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=output).close()
-            self.enter_context(FileLock(lock, timeout=0))
+            held = FileLock(lock, timeout=0)
+            held.acquire()
         except Timeout:
-            self.pop_all()
             cure = "wait for it to end, or choose another -o"
             raise Mistake(f"another run is using {output}: {cure}") from None
         except OSError as error:
-            self.pop_all()
             cause = f"cannot write to {output} ({error.strerror})"
             raise Mistake(f"{cause}: choose another -o") from None
+        if is_new:
+            self.callback(self.remove_if_unused)
+        self.callback(held.release)
+        self.claimed = True
 
     def holds_run(self) -> bool:
-        patterns = [*FILES, "*.safetensors", "best/*.safetensors"]
-        return any(any(self.path.glob(pattern)) for pattern in patterns)
+        return any(any(self.path.glob(pattern)) for pattern in OF_A_RUN)
 
     def remove_if_unused(self) -> None:
         if not self.holds_run():
             with suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)
                 self.path.rmdir()
+
+    def keep_arrays(self, name: str, content: bytes) -> Path:
+        """Its name follows from its content, so that other data never replaces it."""
+        path = self.path / f"{name}_{zlib.crc32(content):08x}.npz"
+        if not path.exists():  # a run that is refused leaves nothing behind
+            self.callback(lambda: None if self.writing else path.unlink(missing_ok=True))
+        write_whole(path, [content])
+        return path
 
     def require_room(self, needed: int) -> None:
         """`needed` is for one checkpoint. The one before it goes only once it is whole."""
@@ -171,127 +165,108 @@ class RunFolder(ExitStack):
                 f"{free / 2**20:,.0f} MiB free: make room, or choose another -o"
             )
 
-    def stored(self) -> dict[str, Any] | None:
-        return read_settings(self.path) if self.holds_run() else None
-
-    def reached(self, step: int) -> bool:
-        return any(record["step"] == step for record in read_metrics(self.path))
-
-    def begin(self, stored: dict[str, Any], start: int | None) -> None:
+    def begin(self, record: Record, start: int | None) -> None:
         """Open the logs, cut back to the checkpoint of step `start` and its validation, if any."""
         # Beside a copied checkpoint, it may be anyone's. A damaged one is simply written anew.
         with suppress(OSError, json.JSONDecodeError, UnicodeDecodeError):
             json.loads((self.path / "settings.json").read_bytes())
-            read_settings(self.path)
-        self.record = stored | {"version": compat.VERSION, "code": code_checksum()}
-        self.flags = stored["flags"]
-        history = []
+            read_record(self.path)
+        self.record = record
         if start is not None:
-            for record in read_metrics(self.path):
-                if record["step"] < start or (record["step"] == start and "loss" not in record):
-                    history.append(record)
+            for row in read_metrics(self.path):
+                if row["step"] < start or (row["step"] == start and "loss" not in row):
+                    self.remember(row)
         going_on = "" if start is None else f", going on from step {start:,}"
-        note(f"folder     {self.path}{going_on}")
-        self.next_step = start or 0
+        log.info(f"folder     {self.path}{going_on}")
         self.files = self.enter_context(ExitStack())
-        self.open_logs(history, self.next_step)
+        self.open_logs(start or 0)
         self.writing = True
 
-    def open_logs(self, history: list[Record], step: int) -> None:
-        replace_text(self.path / "settings.json", json.dumps(self.record, indent=2) + "\n")
-        lines = [json.dumps(record) + "\n" for record in history]
-        replace_text(self.path / "metrics.jsonl", "".join(lines))
-        replace_text(self.path / "main.log", "".join(map(llmc_line, history)))
-        self.logs = []
-        for name in ("main.log", "metrics.jsonl"):
-            log = (self.path / name).open("a+", buffering=1, newline="\n")
-            self.logs.append(self.files.enter_context(log))
+    def write_record(self, record: Record) -> None:
+        text = json.dumps(record.as_json(), indent=2) + "\n"
+        write_whole(self.path / "settings.json", [text.encode()])
+
+    def open_logs(self, step: int) -> None:
+        self.write_record(self.record)
+        self.logs = {}
+        for name, line in LOGS.items():
+            write_whole(self.path / name, (line(row).encode() for row in self.history))
+            file = (self.path / name).open("a", buffering=1, newline="\n")
+            self.logs[name] = self.files.enter_context(file)
 
         self.board = None
-        if self.flags["tensorboard"]:
+        if self.record.settings.tensorboard:
             from tensorboardX import SummaryWriter
 
             # purge_step hides what a killed run wrote from there on, that step's validation too.
             writer = SummaryWriter(str(self.path / "tensorboard"), purge_step=step)
             self.board = self.files.enter_context(writer)
-        for record in history:
-            self.remember(record)
-            if record["step"] == step:
-                self.add_to_board(record)
-        following = REPORT.get().following(self.path, self.next_step, self.flags["steps"])
-        self.files.enter_context(following)
+        for row in self.history:
+            if row["step"] == step:
+                self.add_to_board(row)
 
-    def remember(self, record: Record) -> None:
-        if "loss" not in record:
-            self.validated_step = record["step"]
-        if "val_loss" in record:
-            self.best = min(self.best, (record["val_loss"], record["step"]))
+    def remember(self, row: Row) -> None:
+        self.history.append(row)
+        if "val_loss" in row:
+            self.best = min(self.best, (row["val_loss"], row["step"]))
 
-    def add_to_board(self, record: Record) -> None:
+    def add_to_board(self, row: Row) -> None:
         if self.board:
-            layer = f"/layer_{record['layer']}" if "layer" in record else ""
-            for name in record.keys() - {"step", "layer"}:  # a learned scalar comes for each head
-                self.board.add_scalar(name + layer, np.mean(record[name]), record["step"])
+            layer = f"/layer_{row['layer']}" if "layer" in row else ""
+            for name in row.keys() - {"step", "layer"}:  # a learned scalar comes for each head
+                self.board.add_scalar(name + layer, np.mean(row[name]), row["step"])
 
     def move_if_lost(self) -> None:
         """If the folder was removed or moved, another run may be there now: go on in a new one."""
         if not self.writing:
             return
-        for log in self.logs:
+        for file in self.logs.values():
             with suppress(OSError):
-                if os.path.samestat(os.fstat(log.fileno()), os.stat(log.name)):
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
                     return
-
-        history = []
-        with suppress(OSError, ValueError):  # an open file can still be read, though it has no name
-            self.logs[1].seek(0)
-            history = [json.loads(line) for line in self.logs[1]]
         with suppress(OSError):
             self.files.close()
         lost = self.path
         self.claim(f"{os.path.abspath(lost)}-rescued-{os.urandom(2).hex()}", resume=False)
-        self.open_logs(history, 0)
-        note(f"warning: {lost} was removed or moved, so this run goes on in {self.path}")
+        self.open_logs(0)
+        log.warning(f"{lost} was removed or moved, so this run goes on in {self.path}")
 
-    def add(self, **record: float) -> None:
+    def add(self, **row: float) -> None:
         """Only queues, as the GPU is idle at that moment."""
         if self.writing:
-            self.queue.append(record)
+            self.queue.append(row)
 
     def flush(self) -> None:
         while self.queue:
-            record = self.queue.pop(0)
-            self.logs[0].write(llmc_line(record))
-            self.logs[1].write(json.dumps(record) + "\n")
-            self.remember(record)
-            self.add_to_board(record)
-            if "loss" in record:
-                self.next_step = record["step"] + 1
-            else:
+            row = self.queue.pop(0)
+            for name, line in LOGS.items():
+                self.logs[name].write(line(row))
+            self.remember(row)
+            self.add_to_board(row)
+            if "loss" not in row:
                 self.move_if_lost()
-            REPORT.get().record(record)
+            self.on_row(row)
 
     def sync(self) -> None:
         """Before a checkpoint, so that after a power cut the logs reach as far as it does."""
-        for log in self.logs:
-            os.fsync(log.fileno())
+        for file in self.logs.values():
+            os.fsync(file.fileno())
 
     def mark_diverged(self, step: int) -> None:
         """For `compare`, which could not tell such a run from an unfinished one."""
         if self.writing:
             self.move_if_lost()
-            text = json.dumps(self.record | {"diverged": step}, indent=2)
-            replace_text(self.path / "settings.json", text + "\n")
+            self.write_record(replace(self.record, diverged=step))
 
     def summary(self, step: int) -> None:
         if not self.writing:
             return
         loss, best_step = self.best
         if loss < math.inf:
-            kept = ""
-            if best_step in checkpoint.checkpoints(self.path / "best"):
-                kept = f", kept in {self.path / 'best'}"
+            is_kept = best_step in checkpoint.checkpoints(self.path / "best")
+            kept = f", kept in {self.path / 'best'}" if is_kept else ""
             result(f"best validation loss {loss:.4f} at step {best_step}{kept}")
-        if self.flags["save"]:
-            hint = f"; go on with {resume_flags(self.path)}" if step < self.flags["steps"] else ""
+        s = self.record.settings
+        if s.save:
+            hint = f"; go on with {resume_flags(self.path)}" if step < s.steps else ""
             result(f"the checkpoint of step {step} is in {self.path}{hint}")

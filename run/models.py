@@ -1,21 +1,25 @@
-"""From the settings to a model, new or loaded, and the back end that runs it."""
-# ruff: noqa: I001
+"""From the flags to a model, new or loaded, and the back end that runs it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
+from llmcupy import Mistake
+from llmcupy.data import shards, tokenizer
+from llmcupy.data.tokenizer import Description
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.choice import open_backend
+from llmcupy.kernels.formula.names import NAMED, default_temperature, parse_learned
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.kernels.formula.tree import Formula
+from llmcupy.model import parameters
+from llmcupy.model.config import Config
+from llmcupy.model.flag import flags_of
+from llmcupy.model.formats import files, load
+from llmcupy.run import log
+from llmcupy.run.settings import FLAGS, Flags, Settings
 
-from . import USUAL, Backend, Config, Mistake, files, formula, load, open_backend, parameters
-from . import shards, tokenizer
-from .session import BACKENDS, note
-from .settings import Flags, Settings
-
-Description = tokenizer.Description
 ATTENTIONS = ["softmax", "relu"]  # of -r 0 and -r 1
 POSITIONS = ["learned", "rotary"]  # of --rope 0 and --rope 1
-ANY_SIZE = Config(1, 1, 2)  # for a look at the attention alone
 
 # The new models that -e can name are llm.c's: their layers, heads and width.
 GPT2 = [(6, 6, 384), (12, 12, 768), (24, 16, 1024), (36, 20, 1280), (48, 25, 1600)]
@@ -29,112 +33,61 @@ SIZES |= {f"gpt2:d{size[0]}": (*size, 1024) for size in GPT2}
 SIZES |= {f"gpt3:c{size[2]}": (*size, 2048) for size in GPT3}
 
 
-def with_attention(config: Config, s: Settings) -> Config:
+def new_config(name: str, flags: Flags) -> Config:
+    """The size that -e names, as the flags change it. The data will give it its vocabulary."""
+    layers, heads, width, learned_positions = SIZES[name]
+    implied: Flags = {}
+    if "width" in flags:
+        implied["heads"] = max(flags["width"] // 64, 1)
+    named = Config(layers, heads, width, rope=not learned_positions)
+    return configured(named, implied | flags)
+
+
+def configured(config: Config, flags: Flags) -> Config:
     """What the flags leave open stays, except that another attention brings its own temperature."""
-    if s.relu_alpha is not None:
-        config = replace(config, alpha=s.relu_alpha)
-    if s.rope is not None:
-        config = replace(config, rope=bool(s.rope))
+    own = flags_of(config).items()
+    changes = {field: flags[flag.name] for field, flag in own if flag.name in flags}
+    attention = changes.pop("attention", None)
+    config = replace(config, **changes | position_fields(config, flags))
 
-    attention = (s.attention or config.attention) if s.relu is None else ATTENTIONS[s.relu]
-    new = with_formula(config, attention, s.learn)
-    if s.attention and tree(with_formula(config, s.attention, s.learn)) != tree(new):
-        raise Mistake(f"-r {s.relu} and --attention {s.attention} disagree: drop one")
-
-    if tree(new) == tree(config):  # the same in other words
-        learn = tuple((dict(config.learn) | dict(new.learn)).items())
-        new = replace(config, learn=learn)
-    else:
-        new = replace(new, temperature=formula.default_temperature(new.attention))
-    return replace(new, temperature=s.temperature or new.temperature)
+    new = with_formula(config, attention or config.attention, flags)
+    if "relu" in flags:
+        chosen = with_formula(config, ATTENTIONS[flags["relu"]], flags)
+        if attention and as_tree(chosen) != as_tree(new):
+            raise Mistake(f"-r {flags['relu']} and --attention {attention} disagree: drop one")
+        new = chosen
+    if as_tree(new) == as_tree(config):  # the same in other words, so its scalars keep their order
+        return replace(config, learn=tuple((dict(config.learn) | dict(new.learn)).items()))
+    return replace(new, temperature=flags.get("temperature", default_temperature(new.attention)))
 
 
-def with_options(config: Config, s: Settings) -> Config:
-    """The positions, QK-norm and the MLP. What the flags leave open stays."""
-    by_rope = None if s.rope is None else POSITIONS[s.rope]
-    positions = s.positions or by_rope or config.positions
+def position_fields(config: Config, flags: Flags) -> Flags:
+    by_rope = POSITIONS[flags["rope"]] if "rope" in flags else None
+    positions = flags.get("positions") or by_rope or config.positions
     if by_rope and by_rope != positions:
-        raise Mistake(f"--rope {s.rope} and --positions {positions} disagree: drop one")
-    given = {name: getattr(s, name) for name in USUAL if getattr(s, name) is not None}
-    options: Flags = USUAL | config.options | given
-    if positions != "rotary":
-        if s.rope_fraction or s.rope_base:
-            flag = "--rope-fraction" if s.rope_fraction else "--rope-base"
-            raise Mistake(f"{flag} is for rotary positions, and the model's are {positions}")
-        options |= {"rope_fraction": float(positions == "learned"), "rope_base": USUAL["rope_base"]}
-    del options["positions"]
-    options["qk_norm"] = bool(options["qk_norm"])
-    return replace(config, rope=positions != "learned", **options)
+        raise Mistake(f"--rope {flags['rope']:d} and --positions {positions} disagree: drop one")
+    if positions == "rotary":
+        fraction = flags.get("rope_fraction", config.rope_fraction or 1)
+        return {"rope": True, "rope_fraction": fraction}
+    for name in ("rope_fraction", "rope_base"):
+        if flags.get(name):
+            raise Mistake(f"{FLAGS[name]} is for rotary positions, and the model's are {positions}")
+    is_none = positions == "none"  # rotary positions that turn no channel
+    return {"rope": is_none, "rope_fraction": 0 if is_none else 1, "rope_base": Config.rope_base}
 
 
-def with_documents(config: Config, description: Description | None) -> Config:
-    """A formula that reads same_doc gets the tokenizer's end-of-text."""
-    if config.end_of_text is not None or not config.reads_documents:
-        return config
-    marks = tokenizer.document_marks(description, config.vocab)
-    if not marks:
-        is_known = description and description["name"]
-        cause = "the tokenizer has none" if is_known else "none is known: give --tokenizer"
-        raise Mistake(f"same_doc needs an end-of-text token, and {cause}")
-    return replace(config, end_of_text=marks[0])
-
-
-def with_delimiter(config: Config, description: Description | None, data: shards.Tokens) -> Config:
-    """same_doc looks for the token that really stands between the documents of this data."""
-    if not config.reads_documents:
-        return config
-    config = with_documents(config, description)
-    marks = [config.end_of_text, *tokenizer.document_marks(description, config.vocab)]
-    for token in dict.fromkeys(marks):
-        if token is not None and data.has(token):
-            return replace(config, end_of_text=token)
-    raise Mistake(
-        f"same_doc would do nothing, as no end-of-text token (id {config.end_of_text}) parts the "
-        f"documents of {data.name}: give data with several, or cut a text with --separator"
-    )
-
-
-def with_formula(config: Config, attention: str, learn: str | None) -> Config:
+def with_formula(config: Config, attention: str, flags: Flags) -> Config:
     """The model keeps those of its learned scalars that the new formula names."""
-    text = formula.NAMED[attention].text if attention in formula.NAMED else attention
+    text = NAMED[attention].text if attention in NAMED else attention
     starts = {name: start for name, start in config.learn if name in re.findall(r"\w+", text)}
-    if learn:
-        starts |= formula.parse_learned(learn)
+    if "learn" in flags:
+        starts |= parse_learned(flags["learn"])
     return replace(config, attention=attention, learn=tuple(starts.items()))
 
 
-def tree(config: Config) -> formula.Formula:
+def as_tree(config: Config) -> Formula:
     """Equal for all spellings of an attention, and for its scalars in any order."""
-    return formula.parse(config.weighting.text, tuple(sorted(dict(config.learn))))
-
-
-def fixed_scalars(weighting: formula.Formula) -> Iterator[str]:
-    """The learned scalars whose gradient is always 0."""
-    for index, name in enumerate(weighting.learned):
-        leaf = formula.tree.learned(index)
-        slopes = [formula.slope(part, leaf) for part in (weighting.body, weighting.term)]
-        sums_to_one = weighting.form == "softmax" and weighting.offset == formula.tree.MINUS_INF
-        cancels = sums_to_one and not slopes[0].uses(*formula.tree.ALONG_A_ROW)
-        if cancels or {*slopes, formula.slope(weighting.offset, leaf)} == {formula.tree.ZERO}:
-            yield name
-
-
-def warn_of_unused_alpha(s: Settings, config: Config) -> None:
-    if s.relu_alpha is not None and config.attention != "relu":
-        note("warning: --relu-alpha does nothing, as it is only for -r 1")
-
-
-def new_config(s: Settings, vocab: int) -> Config:
-    """The size that -e names, as --layers, --heads and --width change it."""
-    layers, heads, width, context = SIZES.get(s.model, (0, 0, 0, 0))
-    if s.width:
-        width = s.width
-        heads = max(width // 64, 1)
-    if s.rope is None and not s.positions:
-        s = replace(s, rope=int(not context))
-    sizes = s.layers or layers, s.heads or heads, width, vocab, context or s.seq
-    config = with_options(Config(*sizes, rope=False), s)
-    return with_context(with_attention(config, s), s.seq)
+    return parse(config.weighting.text, tuple(sorted(dict(config.learn))))
 
 
 def with_context(config: Config, seq: int) -> Config:
@@ -144,25 +97,34 @@ def with_context(config: Config, seq: int) -> Config:
     return replace(config, context=max(seq, config.context))
 
 
-def spelled_out(s: Settings, config: Config, description: Description | None) -> Settings:
-    """The settings with the model's own value for each flag that describes it."""
-    s = replace(s, layers=config.layers, heads=config.heads, width=config.width)
-    s = replace(s, tokenizer=description["name"] if description else None)
-    s = replace(s, temperature=config.temperature, relu_alpha=config.alpha)
-    options: Flags = dict.fromkeys(USUAL) | config.options
-    s = replace(s, **options)
-    s.rope = None if s.positions else int(config.rope)
-    if config.attention in ATTENTIONS:
-        return replace(s, relu=ATTENTIONS.index(config.attention), attention=None)
-    learn = ",".join(f"{name}={start}" for name, start in config.learn)
-    return replace(s, relu=None, attention=config.attention, learn=learn or None)
+def with_documents(
+    config: Config, description: Description | None, data: shards.Tokens | None = None
+) -> Config:
+    """same_doc gets the token that begins a document: in this data, if there is any."""
+    if not config.reads_documents:
+        return config
+    marks = [] if config.end_of_text is None else [config.end_of_text]
+    marks += tokenizer.document_marks(description, config.vocab)
+    if not marks:
+        is_known = description and description["name"]
+        cause = "the tokenizer has none" if is_known else "none is known: give --tokenizer"
+        raise Mistake(f"same_doc needs an end-of-text token, and {cause}")
+    if data is None:
+        return replace(config, end_of_text=marks[0])
+    for token in dict.fromkeys(marks):
+        if data.has(token):
+            return replace(config, end_of_text=token)
+    raise Mistake(
+        f"same_doc would do nothing, as no end-of-text token (id {marks[0]}) parts the "
+        f"documents of {data.name}: give data with several, or cut a text with --separator"
+    )
 
 
-def choose_tokenizer(s: Settings, own: Description | None) -> Description | None:
+def choose_tokenizer(name: str | None, own: Description | None) -> Description | None:
     """A model's own tokenizer, which --tokenizer stands in for only where that is not known."""
-    if not s.tokenizer:
+    if not name:
         return own
-    named = tokenizer.describe_tokenizer(s.tokenizer)
+    named = tokenizer.describe_tokenizer(name)
     if not (own and own["name"]):
         return named
     if not tokenizer.same_ids(own, named):
@@ -170,42 +132,37 @@ def choose_tokenizer(s: Settings, own: Description | None) -> Description | None
     return own
 
 
-def open_model(s: Settings) -> files.StoredModel:
-    """The model that -e names, as the flags override it."""
-    if s.model.startswith(("gpt2:", "gpt3:")):
-        raise Mistake(f"-e {s.model} is no model to load; training takes {', '.join(SIZES)}")
-    own, weights, description = load.load_model(s.model)
-    for name in ("layers", "heads", "width"):
-        size = getattr(own, name)
-        if getattr(s, name) not in (None, size):
-            cure = "drop it, or drop -e"
-            raise Mistake(f"--{name} sizes a new model, and {s.model} has {size}: {cure}")
+def open_model(name: str, flags: Flags, like: Config | None = None) -> files.StoredModel:
+    """The model that -e names, as the flags change it; or made `like` an earlier run's."""
+    if name.startswith(("gpt2:", "gpt3:")):
+        raise Mistake(f"-e {name} is no model to load; training takes {', '.join(SIZES)}")
+    own, weights, description = load.load_model(name)
+    config = configured(own, flags)
+    if like:
+        config = replace(like, vocab=own.vocab, context=own.context)
+    for size in ("layers", "heads", "width"):
+        if getattr(config, size) != getattr(own, size):
+            cause = f"--{size} sizes a new model, and {name} has {getattr(own, size)}"
+            raise Mistake(f"{cause}: drop it, or drop -e")
 
-    config = with_attention(with_options(own, s), s)
-    warn_of_unused_alpha(s, config)
-    weights = parameters.carry_learned(weights, own, config)
-    if config.formula != own.formula:
-        change = f"was trained with {own.formula}, and now runs with {config.formula}"
-        note(f"warning: {s.model} {change}")
-    if config.options != own.options:
-        before, now = (model.option_flags or "the defaults" for model in (own, config))
-        note(f"warning: {s.model} was trained with {before}, and now runs with {now}")
+    for before, now in [
+        (own.formula, config.formula),
+        (own.option_flags or "the defaults", config.option_flags or "the defaults"),
+    ]:
+        if before != now:
+            log.warning(f"{name} was trained with {before}, and now runs with {now}")
     if config.rope != own.rope:
-        change = "replaces its rotary positions with a table of zeros"
-        if own.positions == "none":
-            change = "gets a position table of zeros"
-        if config.rope:
-            change = "drops its position table"
-        flag = f"--positions {s.positions}" if s.positions else f"--rope {s.rope}"
-        note(f"warning: {flag} changes {s.model}: it {change}")
-        weights["wpe"] = np.zeros((own.context, own.width), np.float32)
-    description = choose_tokenizer(s, description)
+        change = "drops its position table" if config.rope else "gets a position table of zeros"
+        log.warning(f"{name} was trained with other positions: it {change}")
+    if "relu_alpha" in flags and config.attention != "relu":
+        log.warning("--relu-alpha does nothing, as it is only for -r 1")
+    weights = parameters.carry_weights(weights, own, config)
+    description = choose_tokenizer(flags.get("tokenizer"), description)
     return files.StoredModel(with_documents(config, description), weights, description)
 
 
 def backend(s: Settings, config: Config, local_rank: int = 0) -> Backend:
     ops = open_backend(s.device, s.dtype, config.head_size, s.kernels == "portable", local_rank)
-    BACKENDS.get([]).append(ops)
     if ops.notice:
-        note(ops.notice)
+        log.info(ops.notice)
     return ops

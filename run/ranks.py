@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import Mistake
-from .session import note
+from llmcupy import Mistake
+from llmcupy.run import log
 
 T = TypeVar("T")
 
@@ -97,11 +97,11 @@ class Ranks:
         agreed = error and self.agreed and self.agreed in (error, error.__cause__)
         patience = math.inf if agreed else PATIENCE
         if self.comm and not self.all_failed(patience):
-            note(f"rank {self.rank}: {message}")
+            log.error(f"rank {self.rank}: {message}")
             time.sleep(0.2)  # lets the launcher pass the message on
             self.comm.Abort(status)
         elif self.rank == 0:
-            note(message)
+            log.error(message)
         return status
 
     def all_failed(self, patience: float) -> bool:

@@ -1,38 +1,64 @@
-"""What the loop in train.py works on. A step needs only `batch` and `learning_rates`."""
+"""What the loop in train.py works on. A step needs only `batch`, `scored`, `learning_rates`."""
 
+import gc
 import math
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
-from . import checkpoint, formula, loader, models, optimizer, samples, scores, start
-from .folder import RunFolder, resume_flags
-from .ranks import Ranks
-from .saving import Saver
-from .session import REPORT, result
-from .settings import Flags
-from .utilisation import peak_tokens_per_s
-from .watch import watch
+import numpy as np
+
+from llmcupy import Mistake
+from llmcupy.data import loader, task
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.runtime import collective
+from llmcupy.model import optimizer, parameters
+from llmcupy.model.formats import checkpoint
+from llmcupy.model.model import Model
+from llmcupy.model.step import Trainer
+from llmcupy.run import RESULT, log, models, result, samples, saving, scores, start
+from llmcupy.run.folder import RunFolder, read_metrics, resume_flags
+from llmcupy.run.ranks import Ranks
+from llmcupy.run.settings import Given
+from llmcupy.run.utilisation import peak_tokens_per_s
+from llmcupy.run.watch import watch
+
+
+class Stopped(Exception):
+    """A request to stop, which is no failure: by a callback, or by the signal with this number."""
 
 
 class Run:
-    def __init__(self, given: Flags, world: Ranks, run_folder: RunFolder) -> None:
-        """Check the given settings and the data, then make the model and its trainer."""
-        setup = start.set_up(given, world, run_folder)
+    def __init__(self, setup: start.Setup, world: Ranks, folder: RunFolder) -> None:
+        """Make the model and its trainer, as they are at the run's first step."""
+        s = self.settings = setup.record.settings
         self.world = world
-        self.folder = run_folder
-        self.settings = setup.settings
-        self.stored = setup.stored
+        self.folder = folder
         self.data = setup.data
+        self.examples = setup.examples
+        self.stops: list[Exception] = []  # a reason put here ends the loop, with a checkpoint
         self.resumed = setup.saved is not None
         self.start = setup.saved.step if setup.saved else 0
-        self.examples = setup.examples
-        self.trainer = start.new_trainer(setup, world)
-        self.saver = Saver(setup, self.trainer, run_folder)
+        if s.save and self.start < s.steps:
+            copies = 4 if setup.keeps_best else 3  # the weights, up to two moments, and best/
+            folder.require_room(4 * setup.record.parameters * copies)
 
-        sources = (self.settings, self.trainer.model, self.data.tokenizer)
-        self.sample_printer = cache(partial(samples.sample_printer, *sources, optional=True))
+        config = setup.record.config
+        loaded = setup.loaded
+        weights = loaded.weights if loaded else parameters.initial_weights(config, s.seed)
+        model = Model(config, setup.ops, weights)
+        across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
+        trainer = self.trainer = Trainer(model, s.batch, s.seq, start.recipe(s), across_ranks)
+        if across_ranks:
+            world.on_leaving = trainer.close
+        if setup.saved:
+            had_fp8 = "fp8.peaks" in setup.saved.file.names  # else FP8 starts as in a first step
+            setup.saved.restore(**trainer.state() if had_fp8 else trainer.optimizer.state())
+        self.saver = saving.Saver(setup, trainer, folder)
 
     def batch(self, step: int) -> loader.Batch:
         """This rank's share of the step's sequences: inputs and targets, each (sequences, T)."""
@@ -42,6 +68,12 @@ class Run:
         count = s.step_tokens // s.seq // self.world.size
         first = count * (step * self.world.size + self.world.rank)
         return loader.training_batch(self.data.train, first, count, s.seq, s.seed, s.shuffle)
+
+    def scored(self, targets: Array) -> int:
+        """How many targets of the step count in its loss, on all ranks. In a text, all do."""
+        if not isinstance(self.data.train, task.Task):
+            return self.settings.step_tokens
+        return sum(self.world.gather(int(np.count_nonzero(targets != loader.IGNORED))))
 
     def learning_rates(self, step: int) -> tuple[float, float]:
         """AdamW's and Muon's, which follow one schedule."""
@@ -63,21 +95,23 @@ class Run:
 
     def has_validated(self, step: int) -> bool:
         """A run that stopped between a checkpoint and that step's validation makes up for it."""
-        return self.world.gather(self.folder.validated_step == step)[0]
+        last = self.folder.history[-1:]
+        return self.world.gather(any(row["step"] == step for row in last))[0]
 
     def validate(self, step: int) -> None:
         s = self.settings
         if self.data.val and s.val_every:
-            loss, _ = scores.mean_loss(self.trainer, self.data.val, s, self.world)
+            loss, accuracy = scores.mean_loss(self.trainer, self.data.val, s, self.world)
             self.require_finite(step, validation=loss)
             self.saver.keep_if_best(step, loss)
-            self.folder.add(step=step, val_loss=loss)
+            of_a_task = {} if accuracy is None else {"val_accuracy": accuracy}
+            self.folder.add(step=step, val_loss=loss, **of_a_task)
         if self.examples and s.val_every:
             correct = scores.count_correct(self.trainer.model, self.examples, s, self.world)
             self.folder.add(step=step, hellaswag=correct / len(self.examples))
         if s.watch and s.val_every and self.world.rank == 0:
-            for record in watch(self.trainer, self.data.val or self.data.train, step > self.start):
-                self.folder.add(step=step, **record)
+            for row in watch(self.trainer, self.data.val or self.data.train, step > self.start):
+                self.folder.add(step=step, **row)
         self.folder.flush()
 
     def require_finite(self, step: int, **values: float) -> None:
@@ -97,10 +131,10 @@ class Run:
         s = self.settings
         weighting = self.trainer.model.config.weighting
         cures = []
-        if weighting.form == "sum" and weighting.offset == formula.tree.ZERO:
+        if weighting.form == "sum" and weighting.offset == tree.ZERO:
             cause = "divides by 0 in a row that sums to 0, or overflows"
             cures.append(f"{weighting.text} {cause}. Divide by (1e-6 + sum)")
-        elif s.attention:
+        elif self.trainer.model.config.attention not in models.ATTENTIONS:
             cures.append(f"{weighting.text} likely overflows or divides by 0. Bound it")
         if step > 0:
             cures.append("start again with a lower -l or a longer -u")
@@ -121,34 +155,80 @@ class Run:
             self.folder.summary(step)
             raise
 
+    def finish(self, step: int, stop: Exception | None) -> None:
+        if step == 0 and not self.resumed:  # -x 0 saves the first weights
+            self.saver.save(step)
+        self.folder.summary(step)
+        is_too_late = isinstance(stop, Stopped) and step == self.settings.steps
+        if stop and not is_too_late:
+            raise stop
+
     def sample(self) -> None:
-        if self.settings.sample_every and self.world.rank == 0:
-            report_samples = self.sample_printer()
-            report_samples()
+        if self.settings.sample_every and self.world.rank == 0 and log.isEnabledFor(RESULT):
+            result("".join(self.samples.text()))
+
+    @cached_property
+    def samples(self) -> samples.Samples:
+        words = None
+        try:
+            words = samples.known_tokenizer(self.data.tokenizer)
+        except ConnectionError as error:  # training on shards has needed no tokenizer so far
+            log.warning(f"sampling token ids in place of text, as {error}")
+        return samples.Samples(self.settings, self.trainer.model, words)
 
 
-Loop = Callable[[Run, list[Exception]], None]
+Loop = Callable[[Run], None]
 
 
-def carry_out(loop: Loop, given: Flags, world: Ranks | None = None) -> Path:
-    """Set up a run, hand it to train.py's `loop`, and return its folder. Call it in a `Session`."""
-    world = world or Ranks()
-    with RunFolder() as folder:
-        run = Run(given, world, folder)
-        s = run.settings
-        if s.profile:
-            result(run.trainer.profile(*run.batch(0)))
-        elif world.gather(world.rank == 0 and not s.save and folder.reached(s.steps))[0]:
-            result(f"{folder.path} is finished")  # with --save 0, only the log shows it
-        else:
-            try:
-                with REPORT.get().signals() as signals, folder:  # closing the logs can fail too
-                    if world.rank == 0:
-                        folder.begin(run.stored, run.start if run.resumed else None)
-                    loop(run, signals)
-            except OSError as error:
-                advice = ""
-                if folder.claimed and checkpoint.latest_checkpoint(folder.path):
-                    advice = f"; to go on from the last checkpoint, use {resume_flags(folder.path)}"
-                raise RuntimeError(f"{error}{advice}") from error
+def carry_out(loop: Loop, given: Given, world: Ranks, opened: start.Opened) -> Path:
+    """Set up a run, hand it to `loop`, and return its folder."""
+    folder = RunFolder()
+    try:
+        with folder, np.errstate(all="ignore"):  # what is not finite gets our own message
+            earlier: saving.Earlier = None, None
+            if world.rank == 0 and not given.flags.get("profile"):
+                folder.claim(given.flags.get("output"), given.flags.get("resume", False))
+                earlier = saving.earlier_run(folder)
+                for name, content in given.arrays.items():
+                    given.add(name, folder.keep_arrays(name, content))
+            before, latest = world.gather(earlier)[0]
+            saved = checkpoint.Checkpoint(latest) if latest else None
+            setup = start.set_up(given, world, opened, before, saved)
+            if world.size == 1:  # the process may go on to other work
+                folder.push(partial(free_memory, setup.ops))
+            begin(loop, setup, world, folder)
+    except OSError as error:
+        if not (folder.writing or error is world.agreed):  # then of a file that a flag named
+            raise
+        advice = ""
+        if folder.claimed and checkpoint.latest_checkpoint(folder.path):
+            advice = f"; to go on from the last checkpoint, use {resume_flags(folder.path)}"
+        raise RuntimeError(f"{error}{advice}") from error
     return folder.path
+
+
+def begin(loop: Loop, setup: start.Setup, world: Ranks, folder: RunFolder) -> None:
+    run = Run(setup, world, folder)
+    s = run.settings
+    rows = read_metrics(folder.path) if folder.claimed and not s.save else []
+    if s.profile:
+        result(run.trainer.profile(*run.batch(0)))
+    elif world.gather(any(row["step"] == s.steps for row in rows))[0]:
+        result(f"{folder.path} is finished")  # with --save 0, only the log shows it
+    else:
+        if folder.claimed:
+            folder.begin(setup.record, run.start if run.resumed else None)
+        loop(run)
+
+
+def free_memory(ops: Backend, kind: object, error: BaseException | None, trace: object) -> None:
+    """However a run ends, the GPU's memory goes back."""
+    # A notebook keeps the last error, whose frames would keep every buffer.
+    while error:
+        if error.__traceback__ and isinstance(error, Mistake | MemoryError | KeyboardInterrupt):
+            error.__traceback__.tb_next = None  # even a cleared frame holds its closure
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
+    with suppress(RuntimeError):  # a GPU that has failed would only say so again
+        ops.device.close()

@@ -1,13 +1,23 @@
-"""Text from a model, reported as it comes. Without a tokenizer, prompt and sample are token ids."""
+"""Text from a model, for training, `sample` and the API. With no tokenizer, it is token ids."""
 
-from collections.abc import Callable
+import codecs
+from collections.abc import Iterator
 
-from . import Mistake, decoder, gpt2, sampling, tokenizer
-from .session import REPORT, note, result
-from .settings import Settings
+from llmcupy import Mistake
+from llmcupy.data import tokenizer
+from llmcupy.data.tokenizer import Tokenizer
+from llmcupy.model.decoder import Decoder
+from llmcupy.model.model import Model
+from llmcupy.model.sampling import Sampler
+from llmcupy.run import log
+from llmcupy.run.settings import Settings
 
 
-def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
+def known_tokenizer(description: tokenizer.Description | None) -> Tokenizer | None:
+    return tokenizer.load_tokenizer(description) if description and description["name"] else None
+
+
+def encode_prompt(prompt: str, words: Tokenizer | None) -> list[int]:
     if words:
         return words.encode(prompt) or [words.start]
     if not all(word.isdecimal() for word in prompt.split()):
@@ -16,42 +26,37 @@ def encode_prompt(prompt: str, words: tokenizer.Tokenizer | None) -> list[int]:
     return [int(word) for word in prompt.split()] or [0]
 
 
-def sample_printer(
-    s: Settings, model: gpt2.GPT2, description: tokenizer.Description | None, optional: bool = False
-) -> Callable[[], float]:
-    """A function that reports the samples, and returns the last one's tokens/s.
+class Samples:
+    """Continuations of --prompt, or of the tokens `ids`."""
 
-    With `optional`, a tokenizer that cannot be downloaded is done without.
-    """
-    words = None
-    try:
-        if description and description["name"]:
-            words = tokenizer.load_tokenizer(description)
-    except ConnectionError as error:
-        if not optional or s.prompt:
-            raise
-        note(f"warning: sampling token ids in place of text, as {error}")
+    def __init__(
+        self, s: Settings, model: Model, words: Tokenizer | None, ids: list[int] | None = None
+    ) -> None:
+        self.settings = s
+        self.words = words
+        self.prompt = ids or encode_prompt(s.prompt, words)
+        if len(self.prompt) > s.seq:
+            seen = f"the last {s.seq:,} of the prompt's {len(self.prompt):,} tokens"
+            log.warning(f"the model sees only {seen}; -t sets that number")
+        self.end = words.end_of_text if words and s.stop_at_end else None
+        if s.stop_at_end and self.end is None:
+            log.warning("--stop-at-end 1 does nothing, as no token is known to end a document")
 
-    prompt = encode_prompt(s.prompt, words)
-    if len(prompt) > s.seq:
-        seen = f"the last {s.seq:,} of the prompt's {len(prompt):,} tokens"
-        note(f"warning: the model sees only {seen}; -t sets that number")
-    cached = decoder.Decoder(model, min(s.seq, len(prompt) + s.sample_tokens))
-    vocab = words.vocab if words else model.config.vocab
-    sampler = sampling.Sampler(vocab, s.seed, s.sample_temperature, s.top_k, s.top_p)
-    end = words.end_of_text if words and s.stop_at_end else None
-    if s.stop_at_end and end is None:
-        note("warning: --stop-at-end 1 does nothing, as no token is known to end a document")
+        vocab = model.config.vocab
+        if words:  # any further tokens have no spelling
+            vocab = min(vocab, words.vocab)
+        self.sampler = Sampler(vocab, s.seed, s.sample_temperature, s.top_k, s.top_p)
+        self.decoder = Decoder(model, min(s.seq, len(self.prompt) + s.sample_tokens))
 
-    def spell(token: int) -> bytes:
-        return words.pieces[token] if words else b" %d" % token
+    def tokens(self) -> Iterator[int]:
+        """One more sample."""
+        count = self.settings.sample_tokens
+        return self.sampler.generate(self.decoder, self.prompt, count, self.end)
 
-    def print_sample() -> float:
-        for index in range(s.samples):
-            if index:
-                result("---")
-            tokens = sampler.generate(cached, prompt, s.sample_tokens, end)
-            tokens_per_s = REPORT.get().sample(s.prompt, tokens, spell)
-        return tokens_per_s
-
-    return print_sample
+    def text(self) -> Iterator[str]:
+        """All of --samples, token by token. A character comes once all its bytes have."""
+        for index in range(self.settings.samples):
+            yield ("\n---\n" if index else "") + self.settings.prompt
+            characters = codecs.getincrementaldecoder("utf-8")("ignore")
+            for token in self.tokens():
+                yield characters.decode(self.words.pieces[token]) if self.words else f" {token}"

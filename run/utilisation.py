@@ -1,8 +1,10 @@
 """How much of a card's peak a run uses, which llm.c calls MFU."""
 
+import math
 import re
 
-from . import Config
+from llmcupy.model.config import Config
+from llmcupy.model.parameters import tensors
 
 # NVIDIA's figures for dense bf16 products with fp32 sums, in TFLOP/s, by the card's whole name.
 PEAKS = {
@@ -17,9 +19,10 @@ PEAKS = {
 
 
 def peak_tokens_per_s(description: str, config: Config, seq: int, tiles: float = 1) -> float:
-    """If one card did only the model's products, at bf16's peak. 0 if unknown, and in fp32."""
-    # A weight of a product takes 6 operations a token, forward and backward.
-    weights = (12 * config.layers * config.width + config.vocab) * config.width
+    """If one card did only the model's matmuls, at bf16's peak. 0 if unknown, and in fp32."""
+    # A weight of a matmul takes 6 operations a token, forward and backward.
+    matrices = [tensor.shape for tensor in tensors(config).values() if tensor.group == "matrix"]
+    weights = sum(map(math.prod, matrices)) + config.vocab * config.width
     attention = 6 * config.layers * seq * config.width * tiles  # skipped tiles are no work
     for name, peak in PEAKS.items():
         if re.match(f"NVIDIA ({name}), bf16", description):

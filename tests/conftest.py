@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from kernels import gpu_count
+import clone  # noqa: F401
+from llmcupy.kernels.runtime.driver import gpu_count
 
-from .helpers.devices import open_device
+from .helpers.devices import ON_GPU, ON_HOPPER, open_device
 from .helpers.harness import Arena
 
 # tokenizers is among them because transformers brings another version of it.
@@ -24,7 +25,12 @@ def needs_torch(item):
     return re.search(ASKS_FOR_TORCH, shared + inspect.getsource(item.function))
 
 
+def is_too_much_for_the_shim(item):
+    return item.get_closest_marker("breadth") and not item.get_closest_marker("gpu")
+
+
 def pytest_collection_modifyitems(config, items):
+    items[:] = [one for one in items if not is_too_much_for_the_shim(one)]
     if config.getoption("torch"):
         items[:] = [one for one in items if not one.get_closest_marker("gpu") and needs_torch(one)]
 
@@ -40,6 +46,7 @@ def pytest_runtest_makereport(item, call):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "breadth: a further case, for the card but not for the shim")
     if config.getoption("numprocesses", None):  # the workers fill the cores, so BLAS need not
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -47,9 +54,6 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("no GPU")
-
-
-ON_GPU, ON_HOPPER = (pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-hopper"))
 
 
 @pytest.fixture(params=["sim", ON_GPU])

@@ -3,9 +3,13 @@
 import random
 import re
 
-from model.config import Config
+import numpy as np
+
+from llmcupy.kernels.attention import Attention
+from llmcupy.model.config import Config
 
 FORMS = ["bare", "sum", "softmax"]
+FORGETTING = 102
 SOFTPICK = "relu(exp(s) - 1) / (1e-6 + sum(abs(exp(s) - 1)))"
 ALIBI = "softmax(s - (i - j) * 2**(-8 * (h + 1) / H))"
 # The published formulas that have no name here, with windows that suit a test's lengths.
@@ -44,6 +48,7 @@ PIECES = [
     "X * (j >= 2) + Y * (h <= 0) * (i > 3)",
     "X if (i - j) % 3 == 0 or i // 7 != j // 7 else Y",
     "X + (not same_doc and j > 1) * Y",
+    "X * tanh(1 / (i - j)) + Y * sigmoid(2 / j - 1 / n)",
 ]
 # These may overflow, or have poles and NaNs.
 WILD = ["X + Y", "X - Y", "X * Y", "X / Y", "X**Y", "X**2", "X**-3", "X // Y", "X % Y", "-X"]
@@ -64,19 +69,25 @@ def masked(rng, form, body):
     return way.replace("M", rng.choice(MASKS)).replace("X", body)
 
 
-def piece(rng, depth, pieces=PIECES):
+def piece(rng, depth, pieces=PIECES, leaves=LEAVES):
     if not depth:
-        return rng.choice(LEAVES)
-    return re.sub("[XY]", lambda _: f"({piece(rng, depth - 1, pieces)})", rng.choice(pieces))
+        return rng.choice(leaves)
+    return re.sub(
+        "[XY]", lambda _: f"({piece(rng, depth - 1, pieces, leaves)})", rng.choice(pieces)
+    )
 
 
 def random_formula(form, seed):
     """Its text, and its learned scalars with their first values.
 
-    An odd seed brings a mask, and every third a sink or a divisor's own term.
+    An odd seed brings a mask, and every third a sink or a divisor's own term. From the seed
+    FORGETTING on, they draw `forget`.
     """
     rng = random.Random(f"{form} {seed}")
-    body = f"{piece(rng, 2)} + a * s"
+    leaves = LEAVES + ["tanh(forget)", "forget / (9 + forget)"] * 4 * (int(seed) >= FORGETTING)
+    body = f"{piece(rng, 2, PIECES, leaves)} + a * s"
+    if int(seed) >= FORGETTING:
+        body += rng.choice([" - forget", " - log(1 + forget)", " * exp(-forget)"])
     if form == "sum":
         body = f"softplus({body})"
     if int(seed) % 2:
@@ -85,7 +96,7 @@ def random_formula(form, seed):
     if form == "bare":
         text = f"({body}) * {rng.choice(['1 / n', 'b / sqrt(n)', '0.1'])}"
     elif form == "sum":
-        total = f"sum(softplus({piece(rng, 1)} - b * s))" if extra else "sum"
+        total = f"sum(softplus({piece(rng, 1, PIECES, leaves)} - b * s))" if extra else "sum"
         text = f"{body} / ({rng.choice(['c', 'c', '0.5'])} + {total})"
     else:
         text = f"softmax({body}, sink=c * (h + layer) / H)" if extra else f"softmax({body})"
@@ -115,5 +126,16 @@ def randoms(seeds):
     return [f"{form}-{seed}" for form in FORMS for seed in seeds]
 
 
+def random_rates(rng, B, T, H):
+    """Of forgetting. Each head's are about a quarter of those of the head before."""
+    return rng.exponential(size=(B, T, H)) * 4.0 ** -(np.arange(H) % 4 + 1)
+
+
 def kind_of(name, H, D):
     return Config(1, H, H * D, temperature=0.7, alpha=0.6, rope=False, **attention_of(name))
+
+
+def call_of(config, **fields):
+    """The config's attention as the operations take it, in the second of three layers."""
+    alpha = config.alpha if config.attention == "relu" else None
+    return Attention(config.weighting, config.temperature, alpha, layer=1, layers=3, **fields)

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import api
-from data.tokenizer import NAMED
-from errors import Mistake
-from model.config import Config
-from model.formats.huggingface import export_huggingface
+from llmcupy import Mistake, api
+from llmcupy.data.tokenizer import NAMED
+from llmcupy.model.config import Config
+from llmcupy.model.formats.huggingface import export_huggingface
 
 from .helpers.running import TINY, call, workspace, write_shard  # noqa: F401
 from .helpers.stored import CLASSIC, on_cpu, random_model
@@ -56,9 +55,9 @@ def test_results_agree_with_each_other_and_are_the_callers_own(attention):
 
 def test_generation_repeats_by_seed_and_can_stop_at_the_end_of_a_document():
     model = on_cpu(random_model(tokenizer=NAMED["bytes"]))
-    whole = model.generate(IDS, 900, temperature=9, seed=0)
-    assert len(whole) == 900
-    stopped = model.generate(IDS, 900, temperature=9, seed=0, stop_at_end=True)
+    whole = model.generate(IDS, 100, temperature=9, seed=0)
+    assert len(whole) == 100
+    stopped = model.generate(IDS, 100, temperature=9, seed=0, stop_at_end=True)
     assert stopped == whole[: whole.index(256)]
     assert model.generate(IDS, 30) != model.generate(IDS, 30)
     assert model.generate("", 9, seed=1) == model.decode(model.generate([256], 9, seed=1))

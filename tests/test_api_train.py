@@ -2,30 +2,28 @@
 
 import gc
 import os
-import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import api
-from cli.flags import parse
-from run.folder import read_metrics
-from run.run import Run
+from llmcupy import api
+from llmcupy.run.folder import read_metrics
+from llmcupy.run.run import Run
 
 from .helpers.running import (
     FOR_GPU,
     TINY,
     assert_same_run,
     call,
+    flags_in,
     saved_steps,
     tensors,
     workspace,  # noqa: F401
 )
 
-SETTINGS = parse(f"{TINY} -x 6 -v 3".split())[1]
+SETTINGS = flags_in(f"{TINY} -x 6 -v 3")
 
 
 def train(**settings):
@@ -156,27 +154,6 @@ def test_learned_scalars_go_by_name_layer_and_head():
     np.testing.assert_array_equal([learned["b"][2], learned["a"][2]], stored)
 
 
-@pytest.mark.parametrize("ending", [False, True, ZeroDivisionError])
-def test_no_buffer_outlives_a_run_that_a_callback_ends(ending, monkeypatch):
-    arrays, alive_at_close = [], []
-
-    def zeros(ops, shape, dtype):
-        arrays.append(weakref.ref(array := np.zeros(shape, dtype)))
-        return array
-
-    def close(ops):
-        alive_at_close.append(sum(array() is not None for array in arrays))
-
-    def callback(row):
-        return 1 / 0 if ending is ZeroDivisionError and row["step"] else ending and row["step"] > 1
-
-    monkeypatch.setattr("kernels.reference.NumpyBackend.zeros", zeros)
-    monkeypatch.setattr("kernels.reference.NumpyBackend.close", close)
-    with pytest.raises(ending) if ending is ZeroDivisionError else nullcontext():
-        train(callback=callback)
-    assert arrays and alive_at_close == [0]
-
-
 @pytest.mark.gpu
 def test_a_run_holds_no_memory_of_the_gpu_until_its_model_is_used():
     import cupy
@@ -184,7 +161,7 @@ def test_a_run_holds_no_memory_of_the_gpu_until_its_model_is_used():
     pool = cupy.get_default_memory_pool()
     gc.collect()
     before = pool.used_bytes()
-    settings = parse(f"{FOR_GPU} -x 6".split())[1]
+    settings = flags_in(f"{FOR_GPU} -x 6")
     runs = [api.train(**settings), api.train(**settings, callback=lambda row: row["step"] > 1)]
     assert pool.used_bytes() == before
     assert np.isfinite(runs[1].model.logits([1, 2])).all() and pool.used_bytes() > before

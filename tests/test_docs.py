@@ -1,9 +1,11 @@
-"""Every relative link in the manual leads to a file, and every #anchor to a heading."""
+"""The links, tests and flags that the manual shows are real."""
 
-import ast
 import re
+from contextlib import suppress
 
 import pytest
+
+from llmcupy.train import main
 
 from .helpers import ROOT
 
@@ -50,33 +52,24 @@ def test_a_broken_link_is_seen(tmp_path):
     assert broken_links(page) == ["gone.md", "page.md#gone", "#comment"]
 
 
-def lines_of(path, parts):
-    """Of the whole file, or of its named functions, classes and methods."""
-    text = (ROOT / path).read_text()
-    total = 0
-    for name in re.findall("`(.+?)`", parts):
-        if path.endswith(".cu"):  # from the line with its name to its closing brace
-            (body,) = re.findall(rf"(?ms)^(?:INLINE \w+ )?{name}\(.*?^}}", text)
-            total += len(body.splitlines())
-            continue
-        node = ast.parse(text)
-        for word in name.split("."):
-            (node,) = (child for child in node.body if getattr(child, "name", "") == word)
-        total += node.end_lineno - node.lineno + 1
-    return total or len(text.splitlines())
+def test_the_tests_that_the_pages_name_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    paths = re.findall(r"\btests/[\w/]+\.py", text)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
-def test_the_reading_path_has_its_parts_and_about_its_lines():
-    page = (ROOT / "docs/reading.md").read_text()
-    stops = re.findall(r"^\| \d+ \| \[(.+?)\]\S+ \| (.+?) \| (\d+) \|", page, re.MULTILINE)
-    assert len(stops) > 10
-    for path, parts, stated in stops:
-        assert lines_of(path, parts) == pytest.approx(int(stated), abs=10), path
-    assert f"| All | | {sum(int(stated) for *_, stated in stops):,} |" in page
-
-
-def test_the_table_of_the_four_kernels_names_their_tests():
-    rows = re.findall(r"src/(\w+)\.cu\).*`make test ARGS=(\S+)`", prose(PAGES[0]))
-    assert [name for name, _ in rows] == ["relu", "residual", "rotary", "embedding"]
-    for name, path in rows:
-        assert path.endswith(f"test_{name}.py") and (ROOT / path).exists()
+def test_the_flags_that_the_pages_show_exist(capsys):
+    """Of each `python train.py` or `llmcupy` command. Two pages name flags gone or to come."""
+    for command in ("", "sample", "eval", "export", "prepare", "check", "sweep", "compare"):
+        with suppress(SystemExit):
+            main([*command.split(), "-h"])
+    flag = r"(?<![\w-])--[a-z][a-z0-9-]*"
+    known = set(re.findall(flag, capsys.readouterr().out))
+    text = "".join(
+        page.read_text(encoding="utf-8")
+        for page in PAGES
+        if page.stem not in ("changelog", "new-part")
+    )
+    commands = re.findall(r"(?:train\.py|llmcupy) [^`\n]*", text)
+    shown = set(re.findall(flag, " ".join(commands)))
+    assert shown and shown - known == set()

@@ -1,84 +1,63 @@
-"""The shape of the repository: imports run one way, and tests stand apart from each other."""
+"""The shape of the repository: the layers hold, and a clone works under any name."""
 
-import ast
-import graphlib
-import importlib
-from pathlib import Path
+import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 from .helpers import ROOT
 
-PACKAGES = [path.parent for path in ROOT.glob("*/__init__.py") if path.parent.name != "tests"]
-SOURCES = [*ROOT.glob("*.py"), *(path for folder in PACKAGES for path in folder.rglob("*.py"))]
-TESTS = list((ROOT / "tests").rglob("*.py"))
+
+def copy_source(folder):
+    for name in ("data", "kernels", "model", "run"):
+        shutil.copytree(ROOT / name, folder / name)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
 
 
-def name_of(path, root):
-    return ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+def test_import_linter_sees_each_kind_of_wrong_import(tmp_path):
+    """`make lint` runs it on the source as it is."""
+    pytest.importorskip("importlinter")
+    wrong = {
+        "kernels.relu": "llmcupy.data.shards",
+        "data.shards": "llmcupy.model.config",
+        "run.run": "llmcupy.run.cli.commands",
+        "model.block": "llmcupy.model.formats.load",
+        "kernels.rotary": "llmcupy.kernels.fast.backend",
+        "kernels.formula.tree": "llmcupy.kernels.residual",
+        "model.step": "torch",
+        "api": "transformers",
+        "model.formats.load": "llmcupy.model.formats.modeling_llmcupy",
+    }
+    copy_source(tmp_path / "llmcupy")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    for module, imported in wrong.items():
+        path = tmp_path.joinpath("llmcupy", *module.split(".")).with_suffix(".py")
+        path.write_text(f"def inner():\n    import {imported}\n")
+
+    command = [sys.executable, "-c", "import importlinter.cli as cli; cli.lint_imports_command()"]
+    settings = os.environ | {"COLUMNS": "200"}
+    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+    assert done.returncode == 1
+    for module, imported in wrong.items():
+        assert f"llmcupy.{module} -> {imported}" in done.stdout
 
 
-def import_graph(paths, root=ROOT):
-    """For each module, those that it imports: anywhere, in functions and for types too."""
-    graph = {name_of(path, root): set() for path in paths}
-    for path in paths:
-        package = path.relative_to(root).parts[:-1]
-        found = graph[name_of(path, root)]
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                found |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                start = package[: len(package) + 1 - node.level] if node.level else ()
-                module = [*start, *filter(None, [node.module])]
-                for alias in node.names:
-                    inner = ".".join([*module, alias.name])
-                    found.add(inner if inner in graph else ".".join(module))
-        found.intersection_update(graph)
-    return graph
-
-
-def test_no_imports_form_a_circle():
-    graph = import_graph(SOURCES)
-    assert {"kernels.runtime.profile", "kernels.fp8.cuda"} <= graph["kernels.cuda"]
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
-
-
-def test_a_circle_is_seen_through_a_function_and_through_types(tmp_path):
-    (tmp_path / "top").mkdir()
-    (tmp_path / "top/a.py").write_text("def f():\n    from . import b")
-    (tmp_path / "top/b.py").write_text("if TYPE_CHECKING:\n    from top.a import f")
-    with pytest.raises(graphlib.CycleError):
-        graphlib.TopologicalSorter(import_graph(list(tmp_path.glob("*/*")), tmp_path)).prepare()
-
-
-def test_the_source_uses_no_old_module():
-    old = {name for name in importlib.import_module("compat").MOVED if ":" not in name}
-    assert not old & {name_of(path, ROOT) for path in SOURCES}, "a stub"
-    for path in SOURCES:
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            assert not isinstance(node, ast.ImportFrom) or node.module not in old, path
-
-
-def test_the_block_and_the_model_import_no_option():
-    graph = import_graph(SOURCES)
-    for option in "model.dropout", "model.fp8", "model.muon":
-        users = [name for name in graph if option in graph[name] and name.startswith("model.")]
-        assert users == ["model.step"], option
-
-
-def test_no_test_file_is_imported_by_another():
-    graph = import_graph(TESTS)
-    assert "tests.helpers.library" in graph["tests.kernels.test_relu"]
-    for name, imported in graph.items():
-        assert not [other for other in imported if ".test_" in other], name
-
-
-def test_the_folders_of_tests_shadow_no_source():
-    """pytest puts a folder that is no package on sys.path. Python does so with a script's."""
-    for path in TESTS:
-        assert path.with_name("__init__.py").exists(), path
-    for folder in PACKAGES:
-        assert Path(importlib.import_module(folder.name).__file__).parent == folder
+@pytest.mark.parametrize(
+    ("folder", "code"),
+    [
+        ("llmcupy", "from api import load"),
+        ("main", "from kernels import library; library.causal_attention"),
+        ("my-clone", "import kernels.library; kernels.library.causal_attention"),
+    ],
+)
+def test_the_imports_of_the_docs_work_in_the_root_of_a_clone(tmp_path, folder, code):
+    copy_source(tmp_path / folder)
+    command = [sys.executable, "-c", f"{code}; import llmcupy; print(llmcupy.__file__)"]
+    shown = subprocess.check_output(command, cwd=tmp_path / folder, text=True)
+    assert (tmp_path / folder / "__init__.py").samefile(shown.strip())
 
 
 def test_cuda_sources_have_names_of_their_own():

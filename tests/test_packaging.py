@@ -1,6 +1,5 @@
 """The wheel: what it holds, and that it works under the installed name."""
 
-import ast
 import json
 import os
 import re
@@ -12,12 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from compat import VERSION
+from llmcupy import VERSION
 
 from .helpers.running import ROOT, TINY, saved_steps, workspace  # noqa: F401
 
-FOLDERS = ["cli", "data", "formula", "kernels", "model", "run"]
-BELOW = {"model": ["kernels"], "run": ["data", "kernels", "model"]}  # beside errors.py, formula/
+FOLDERS = ["data", "kernels", "model", "run"]
 SOURCES = [
     path
     for name in FOLDERS
@@ -26,49 +24,10 @@ SOURCES = [
 ]
 
 
-def imports(node):
-    """The modules that run-time code imports, with the dots of a relative import."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        yield "." * node.level + (node.module or "")
-    # Where the test names TYPE_CHECKING, the other branch is the one that an installed copy runs.
-    for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
-    for child in node.orelse if for_types else ast.iter_child_nodes(node):
-        yield from imports(child)
-
-
-def python_sources():
-    for path in [*ROOT.glob("*.py"), *SOURCES]:
-        if path.suffix == ".py":
-            yield path, list(imports(ast.parse(path.read_bytes())))
-
-
-def test_imports_run_down_and_work_once_installed():
-    """`import model` works in a clone, and fails only once installed."""
-    for path, names in python_sources():
-        parts = path.relative_to(ROOT).parts
-        for name in names:
-            top = name.lstrip(".").split(".")[0]
-            if not name.startswith("."):
-                assert top not in [*FOLDERS, "api", "compat", "errors", "train", "llmcupy"], path
-            elif name.startswith("." * len(parts)) and len(parts) > 1 and parts[0] != "cli":
-                assert top in ("", "errors", "formula", *BELOW.get(parts[0], [])), path
-
-
-def test_only_the_file_that_an_export_writes_imports_pytorch():
-    for path, names in python_sources():
-        assert not any("modeling_llmcupy" in name for name in names), path
-        if path.name != "modeling_llmcupy.py":
-            assert not {"torch", "transformers"} & {name.split(".")[0] for name in names}, path
-
-
 def test_the_wheel_holds_just_the_sources_and_runs_from_any_folder():
     pytest.importorskip("build")
     pytest.importorskip("setuptools", "70.1")
-    # A stray .py at the root, or a stale build/, is copied too: both would ship.
-    # build/sim is not, as other tests are writing there.
-    others = ".*", "runs", "shared", "sim", "venv", "*.bin", "*.egg-info"
+    others = ".*", "build", "runs", "shared", "tests", "venv", "*.bin", "*.egg-info"
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(*others))
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", ".", "clone"], check=True

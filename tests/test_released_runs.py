@@ -8,13 +8,16 @@ run-6b7d3dc has a run on prepared shards and one on a text with <|endoftext|>, w
 read as text. Each has its checkpoint of step 4, and its own log up to step 8.
 """
 
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from run.settings import TRAINING
+from llmcupy import api
+from llmcupy.run.record import read_record
 
 from .helpers.running import (
     ROOT,
@@ -68,6 +71,14 @@ def test_a_run_of_6b7d3dc_goes_on_to_the_losses_of_that_release(run, data):
     assert "own validation data" in call(f"eval -e {run} --device cpu").stderr
 
 
+@pytest.mark.parametrize("run", ["05678d2/run", "7805087/run", "6b7d3dc/run", "6b7d3dc/text-run"])
+def test_old_settings_give_the_model_of_the_checkpoint(run):
+    folder = ROOT / f"tests/fixtures/run-{run}"
+    config = api.load(folder, "cpu").config
+    of_the_data = {name: getattr(config, name) for name in ("vocab", "context", "end_of_text")}
+    assert replace(read_record(folder).config, **of_the_data) == config
+
+
 def test_a_released_run_keeps_its_best_weights(released_run):
     """They are of step 8, and their loss is only in the part of the log that resuming cuts."""
     best = tensors("run/best")
@@ -84,11 +95,11 @@ def test_a_released_run_that_lost_a_file_is_left_as_it_is(released_run, lost):
     assert contents("run") == before
 
 
-def test_a_flag_that_an_older_run_lacks_means_its_default(monkeypatch):
-    with monkeypatch.context() as older:
-        older.setattr("run.plan.TRAINING", [name for name in TRAINING if name != "overfit"])
-        call(f"{TINY} -x 2 -o older")
-    assert "overfit" not in Path("older/settings.json").read_text()
+def test_a_flag_that_an_older_run_lacks_means_its_default():
+    call(f"{TINY} -x 2 --save 0 -o older")
+    stored = json.loads(Path("older/settings.json").read_text())
+    del stored["flags"]["overfit"]
+    Path("older/settings.json").write_text(json.dumps(stored))
     call(f"{TINY} -x 2 --seed 2 -o newer")
     assert "(all alike)" in call("compare older newer").stdout
     assert "(-a 0)" in refusal(f"{TINY} -y 1 -o older -a 1")

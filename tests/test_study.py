@@ -6,18 +6,26 @@ import zlib
 import numpy as np
 import pytest
 
+from llmcupy.data.task import read_npz
+
 from .bench import study, study_figure
 from .helpers import ROOT
 
 
-def test_each_question_stands_at_its_distance_from_its_key_and_before_its_answer():
-    tokens, questions = study.sequence_of_keys(np.random.default_rng(0), 2048)
-    assert np.count_nonzero(tokens != study.BLANK) == 3 * study.KEYS
-    for key, (place, distance) in enumerate(questions):
-        assert tokens[place] == study.QUESTIONS + key
-        assert tokens[place - distance] == key * study.VALUES + tokens[place + 1] - study.ANSWERS
-    distances = [distance for _, distance in questions]
-    assert min(distances) < 8 and max(distances) > 1024
+def test_each_file_of_reach_asks_for_the_values_given_at_its_distances(tmp_path):
+    study.write_reach(tmp_path, 2048, sequences=2)
+    ends = []
+    for path in sorted(tmp_path.iterdir()):
+        end = int(path.stem.removeprefix("below_"))
+        inputs, targets = read_npz(str(path))
+        assert np.count_nonzero(inputs != study.BLANK) == 2 * 2 * study.KEYS
+        for row, asked in np.argwhere(targets >= 0):
+            key = inputs[row, asked] - study.QUESTIONS
+            value = targets[row, asked] - study.ANSWERS
+            [given] = np.flatnonzero(inputs[row] == key * study.VALUES + value)
+            assert end // 2 <= asked - given < end
+            ends.append(end)
+    assert (len(ends), min(ends), max(ends)) == (2 * study.KEYS, 8, 2048)
 
 
 def test_the_corpus_is_split_by_package_and_has_no_copies(tmp_path, monkeypatch):
@@ -41,7 +49,7 @@ def test_keys_have_the_length_asked_for_unless_that_is_too_short(tmp_path, monke
     monkeypatch.setattr(study, "SEQUENCES", 3)
     monkeypatch.setattr("sys.argv", ["study", "keys", str(tmp_path / "long"), "-t", "1024"])
     study.main()
-    assert len(np.fromfile(tmp_path / "long/train.bin", "<u2")) == 3 * 1024 + 1
+    assert read_npz(str(tmp_path / "long/train.npz"))[0].shape == (3, 1024)
 
     monkeypatch.setattr("sys.argv", ["study", "keys", str(tmp_path / "short"), "-t", "128"])
     with pytest.raises(SystemExit):

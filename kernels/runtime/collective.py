@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Mistake
-from ..interface import Array, Backend
+from llmcupy import Mistake
+from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.backend import Backend
 
 
 class GradientSum:

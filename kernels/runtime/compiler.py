@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import os
 import tempfile
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -14,7 +15,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ..base import Mistake
+from llmcupy import Mistake
+from llmcupy.files import cache_folder, write_whole
 
 SOURCES = Path(__file__).parents[1] / "src"
 WHEELS = {"nvrtc": "nvidia-cuda-nvrtc-cu12", "cublasLt": "nvidia-cublas-cu12"}
@@ -121,10 +123,9 @@ def read_sources(name: str, defines: Mapping[str, object]) -> tuple[str, dict[st
     return "\n".join(lines), headers
 
 
-def cache_folder() -> Path:
-    """The user's cache, or a temporary folder where that cannot be written."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("LLMCUPY_CACHE") or home / "llmcupy") / "kernels"
+def cubin_folder() -> Path:
+    """In the user's cache, or a temporary folder where that cannot be written."""
+    folder = cache_folder() / "kernels"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
@@ -138,13 +139,11 @@ def cubin_path(name: str, defines: Mapping[str, object], arch: int) -> Path:
     source, headers = read_sources(name, defines)
     inputs = source, headers, arch, nvrtc_version(), Path(__file__).read_bytes()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
-    path = cache_folder() / f"{name}-{key[:24]}.cubin"
+    path = cubin_folder() / f"{name}-{key[:24]}.cubin"
     if not path.exists():
         cubin, _ = run_nvrtc(source, headers, arch)
-        # The file gets its name only once it is whole, since ranks may compile side by side.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(cubin)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
+        # Ranks may compile side by side, so each writes under a name of its own first.
+        own = path.with_name(uuid.uuid4().hex)
+        write_whole(own, [cubin])
+        own.replace(path)
     return path

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLASLt, called directly: CuPy's matmul cannot be captured in a graph.
+"""Matmuls by cuBLASLt, called directly: CuPy's matmul cannot be captured in a graph.
 
 cuBLASLt computes D = alpha A B + beta C on column-major matrices. Ours are row-major, which it
 sees as their transposes, so out = a b is asked for as out' = b' a'.
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from ..interface import Fp8
-from .compiler import nvidia_library
+from llmcupy.kernels.arrays import Fp8
+from llmcupy.kernels.runtime.compiler import nvidia_library
 
 CupyArray = Any
 Plan = tuple[c_void_p, list[c_void_p], Any]  # the operation, the four layouts, the algorithm
@@ -120,17 +120,15 @@ class Cublas:
         a: CupyArray,
         b: CupyArray,
         bias: CupyArray,
-        add: bool,
+        scale: float,
+        plus: tuple[float, CupyArray],
+        fp8: Sequence[Fp8],
         work: CupyArray,
         stream: int,
-        scale: float = 1.0,
-        plus: tuple[float, CupyArray] | None = None,
-        fp8: Sequence[Fp8] | None = None,
     ) -> None:
-        """What Device.matmul says, on a stream."""
-        beta, addend = plus or (float(add), out)
+        """What Host.matmul says, on a stream. In FP8, `fp8` has b's matrix and then a's."""
+        beta, addend = plus
         operands = [b, a, addend, out]
-        fp8 = fp8[::-1] if fp8 else ()
         # The largest power of two, up to 256, that divides the address of each of their matrices.
         alignments = [math.gcd(256, x.data.ptr, *x.strides[:-2]) for x in operands]
         arrays = [(x.shape, x.strides, x.dtype) for x in operands]

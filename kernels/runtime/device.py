@@ -17,13 +17,12 @@ from operator import mul
 from types import CodeType
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from ..interface import Array, Fp8
-from .compiler import read_source
+from llmcupy.kernels.arrays import BF16, Array, Fp8
+from llmcupy.kernels.runtime.compiler import read_source
+from llmcupy.kernels.runtime.host import Host
 
-BF16 = np.dtype(ml_dtypes.bfloat16)
 C_TYPES: dict[str, np.dtype[Any]] = {
     "bf16": BF16,
     "half": np.dtype(np.float16),
@@ -44,6 +43,7 @@ TILE_BYTES = TILE * TILE * BF16.itemsize
 # One parameter of a signature: its type, a star, its name, and the shape in a comment.
 PARAMETER = re.compile(r"(?:const )?(\w+)(\*)?(?: __restrict__)?\s+(\w+)(?:\s+/\* (.*?) \*/)?")
 
+Timing = tuple[str, float, int, Any, Any]  # a launch's name, flops, traffic, start and end
 Grid = tuple[int, int, int]
 # A compiled kernel. It takes the grid, a block's threads and shared bytes, and the arguments.
 Function = Callable[[Grid, int, int, Sequence[Any]], None]
@@ -115,7 +115,9 @@ class Module:
         return self.kernels[name]
 
     def checked(self, kernel: str, parameter: Parameter, arg: Any, sizes: dict[str, Any]) -> Any:
-        """One argument as the kernel takes it: a C number, an address, or a TILES descriptor."""
+        """One argument as the kernel takes it: a C number, an address, or a structure's bytes."""
+        if parameter.c_type == "Views":
+            return np.frombuffer(arg.tobytes(), [("words", "u8", arg.size)])
         if not parameter.is_pointer and parameter.c_type != "TILES":
             return C_TYPES[parameter.c_type].type(arg)
 
@@ -169,7 +171,7 @@ class Module:
             function((x, y, z), threads, shared, values)
 
 
-class Device(ABC):
+class Device(Host, ABC):
     """A GPU (gpu.py), or the tests' simulation of one (tests/sim/)."""
 
     name: str
@@ -182,6 +184,7 @@ class Device(ABC):
     def __init__(self) -> None:
         self.modules: dict[object, Module] = {}
         self.buffers: dict[str, list[Array]] = {}
+        self.timings: list[Timing] | None = None  # a list while a profile is taken
         self.tables: dict[object, tuple[Array, int]] = {}  # of jobs.py, written once
 
     def module(self, name: str, **defines: Any) -> Module:
@@ -195,7 +198,6 @@ class Device(ABC):
         return self.modules[key]
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Memory of unknown content, valid until the same name is asked for again."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         buffers = self.buffers.setdefault(name, [])
         if not buffers or buffers[-1].size < size:
@@ -214,10 +216,6 @@ class Device(ABC):
         words = [address, batch, rows, width] + [0] * 12
         return np.array([(words,)], [("words", "u8", 16)])
 
-    def graph(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work`, made cheap to repeat. It must launch the same kernels on the same memory."""
-        return work
-
     @contextmanager
     def timed(self, name: str, flops: float, traffic: int) -> Iterator[None]:
         """Surrounds each launch, so that a profile can time it."""
@@ -227,46 +225,9 @@ class Device(ABC):
     def load(self, name: str, defines: dict[str, Any]) -> Callable[[str], Function]:
         """Compiles NAME.cu, and returns a function that finds a kernel in it by name."""
 
-    @abstractmethod
-    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
-        """A new array of unknown content."""
 
-    @abstractmethod
-    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
-        """A new array of zeros."""
+class Launcher:
+    """A class whose methods launch kernels."""
 
-    @abstractmethod
-    def address(self, array: Array) -> int:
-        """Where the array starts in the device's memory."""
-
-    @abstractmethod
-    def write(self, out: Array, values: Array) -> None:
-        """Copies values from the host to the device."""
-
-    @abstractmethod
-    def read(self, array: Array) -> np.ndarray[Any, Any]:
-        """A copy on the host, once the work before it has finished."""
-
-    @abstractmethod
-    def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
-
-    @abstractmethod
-    def matmul(
-        self,
-        out: Array,
-        a: Array,
-        b: Array,
-        bias: Array | None = None,
-        add: bool = False,
-        *,
-        scale: float = 1.0,
-        plus: tuple[float, Array] | None = None,
-        fp8: tuple[Fp8, Fp8] | None = None,
-    ) -> None:
-        """out = scale * (a @ b), and at most one more term.
-
-        That is `bias`; or out's old value, if `add`; or factor * array, if `plus` is such a pair.
-        The arrays may be views. They have two or three axes, with a unit stride in the last two.
-        With `fp8`, a and b' are the codes of these two matrices.
-        """
+    def __init__(self, device: Device) -> None:
+        self.device = device

@@ -5,8 +5,8 @@ import sys
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 
-from ..base import Mistake
-from .device import TILE
+from llmcupy import Mistake
+from llmcupy.kernels.runtime.device import TILE
 
 # From cuda.h.
 STUB_LIBRARY = 34

@@ -1,6 +1,6 @@
 """A real GPU, through CuPy: memory, modules and graphs. Work goes to CuPy's current stream.
 
-device.py says what each method does.
+host.py and device.py say what each method does.
 """
 
 import gc
@@ -12,19 +12,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..interface import Array
-from .compiler import cubin_path
-from .cublas import WORKSPACE_BYTES, Cublas
-from .device import Device, Function, Grid
-from .driver import tensor_map
+from llmcupy.kernels.arrays import Array, Fp8, Operand
+from llmcupy.kernels.runtime.compiler import cubin_path
+from llmcupy.kernels.runtime.cublas import WORKSPACE_BYTES, Cublas
+from llmcupy.kernels.runtime.device import Device, Function, Grid
+from llmcupy.kernels.runtime.driver import tensor_map
+from llmcupy.kernels.runtime.profile import mark_time, profile
 
 MAX_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-Timing = tuple[str, float, int, Any, Any]  # a launch's name, flops, traffic, start and end
-
-
-def mark_time() -> Any:
-    """A CUDA event, which takes the time when the GPU gets to this point of the stream."""
-    return cupy.cuda.get_current_stream().record(cupy.cuda.Event())
 
 
 class Gpu(Device):
@@ -39,13 +34,13 @@ class Gpu(Device):
         self.multiprocessors = card["multiProcessorCount"]
         self.shared_bytes = card["sharedMemPerBlockOptin"]
         self.hopper = self.arch == 90 and not portable
-        self.timings: list[Timing] | None = None  # a list while a profile is taken
 
     @cached_property
     def cublas(self) -> Cublas:
         return Cublas()
 
     def load(self, name: str, defines: dict[str, Any]) -> Callable[[str], Function]:
+        # We compile by NVRTC ourselves, since CuPy would add -arch=sm_90, and wgmma needs sm_90a.
         path = cubin_path(name, defines, self.arch)
         if str(path).isascii():
             module = cupy.RawModule(path=str(path)).module
@@ -93,22 +88,37 @@ class Gpu(Device):
 
     def tiles(self, address: int, batch: int, rows: int, width: int) -> Array:
         argument = super().tiles(address, batch, rows, width)
-        if self.hopper:  # the same 128 bytes hold a descriptor for the copy engine
+        if self.hopper:  # the same 128 bytes hold a descriptor for TMA
             return np.frombuffer(tensor_map(address, batch, rows, width), argument.dtype)
         return argument
 
     def matmul(
-        self, out: Array, a: Array, b: Array, bias: Any = None, add: bool = False, **options: Any
+        self,
+        out: Array,
+        a: Operand,
+        b: Operand,
+        bias: Array | None = None,
+        add: bool = False,
+        scale: float = 1.0,
+        plus: tuple[float, Array] | None = None,
     ) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         work = self.scratch("cublas", (WORKSPACE_BYTES,), np.uint8)
         name = f"cuBLASLt {a.shape[-2]} x {a.shape[-1]} x {b.shape[-1]}"
         flops = 2 * out.size * a.shape[-1]
-        if options.get("fp8"):  # which the card multiplies at twice the rate
+        fp8 = [operand for operand in (b, a) if isinstance(operand, Fp8)]
+        if fp8:  # which the card multiplies at twice the rate
             name += ", FP8"
             flops //= 2
-        with self.timed(name, flops, out.nbytes + a.nbytes + b.nbytes):
-            self.cublas.matmul(out, a, b, bias, add, work, stream, **options)
+        left = a.codes if isinstance(a, Fp8) else a
+        right = b.transposed.T if isinstance(b, Fp8) else b
+        with self.timed(name, flops, out.nbytes + left.nbytes + right.nbytes):
+            self.cublas.matmul(
+                out, left, right, bias, scale, plus or (float(add), out), fp8, work, stream
+            )
+
+    def profile(self, work: Callable[[], None], dtype: Any) -> str:
+        return profile(self, dtype, work)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = None

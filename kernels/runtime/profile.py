@@ -1,7 +1,7 @@
 """Where a step's time goes: each kernel beside its floor.
 
 A kernel's floor is the least time in which the card could do its arithmetic, or move its bytes, at
-the rates that a large product and a copy reach on it.
+the rates that a large matmul and a copy reach on it.
 """
 
 from collections import defaultdict
@@ -11,8 +11,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .device import Device
-from .gpu import Gpu, Timing, mark_time
+from llmcupy.kernels.runtime.device import Device, Timing
+
+
+def mark_time() -> Any:
+    """A CUDA event, which takes the time when the GPU gets to this point of the stream."""
+    return cupy.cuda.get_current_stream().record(cupy.cuda.Event())
 
 
 def milliseconds(work: Callable[[], None], at_least: float = 300) -> float:
@@ -32,7 +36,7 @@ def milliseconds(work: Callable[[], None], at_least: float = 300) -> float:
 
 
 def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
-    """Operations and bytes per millisecond: of a large product on random numbers, and of a copy."""
+    """Operations and bytes per millisecond: of a large matmul on random numbers, and of a copy."""
     size = 8192
     x = device.empty((size, size), dtype)
     y = device.empty((size, size), dtype)
@@ -48,7 +52,6 @@ def ceilings(device: Device, dtype: np.dtype[Any]) -> tuple[float, float]:
 
 def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> str:
     """A table of the kernels that `work` launches, the longest first."""
-    assert isinstance(device, Gpu)
     flop_rate, byte_rate = ceilings(device, dtype)
     replay = device.graph(work)
     step = milliseconds(replay, 500)
@@ -72,9 +75,11 @@ def profile(device: Device, dtype: np.dtype[Any], work: Callable[[], None]) -> s
     ranked = sorted(rows.items(), key=lambda row: -row[1][1])
     ranked.append(("all, each with its timer", total))
 
-    lines = [f"{'kernel':<34}{'calls':>6}{'ms':>9}{'share':>8}{'floor ms':>10}"]
+    lines = [f"{'kernel':<44}{'calls':>6}{'ms':>9}{'share':>8}{'floor ms':>10}"]
     for name, (calls, time, floor) in ranked:
-        lines.append(f"{name:<34}{calls:>6.0f}{time:>9.3f}{time / total[1]:>8.1%}{floor:>10.3f}")
+        lines.append(
+            f"{name[:43]:<44}{calls:>6.0f}{time:>9.3f}{time / total[1]:>8.1%}{floor:>10.3f}"
+        )
     rates = f"{flop_rate / 1e9:.0f} TFLOP/s and {byte_rate / 1e6:.0f} GB/s"
     lines.append(f"As one graph: {step:.2f} ms. Floors from {rates}.")
     return "\n".join(lines)

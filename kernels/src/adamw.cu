@@ -4,7 +4,7 @@
 // share a decay flag; SUBSET, whether m and v are only for the chunks of weights in `chunks`.
 #include "common.cuh"
 
-struct Settings {  // AdamWSettings of model/optimizer.py
+struct Settings {  // AdamWSettings of kernels/adamw.py
     float lr, decay, beta1, beta2, correction1, correction2, epsilon, max_norm, scale;
 };
 

@@ -1,6 +1,6 @@
 // LayerNorm, fused with the residual add before it and with that add's bias and dropout. A thread
 // keeps the same eight columns for all rows, so the backward sums three gradients in registers
-// while it reads each tensor once. The last rows go first: the product before has just left them in
+// while it reads each tensor once. The last rows go first: the matmul before has just left them in
 // the L2 cache.
 // Defines: floatX; C, the width; THREADS, at least C / 8; ROWS, how many a block has in flight;
 // RESIDENT, the backward's blocks on a multiprocessor; EPSILON; FP8, for the forward to write

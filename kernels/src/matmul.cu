@@ -1,8 +1,8 @@
-// The bf16 products that end in an elementwise pass: the rotation of q and k, GELU, and GELU's
+// The bf16 matmuls that end in an elementwise pass: the rotation of q and k, GELU, and GELU's
 // backward. Defines: HIDDEN, the MLP's width; FP8, for matmul_qkv alone to take e4m3; those of
-// product.cuh.
+// matmul.cuh.
 #include "gelu.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 // qkv = x weight' + bias, with q and k rotated unless `rotary` is null. It is for heads of 64, so
 // that a Block is one head.
@@ -26,9 +26,9 @@ matmul_qkv(TILES qkv /* rows, 3*C */, TILES x /* rows, C/(1+FP8) */,
 
         Operand rounded;
         round_to(rounded, sums);
-        send_off(qkv, rounded, block, row, column);
+        store_block(qkv, rounded, block, row, column);
     };
-    product<AllJobs<3 * C>, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_angles, finish);
+    persistent_matmul<3 * C, false, FP8 ? E4M3 : BF16>(x, weight, rows, fetch_angles, finish);
 }
 
 // out = gelu(x weight' + bias), and GELU's slope there, for the backward.
@@ -49,13 +49,13 @@ matmul_gelu(TILES out /* rows, HIDDEN */, TILES slope /* rows, HIDDEN */, TILES 
         const u32 tile = output_tile(2 * block);
         store_operand(tile, values);
         store_operand(tile + TILE_BYTES, slopes);
-        publish();
+        sync_outputs();
         if (leader()) {
             tma_store(out, row, column, tile);
             tma_store(slope, row, column, tile + TILE_BYTES);
         }
     };
-    product<AllJobs<HIDDEN>, false>(x, weight, rows, Nothing(), finish);
+    persistent_matmul<HIDDEN, false>(x, weight, rows, Nothing(), finish);
 }
 
 // slope *= dout weight, which makes it the gradient of GELU's input. Its column sums over each 64
@@ -72,8 +72,8 @@ matmul_gelu_backward(TILES slope /* rows, HIDDEN */, float* bias_sums /* (rows+6
         UNROLL for (int p = 0; p < 16; p++) {
             x[p] = pack_bf16(low_of(x[p]) * sums[2 * p], high_of(x[p]) * sums[2 * p + 1]);
         }
-        send_off(slope, x, block, row, column);
+        store_block(slope, x, block, row, column);
         if (row < rows) sum_columns(bias_sums + row / 64 * i64(HIDDEN) + column, tile);
     };
-    product<AllJobs<HIDDEN>, true>(dout, weight, rows, fetch_slopes, finish);
+    persistent_matmul<HIDDEN, true>(dout, weight, rows, fetch_slopes, finish);
 }

@@ -1,10 +1,10 @@
-// Muon's passes over a stack of `count` matrices of `size` weights: two before the products that
+// Muon's passes over a stack of `count` matrices of `size` weights: two before the matmuls that
 // make them orthogonal, and one after. Row y of the grid takes matrix y. `starts` says where each
 // matrix lies in the flat weights, and where in the momentum.
 // Defines: floatX; THREADS; VEC, a number of neighbouring weights that divides `size`.
 #include "common.cuh"
 
-struct Settings {  // MuonSettings of model/muon.py
+struct Settings {  // MuonSettings of kernels/muon.py
     float lr, decay, beta, max_norm, scale;
 };
 
@@ -42,7 +42,7 @@ muon_momentum(floatX* x /* count, size */, float* squares /* count, blocks */, f
 }
 
 // Divides each matrix by its norm, so that no singular value is above 1. This is a pass of its own
-// because a batch of cuBLASLt products has one alpha for all its matrices.
+// because a batch of cuBLASLt matmuls has one alpha for all its matrices.
 KERNEL(THREADS)
 muon_normalize(floatX* x /* count, size */, const float* squares /* count, blocks */, int blocks,
                int count, i64 size) {

@@ -1,5 +1,6 @@
-// Causal ReLU on stored scores: weights[i, j] = max(scale * scores[i, j], 0) / (i + 1)^alpha where
-// j <= i, and 0 above the diagonal.
+// Causal ReLU with its temperature, on stored scores:
+//
+//     weights[i, j] = max(scores[i, j] / temperature, 0) / (i + 1)^alpha   if j <= i, and else 0
 //
 // A warp takes a row, so the power is computed once for many elements, and nothing above the
 // diagonal is read. The backward is the same gate, with dweights passing through it.
@@ -14,11 +15,11 @@ constexpr int STRIDE = 32 * VEC;  // columns from one of a thread's packs to its
 // packs before it writes them.
 template <bool X_IS_SCORES>
 INLINE void gate_row(floatX* out, const floatX* x, const floatX* scores, i64 rows, int seq,
-                     float scale, float alpha) {
+                     float temperature, float alpha) {
     const i64 row = i64(blockIdx.x) * WARPS + threadIdx.x / 32;
     if (row >= rows) return;
     const int i = row % seq;
-    const float factor = scale * powf(i + 1, -alpha);
+    const float factor = powf(i + 1, -alpha) / temperature;
     out += row * seq;
     x += row * seq;
     scores += row * seq;
@@ -50,12 +51,13 @@ INLINE void gate_row(floatX* out, const floatX* x, const floatX* scores, i64 row
 
 KERNEL(WARPS * 32)
 relu_forward(floatX* weights /* rows, seq */, const floatX* scores /* rows, seq */, i64 rows,
-             int seq, float scale, float alpha) {
-    gate_row<true>(weights, scores, scores, rows, seq, scale, alpha);
+             int seq, float temperature, float alpha) {
+    gate_row<true>(weights, scores, scores, rows, seq, temperature, alpha);
 }
 
 KERNEL(WARPS * 32)
 relu_backward(floatX* dscores /* rows, seq */, const floatX* dweights /* rows, seq */,
-              const floatX* scores /* rows, seq */, i64 rows, int seq, float scale, float alpha) {
-    gate_row<false>(dscores, dweights, scores, rows, seq, scale, alpha);
+              const floatX* scores /* rows, seq */, i64 rows, int seq, float temperature,
+              float alpha) {
+    gate_row<false>(dscores, dweights, scores, rows, seq, temperature, alpha);
 }

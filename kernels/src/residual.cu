@@ -1,6 +1,8 @@
-// The residual add with its biases. Every mode is one formula, in which a null input takes no part:
+// The residual add with its biases. It is one formula, in which a null input takes no part:
 //
 //     hidden += attention_share * attention + share * (residual + attention_bias + final_bias)
+//
+// The model's case is hidden += residual + final_bias. The rest serves kernels/library.
 //
 // Defines: floatX; THREADS; SLAB, the rows of a block in the backward; VEC, a number of
 // neighbouring columns that divides the width.

@@ -1,100 +1,28 @@
-// Rotary positions: y = x cos + x_rot sin, in two forms. The model's works in place, with cos and
-// sin from a table. The library's is given angles; there a thread takes its few through all the
-// heads, so that a sine costs little beside the bytes moved.
-//
-// Defines: floatX; THREADS; VEC, a number of neighbouring values that divides half a head (in the
-// library's form, the plane).
+// Rotary positions, in place. A block takes a token, and turns its q and k. A thread takes both
+// halves of its pairs, so that nobody reads what another has already turned.
+// Defines: floatX; THREADS; VEC, a number of neighbouring values that divides half a head.
 #include "common.cuh"
 
-typedef Pack<float, VEC> Floats;
-typedef Pack<floatX, VEC> Values;
-
-INLINE void store_turned(floatX* to, const Values& x, const Floats& cos, const Values& x_rot,
-                         const Floats& sin) {
-    Floats y;
-    UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * cos[i] + x_rot[i] * sin[i];
-    store(to, y);
-}
-
-INLINE void store_product(floatX* to, const Values& x, const Floats& factor) {
-    Floats y;
-    UNROLL for (int i = 0; i < VEC; i++) y[i] = x[i] * factor[i];
-    store(to, y);
-}
-
-// The model's form. A block takes a token, and turns its q and k. With x = (x1, x2) the halves of a
-// head, x_rot is (-x2, x1). A `sign` of -1 turns back, which is the backward.
+// `table` has each pair's cosine and sine. A `sign` of -1 turns back, which is the backward.
 KERNEL(THREADS)
-rotary_qkv(floatX* qkv /* batch, seq, 3, heads, size */, const float* table /* seq, size / 2, 2 */,
-           int batch, int seq, int heads, int size, float sign) {
+rotary_qkv(floatX* qkv /* B, T, 3, H, D */, const float* table /* T, D / 2, 2 */, int B, int T,
+           int H, int D, float sign) {
     // An item is one pack of a head's first half, with its partner in the second.
-    const u32 packs = size / 2 / VEC;
-    for (u32 item = threadIdx.x; item < 2 * heads * packs; item += THREADS) {
+    const u32 packs = D / 2 / VEC;
+    for (u32 item = threadIdx.x; item < 2 * H * packs; item += THREADS) {
         const int column = item % packs * VEC;
-        floatX* x = qkv + (i64(blockIdx.x) * 3 * heads + item / packs) * size + column;
-        const Values x1 = load<VEC>(x);
-        const Values x2 = load<VEC>(x + size / 2);
-        const auto pairs = load<2 * VEC>(table + i64(blockIdx.x % seq) * size + 2 * column);
-        Floats cos, sin, minus_sin;
+        floatX* x = qkv + (i64(blockIdx.x) * 3 * H + item / packs) * D + column;
+        const auto x1 = load<VEC>(x);
+        const auto x2 = load<VEC>(x + D / 2);
+        const auto angles = load<2 * VEC>(table + i64(blockIdx.x % T) * D + 2 * column);
+        Pack<float, VEC> y1, y2;
         UNROLL for (int i = 0; i < VEC; i++) {
-            cos[i] = pairs[2 * i];
-            sin[i] = sign * pairs[2 * i + 1];
-            minus_sin[i] = -sin[i];
+            const float cos = angles[2 * i];
+            const float sin = sign * angles[2 * i + 1];
+            y1[i] = x1[i] * cos + x2[i] * -sin;
+            y2[i] = x2[i] * cos + x1[i] * sin;
         }
-        store_turned(x, x1, cos, x2, minus_sin);
-        store_turned(x + size / 2, x2, cos, x1, sin);
+        store(x, y1);
+        store(x + D / 2, y2);
     }
-}
-
-// Calls work(offset, cos, sin) for this thread's pack in each head. `plane` is the number of values
-// in one head.
-template <class Work>
-INLINE void for_each_head(const float* angles, i64 batch, int heads, i64 plane, Work work) {
-    const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC;
-    if (first >= batch * plane) return;
-    const Floats radians = load<VEC>(angles + first);
-    Floats cos, sin;
-    UNROLL for (int i = 0; i < VEC; i++) {
-        // Whole turns come off in fp64: __sinf is wrong at late positions, and sinf slow.
-        const double turns = radians[i] * 0.15915494309189535;  // 1 / (2 pi)
-        sincospif(2 * float(turns - rint(turns)), &sin[i], &cos[i]);
-    }
-    i64 at = first + first / plane * (heads - 1) * plane;
-#pragma unroll 1
-    for (int head = 0; head < heads; head++) {
-        work(at, cos, sin);
-        at += plane;
-    }
-}
-
-// The library's form, for q and k at once. All four loads come before the first store.
-KERNEL(THREADS, 8)
-rotary_forward(floatX* out_q /* batch, heads, plane */, floatX* out_k /* batch, heads, plane */,
-               const float* angles /* batch, plane */, const floatX* q /* batch, heads, plane */,
-               const floatX* q_rot /* batch, heads, plane */,
-               const floatX* k /* batch, heads, plane */,
-               const floatX* k_rot /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
-    for_each_head(angles, batch, heads, plane, [&](i64 at, const Floats& cos, const Floats& sin) {
-        const Values x[] = {load<VEC>(q + at), load<VEC>(q_rot + at), load<VEC>(k + at),
-                            load<VEC>(k_rot + at)};
-        store_turned(out_q + at, x[0], cos, x[1], sin);
-        store_turned(out_k + at, x[2], cos, x[3], sin);
-    });
-}
-
-// dx = dout cos and dx_rot = dout sin, for q and for k.
-KERNEL(THREADS)
-rotary_backward(floatX* dq /* batch, heads, plane */, floatX* dq_rot /* batch, heads, plane */,
-                floatX* dk /* batch, heads, plane */, floatX* dk_rot /* batch, heads, plane */,
-                const float* angles /* batch, plane */,
-                const floatX* dout_q /* batch, heads, plane */,
-                const floatX* dout_k /* batch, heads, plane */, i64 batch, int heads, i64 plane) {
-    for_each_head(angles, batch, heads, plane, [&](i64 at, const Floats& cos, const Floats& sin) {
-        const Values of_q = load<VEC>(dout_q + at);
-        const Values of_k = load<VEC>(dout_k + at);
-        store_product(dq + at, of_q, cos);
-        store_product(dq_rot + at, of_q, sin);
-        store_product(dk + at, of_k, cos);
-        store_product(dk_rot + at, of_k, sin);
-    });
 }

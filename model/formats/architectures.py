@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Mistake
-from ..config import Config
+from llmcupy import Mistake
+from llmcupy.model.config import Config
 
 # Their names for an activation, and our --mlp. Their "gelu" is not GPT-2's, which uses tanh.
 ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu")
@@ -25,7 +25,6 @@ NAMES = [
     ("wpe", "wpe.weight", ""),
     ("ln1", "ln_1", "input_layernorm"),
     ("qkv", "attn.c_attn", "attention.query_key_value"),
-    ("learned", "attn.learned", ""),
     ("attproj", "attn.c_proj", "attention.dense"),
     ("ln2", "ln_2", "post_attention_layernorm"),
     ("fc", "mlp.c_fc", "mlp.dense_h_to_4h"),
@@ -74,7 +73,9 @@ NEOX = Architecture(
 )
 
 # GPT-2 with any attention, positions and activation: see modeling_llmcupy.py.
-OURS = GPT2._replace(model_type="llmcupy", class_name="LlmcupyForCausalLM")
+OWN_TENSORS = ("learned", "shift", "vmix", "gatew", "forgetw", "forgetb")
+OWN_NAMES = GPT2.names | {name: f"attn.{name}" for name in OWN_TENSORS}
+OURS = GPT2._replace(model_type="llmcupy", class_name="LlmcupyForCausalLM", names=OWN_NAMES)
 
 
 def their_activation(config: Config) -> str | None:

@@ -3,43 +3,24 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Array, Backend, Mistake
-from ..config import Config
-from ..parameters import shapes
-from .files import (
-    OPTION_FIELDS,
-    PARTIAL,
-    Description,
-    StoredModel,
-    TensorFile,
-    refuse_extra_tensors,
-    safetensors_header,
-    whole_files,
-)
+from llmcupy import Mistake
+from llmcupy.files import PARTIAL, whole_files
+from llmcupy.model.config import Config
+from llmcupy.model.formats import files
+from llmcupy.model.formats.files import Description, StoredModel, TensorFile, safetensors_header
+from llmcupy.model.parameters import shapes
+from llmcupy.model.tensors import Group
 
-FORMAT = 3  # format 2 has no options and a smaller language; 1 no checksums or learned scalars
-NEWER_WORDS = {"layer", "layers", "same_doc", "inf", "sink", "sum(", "sum (", "alibi"}
-NEWER_WORDS |= {"%", "//", "==", "!=", "and", "or", "not", "if"}
+FORMAT = 3  # format 2 has fewer fields in its config, and format 1 no checksums either
 FACTS = ("step", "config", "tokenizer", "state")  # the metadata that has a checksum
 TRAINING_STATE = ("m.", "v.", "momentum.", "fp8.")  # how the names of all other tensors begin
-
-
-class Group(Protocol):
-    """Named tensors in a back end's memory, such as the weights or an optimizer's state."""
-
-    @property
-    def ops(self) -> Backend: ...
-    @property
-    def unpadded(self) -> Mapping[str, Array]: ...
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
@@ -64,14 +45,6 @@ def facts_checksum(metadata: dict[str, str]) -> str:
     return checksum("\n".join(metadata.get(key, "") for key in FACTS).encode())
 
 
-def oldest_format(config: Config) -> int:
-    """2 if that can hold the model, so that an older release still opens it."""
-    words = set(re.findall(r"sum ?\(|[=!]=|//|%|\w+", config.attention)) - dict(config.learn).keys()
-    offset = config.weighting.offset
-    is_new = config.options or words & NEWER_WORDS or offset.op not in ("number", "learned")
-    return 3 if is_new else 2
-
-
 def save_checkpoint(
     folder: Path,
     step: int,
@@ -84,12 +57,9 @@ def save_checkpoint(
     for leftover in folder.glob(f".step_*.{PARTIAL}"):  # of a killed run
         leftover.unlink()
 
-    version = oldest_format(config)
-    left_out = OPTION_FIELDS if version == 2 else ()
-    fields = {name: value for name, value in asdict(config).items() if name not in left_out}
-    facts = {"step": step, "config": fields, "tokenizer": tokenizer, "state": state}
+    facts = {"step": step, "config": asdict(config), "tokenizer": tokenizer, "state": state}
     metadata = {key: json.dumps(fact) for key, fact in facts.items()}
-    metadata["llmcupy_format"] = str(version)
+    metadata["llmcupy_format"] = str(FORMAT)
     table = {}
     for prefix, group in groups.items():
         for name, array in group.unpadded.items():
@@ -123,17 +93,19 @@ def prune_checkpoints(folder: Path, keep: int, keep_every: int = 0) -> list[int]
 class CheckedFile(TensorFile):
     """Refuses whatever fails its checksum, if the file has checksums."""
 
+    cure = "get a good copy, or use an earlier checkpoint: -y 1 does once this one is moved away"
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
             self.checksums = dict(json.loads(self.metadata.get("checksums", "{}")))
         except (TypeError, ValueError):
-            raise Mistake(f"{path} has damaged checksums; get a good copy") from None
+            raise self.damaged("its checksums cannot be read") from None
         self.check("metadata", facts_checksum(self.metadata))
 
     def check(self, name: str, found: str) -> None:
         if self.checksums and self.checksums.get(name) != found:
-            raise Mistake(f"{self.path} is damaged ({name} fails its checksum); get a good copy")
+            raise self.damaged(f"{name} fails its checksum")
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         tensor = super().read(name, shape)
@@ -141,37 +113,11 @@ class CheckedFile(TensorFile):
         return tensor
 
 
-def is_whole(path: Path) -> bool:
-    """Reads all of the file."""
-    try:
-        file = CheckedFile(path)
-        for name in file.names:
-            file.read(name, file.shape(name))
-    except (Mistake, OSError):
-        return False
-    return True
-
-
-@contextmanager
-def naming_a_good_one(path: Path) -> Iterator[None]:
-    """Add to the complaint about a damaged checkpoint which one could take its place."""
-    try:
-        yield
-    except Mistake as error:
-        others = reversed(checkpoints(path.parent).values())
-        good = None if is_whole(path) else next(filter(is_whole, others), None)
-        if good is None:
-            raise
-        cure = "give that to -e, or move the later ones away and resume"
-        raise Mistake(f"{error}. The newest good checkpoint there is {good}: {cure}") from None
-
-
 class Checkpoint:
     """Opening one reads no tensor."""
 
     def __init__(self, path: Path) -> None:
-        with naming_a_good_one(path):
-            self.file = CheckedFile(path)
+        self.file = CheckedFile(path)
         metadata = self.file.metadata
         version = metadata.get("llmcupy_format")
         if version is None:
@@ -186,25 +132,20 @@ class Checkpoint:
             self.tokenizer: Description | None = json.loads(metadata["tokenizer"])
             self.state: dict[str, Any] = json.loads(metadata["state"])
         except (KeyError, TypeError, ValueError) as error:
-            cure = "use an earlier checkpoint"
-            raise Mistake(f"{path} has damaged settings ({error}); {cure}") from None
-        if self.config.layers > len(self.file.names):  # before a table of that many is made
-            raise Mistake(f"{path} lacks most of its {self.config.layers} layers; get a good copy")
+            raise self.file.damaged(f"its settings: {error}") from None
 
     def model(self) -> StoredModel:
         """The weights alone."""
         weights = {}
-        with naming_a_good_one(self.file.path):
-            for name, shape in shapes(self.config).items():
-                weights[name] = self.file.read(f"weights.{name}", shape)
+        for name, shape in shapes(self.config).items():
+            weights[name] = self.file.read(f"weights.{name}", shape)
         stored = [name for name in self.file.names if not name.startswith(TRAINING_STATE)]
         problem = f"{self.file.path} has tensors that this llmcupy does not know"
-        refuse_extra_tensors(stored, [f"weights.{name}" for name in weights], problem)
+        files.refuse_extra_tensors(stored, [f"weights.{name}" for name in weights], problem)
         return StoredModel(self.config, weights, self.tokenizer)
 
     def restore(self, **groups: Group) -> None:
         """Fill each group's tensors, one at a time, from the group saved under that name."""
-        with naming_a_good_one(self.file.path):
-            for prefix, group in groups.items():
-                for name, array in group.unpadded.items():
-                    group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))
+        for prefix, group in groups.items():
+            for name, array in group.unpadded.items():
+                group.ops.write(array, self.file.read(f"{prefix}.{name}", array.shape))

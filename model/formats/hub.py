@@ -2,12 +2,19 @@
 
 import json
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import Mistake
-from .files import GPT2_TOKENIZER, GPT2_VOCABS, Description, TensorFile, refuse_pickles
+from llmcupy import Mistake
+from llmcupy.data.download import from_hub
+from llmcupy.data.tokenizer import describe_tokenizer, vocab_of
+from llmcupy.model.formats.files import (
+    GPT2_TOKENIZER,
+    GPT2_VOCABS,
+    PICKLE_CURE,
+    Description,
+    TensorFile,
+)
 
 HUB_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")  # OpenAI's, which need no owner
 MODEL_FILES = ["config.json", "model.safetensors", "model-*.safetensors", "model*.index.json"]
@@ -30,7 +37,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
     """The folder of "owner/name", or of one of HUB_NAMES, in Hugging Face's cache."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+    from huggingface_hub.errors import RepositoryNotFoundError
 
     repository = name
     if name in HUB_NAMES:
@@ -44,12 +51,7 @@ def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
             cached = Path(path).parent
         if cached and name in HUB_NAMES:  # these never change
             return cached
-        # Ask with a time limit first: offline, a download retries for long.
-        with suppress(HfHubHTTPError):  # any answer will do
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=10)
-        # Given a commit, a snapshot makes only requests that the library retries.
-        commit = Path(hub.hf_hub_download(repository, "config.json")).parent.name
-        return Path(str(hub.snapshot_download(repository, revision=commit, allow_patterns=wanted)))
+        return from_hub(repository, wanted)
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         if cached:
             return cached
@@ -63,24 +65,13 @@ def download(name: str, wanted: list[str] = ALL_FILES) -> Path:
 
 def weight_files(folder: Path) -> list[TensorFile]:
     """Those that transformers would read, and not the backups beside them."""
-    index = optional_json(folder / "model.safetensors.index.json")
     if (folder / "model.safetensors").exists():
-        names = {"model.safetensors"}
-    elif index.get("weight_map"):
-        names = {Path(name).name for name in index["weight_map"].values()}
-    else:
-        names = {path.name for path in folder.glob("model*.safetensors")}
-    if not names:
-        refuse_pickles(folder)
-        cure = "save the model with transformers' save_pretrained"
-        raise Mistake(f"{folder} has no model.safetensors; {cure}")
-
-    files = [TensorFile(folder / name) for name in sorted(names)]
-    tensors = [tensor for file in files for tensor in file.names]
-    if len(set(tensors)) < len(tensors):
-        cure = "name the one that you mean model.safetensors"
-        raise Mistake(f"{folder} holds several models ({', '.join(sorted(names))}); {cure}")
-    return files
+        return [TensorFile(folder / "model.safetensors")]
+    index = optional_json(folder / "model.safetensors.index.json")
+    if not index.get("weight_map"):
+        raise Mistake(f"{folder} has no model.safetensors or index of its parts; {PICKLE_CURE}")
+    names = {Path(name).name for name in index["weight_map"].values()}
+    return [TensorFile(folder / name) for name in sorted(names)]
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -92,33 +83,19 @@ def is_gpt2s(ids: dict[str, int]) -> bool:
     return zlib.crc32(json.dumps(ids, sort_keys=True).encode()) == GPT2_VOCAB_CRC
 
 
+def keeps_text(tokenizer_json: str) -> bool:
+    steps = json.loads(tokenizer_json)
+    adds_a_space = (steps.get("pre_tokenizer") or {}).get("add_prefix_space")
+    return not steps.get("normalizer") and not adds_a_space
+
+
 def folder_tokenizer(folder: Path, vocab: int) -> Description | None:
     """None if nothing is known. One named None is the folder's own, which we cannot read."""
     if (folder / "tokenizer.json").exists():
-        try:
-            return describe_tokenizer_json(folder)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise Mistake(f"{folder / 'tokenizer.json'} is damaged; download it again") from None
+        description = describe_tokenizer(str(folder / "tokenizer.json"))
+        is_gpt2 = is_gpt2s(vocab_of(description["json"])) and keeps_text(description["json"])
+        return GPT2_TOKENIZER if is_gpt2 else description
     if not has_tokenizer(folder):
         return GPT2_TOKENIZER if vocab in GPT2_VOCABS else None
     ids = optional_json(folder / "vocab.json") | optional_json(folder / "added_tokens.json")
     return GPT2_TOKENIZER if is_gpt2s(ids) else {"name": None, "vocab": vocab}
-
-
-def describe_tokenizer_json(folder: Path) -> Description:
-    text = (folder / "tokenizer.json").read_text("utf-8-sig")
-    content = json.loads(text)
-    ids = content["model"]["vocab"]
-    if isinstance(ids, list):  # Unigram's pieces with their scores
-        ids = {piece: token for token, (piece, _) in enumerate(ids)}
-    ids |= {added["content"]: added["id"] for added in content.get("added_tokens", [])}
-
-    splitter = content.get("pre_tokenizer") or {}
-    if is_gpt2s(ids) and not content.get("normalizer") and not splitter.get("add_prefix_space"):
-        return GPT2_TOKENIZER
-
-    eos = optional_json(folder / "tokenizer_config.json").get("eos_token")
-    eos = eos["content"] if isinstance(eos, dict) else eos
-    ends = [ids[word] for word in (eos, "<|endoftext|>", "<|end_of_text|>", "</s>") if word in ids]
-    end = ends[0] if ends else None
-    return dict(name="tokenizer.json", vocab=max(ids.values()) + 1, json=text, end_of_text=end)

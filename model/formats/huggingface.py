@@ -7,18 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from .. import Mistake
-from ..config import Config
-from ..parameters import shapes
-from . import architectures, files, hub
-from .architectures import GPT2, NEOX, OURS, Architecture, is_transposed, rearrange, their_name
-from .files import Description, StoredModel
-from .hub import HUB_NAMES, download, folder_tokenizer, read_json
-from .pytorch_text import model_file
-
-__all__ = ["HUB_NAMES", "download", "folder_tokenizer", "read_json", "their_name"]
+from llmcupy import Mistake
+from llmcupy.files import whole_files
+from llmcupy.model.config import Config
+from llmcupy.model.formats import architectures, files, hub
+from llmcupy.model.formats.architectures import (
+    GPT2,
+    NEOX,
+    OURS,
+    Architecture,
+    is_transposed,
+    rearrange,
+    their_name,
+)
+from llmcupy.model.formats.files import Description, StoredModel
+from llmcupy.model.formats.hub import folder_tokenizer, read_json
+from llmcupy.model.formats.pytorch_text import model_file
+from llmcupy.model.parameters import shapes
 
 BY_MODEL_TYPE = {architecture.model_type: architecture for architecture in (GPT2, NEOX, OURS)}
+# Beside the sizes, these are the fields of Config that modeling_llmcupy.py follows.
+NOT_STOCK = ("qk_norm", "kv_shift", "value_residual", "attention_gate")
+CARRIED = (*files.ATTENTION_FIELDS, *files.POSITION_FIELDS, "mlp", *NOT_STOCK)
 HEADS = ("lm_head.weight", "embed_out.weight")
 # Older versions of transformers also saved constants: the causal mask and the rotary frequencies.
 CONSTANT = re.compile(r"\b((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
@@ -83,11 +93,6 @@ def load_huggingface(folder: Path) -> StoredModel:
     has_prefix = any(key.startswith(architecture.prefix) for key in stored)
     prefix = architecture.prefix if has_prefix else ""
 
-    layers = len([name for name in stored if name.endswith(architecture.names["ln1"] + ".bias")])
-    if layers != config.layers:
-        problem = f"holds {layers} layers, and its config.json says {config.layers}"
-        raise Mistake(f"{folder} {problem}; correct that")
-
     keys = {name: prefix + their_name(name, architecture) for name in shapes(config)}
     known = [*keys.values(), *HEADS, *filter(CONSTANT.search, stored)]
     files.refuse_extra_tensors(stored, known, f"{folder} has tensors that llmcupy does not know")
@@ -96,7 +101,7 @@ def load_huggingface(folder: Path) -> StoredModel:
     for name, shape in shapes(config).items():
         key = keys[name]
         if key not in stored:
-            raise Mistake(f"{folder} has no {key}; save it with transformers' save_pretrained")
+            raise Mistake(f"{folder} has no {key}, which its config.json promises")
         tensor = stored[key].read(key, shape[::-1] if is_transposed(name, architecture) else shape)
         tensor = rearrange(name, tensor, config, architecture, to_ours=True)
         weights[name] = np.ascontiguousarray(tensor)
@@ -123,8 +128,7 @@ def config_json(model: StoredModel, architecture: Architecture) -> bytes:
     else:
         settings |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     if architecture is OURS:
-        fields = files.ATTENTION_FIELDS + files.OPTION_FIELDS
-        settings["llmcupy"] = {name: getattr(config, name) for name in fields}
+        settings["llmcupy"] = {name: getattr(config, name) for name in CARRIED}
         classes = {"AutoConfig": "LlmcupyConfig", "AutoModelForCausalLM": OURS.class_name}
         settings["auto_map"] = {auto: f"modeling_llmcupy.{name}" for auto, name in classes.items()}
 
@@ -139,11 +143,12 @@ def config_json(model: StoredModel, architecture: Architecture) -> bytes:
 def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[str, bytes]) -> None:
     """`tokenizer_files` is the tokenizer's huggingface_files(), or empty."""
     config = model.config
+    files.refuse_other_fields(config, files.SIZES + CARRIED, "an export for transformers")
     small_files = dict(tokenizer_files)
     if "vocab.json" in small_files:  # else the architecture would choose the tokenizer's rules
         small_files.setdefault("tokenizer_config.json", b'{"tokenizer_class": "GPT2Tokenizer"}')
 
-    is_stock = config.weighting == files.SOFTMAX and not config.qk_norm
+    is_stock = config.weighting == files.SOFTMAX and config.options.keys().isdisjoint(NOT_STOCK)
     if is_stock and architectures.their_activation(config):
         architecture = NEOX if config.rope else GPT2
         weights = files.fold_temperature(model, "transformers")
@@ -164,7 +169,9 @@ def export_huggingface(model: StoredModel, folder: Path, tokenizer_files: dict[s
     if folder.is_file() or any(folder.glob("[!.]*")):
         raise FileExistsError(f"{folder} is in use; give -o a new or empty folder")
     paths = [folder / name for name in ["model.safetensors", *small_files]]
-    with files.whole_files(*paths) as [first, *others]:
-        first.writelines(files.safetensors_parts(table, tensors.values(), {"format": "pt"}))
+    with whole_files(*paths) as [first, *others]:
+        first.write(files.safetensors_header(table, {"format": "pt"}))
+        for tensor in tensors.values():
+            first.write(np.ascontiguousarray(tensor, "<f4").data)
         for file, content in zip(others, small_files.values(), strict=True):
             file.write(content)

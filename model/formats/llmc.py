@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from .. import Mistake
-from ..config import Config
-from ..parameters import shapes
-from . import files
-from .files import StoredModel
+from llmcupy import Mistake
+from llmcupy.files import whole_files
+from llmcupy.model.config import Config
+from llmcupy.model.formats import files
+from llmcupy.model.formats.files import StoredModel
+from llmcupy.model.parameters import shapes
 
 MAGIC = 20240326
 HEADER_BYTES = 1024
@@ -29,11 +30,12 @@ def file_order(config: Config, padded_vocab: int) -> files.Shapes:
 
 
 def load_llmc(path: Path) -> StoredModel:
-    header = struct.unpack_from("<8i", files.first_bytes(path).ljust(32, b"\0"))
+    with path.open("rb") as file:
+        header = struct.unpack("<8i", file.read(32).ljust(32, b"\0"))
     magic, version, context, vocab, layers, heads, width, padded_vocab = header
     if magic != MAGIC:
-        cure = "token shards and text go to -i or -j"
-        raise Mistake(f"{path} is not a GPT-2 model of llm.c or a checkpoint; {cure}")
+        problem = "is not a model of llm.c or a checkpoint: token shards and text go to -i or -j"
+        raise Mistake(f"{path} {problem}; {files.PICKLE_CURE}; else {files.DOWNLOAD_CURE}")
     if version not in DTYPES:
         cure = "write it again with a newer llm.c"
         raise Mistake(f"{path} is an llm.c model of version {version}, not 3 or 5; {cure}")
@@ -47,7 +49,7 @@ def load_llmc(path: Path) -> StoredModel:
         problem = f"is cut short or damaged: {size:,} bytes, not {expected:,}"
         raise Mistake(f"{path} {problem}; download it again")
 
-    config = files.classic_config(path, layers, heads, width, vocab, context)
+    config = Config(layers, heads, width, vocab, context, rope=False)
     weights = {}
     with path.open("rb") as file:
         file.seek(HEADER_BYTES)
@@ -62,7 +64,14 @@ def load_llmc(path: Path) -> StoredModel:
 def export_llmc(model: StoredModel, path: Path, dtype: str = "fp32") -> None:
     """llm.c's default GPU build reads only bf16; its CPU and fp32 trainers read only fp32."""
     config = model.config
-    weights = files.classic_weights(model, "llm.c")
+    # llm.c would load any other model, and run it wrong without a word.
+    if config.weighting != files.SOFTMAX or config.positions != "learned":
+        own = f"{config.weighting.text} with --positions {config.positions}"
+        known = "only softmax (no ReLU) and learned positions: train with -r 0 --rope 0"
+        raise Mistake(f"the model has {own}, and llm.c knows {known}")
+    checked = files.SIZES + files.ATTENTION_FIELDS + files.POSITION_FIELDS
+    files.refuse_other_fields(config, checked, "llm.c")
+    weights = files.fold_temperature(model, "llm.c")
     order = file_order(config, config.padded_vocab)
     files.refuse_extra_tensors(weights, order, "llm.c has no place for")
     if path.exists() or path.is_symlink():
@@ -72,7 +81,7 @@ def export_llmc(model: StoredModel, path: Path, dtype: str = "fp32") -> None:
     version = VERSIONS[dtype]
     sizes = config.context, config.vocab, config.layers, config.heads, config.width
     header = struct.pack("<8i", MAGIC, version, *sizes, config.padded_vocab)
-    with files.whole_files(path) as [file]:
+    with whole_files(path) as [file]:
         file.write(header.ljust(HEADER_BYTES, b"\0"))
         for name in order:
             file.write(weights[name].astype(DTYPES[version]).tobytes())

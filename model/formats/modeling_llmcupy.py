@@ -38,6 +38,8 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
                 block.mlp.act = Activation()
         self.transformer.register_forward_pre_hook(prepare_call, with_kwargs=True)
         self.register_forward_pre_hook(name_arguments, with_kwargs=True)
+        # Checkpointing may cut the later layers' gradient off from the first layer's values.
+        self.supports_gradient_checkpointing = not config.llmcupy["value_residual"]
         self.post_init()
 
     def post_init(self):
@@ -47,7 +49,7 @@ class LlmcupyForCausalLM(GPT2LMHeadModel):
         super().post_init()
 
     def _get_static_cache_init_shape(self):
-        return None  # the cache then takes its shape from our keys, which have one more channel
+        return None  # the cache then takes its shape from our keys, which have more channels
 
     def tie_weights(self, *args, **options):
         # transformers 5.3 forgets that the file has no head, and would leave the head empty.
@@ -89,6 +91,7 @@ def prepare_call(transformer, args, options):
             options["position_ids"] = seen + torch.arange(count, device=transformer.device)[None]
     # Older versions of transformers do not hand position_ids on to the layers.
     options["positions"] = options["position_ids"]
+    options["first_values"] = []  # the first layer leaves its own here
     return args, options
 
 
@@ -119,48 +122,91 @@ def rotate(x, positions, fraction, base):
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def head_logits(x, weight):
+    """A number for each head and token, as (batch, heads, tokens, 1)."""
+    return (x @ weight * len(weight) ** -0.5).float().mT[..., None]
+
+
 class Attention(GPT2Attention):
     def __init__(self, config, layer):
         super().__init__(config, layer_idx=layer)
-        count = len(config.llmcupy["learn"])
-        self.learned = nn.Parameter(torch.zeros(count, config.n_head)) if count else None
+        C, H, settings = config.n_embd, config.n_head, config.llmcupy
 
-    def forward(self, x, attention_mask, positions, **options):
+        def weight(is_wanted, *shape):
+            return nn.Parameter(torch.zeros(shape)) if is_wanted else None
+
+        self.learned = weight(settings["learn"], len(settings["learn"]), H)
+        self.shift = weight(settings["kv_shift"], 2, C)
+        self.vmix = weight(settings["value_residual"], H)
+        self.gatew = weight(settings["attention_gate"], C, H)
+        self.forgetw = weight(READS_FORGET, C, H)  # noqa: F821
+        self.forgetb = weight(READS_FORGET, H)  # noqa: F821
+
+    def forward(self, x, attention_mask, positions, first_values, **options):
         heads = self.num_heads
         settings = SimpleNamespace(**self.config.llmcupy)
-        q, k, v = self.c_attn(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k = q.float(), k.float()  # the formula runs in fp32, whatever the model's type
+        # The formula runs in fp32, whatever the model's type.
+        qkv = self.c_attn(x)
+        q, k, v = qkv.float().unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         i = positions[..., None, :, None].to(q)
-        if settings.qk_norm:
-            q, k = (part * (part.square().mean(-1, True) + 1e-6).rsqrt() for part in (q, k))
-        if settings.rope and settings.rope_fraction:
-            q, k = (rotate(part, i, settings.rope_fraction, settings.rope_base) for part in (q, k))
+        visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
 
-        # So that the cache remembers them, a key carries its position as one more channel, and a
-        # value whether its token begins a document.
+        # So that the cache remembers them, a key and a value each carry two more channels.
         begins = options.get("begins_document", torch.zeros_like(i))
-        dtype = v.dtype
-        k = torch.cat([k, i.expand_as(k[..., :1])], -1)
-        v = torch.cat([v.float(), begins.expand_as(v[..., :1])], -1)
+        keys_left = visible.sum(-1, True) - visible.cumsum(-1)
+        previous = (keys_left > 1).sum(-1, True) + 1  # its place in the cache, from 1; 0 for none
+        previous = previous * (visible.sum(-1, True) > 1) * (begins == 0) * (i > 0)
+        rate = torch.zeros_like(i)
+        if self.forgetw is not None:
+            logits = head_logits(x, self.forgetw) + self.forgetb[:, None, None]
+            rate = nn.functional.softplus(logits).clamp(max=2**24)
+        k = torch.cat([k, *(more.expand_as(k[..., :1]) for more in (i, previous))], -1)
+        v = torch.cat([v, *(more.expand_as(v[..., :1]) for more in (begins, rate))], -1)
         cache = cache_in(options)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx, options)  # older caches read cache_position
-        begins = v[:, :1, None, :, -1].detach()
-        v = v[..., :-1].to(dtype)
-        j = torch.minimum(k[:, :1, None, :, -1].detach(), i)
-        with torch.autocast(x.device.type, enabled=False):
-            s = q @ k[..., :-1].mT * (self.head_dim**-0.5 / settings.temperature)
+        k, j, previous = k[..., :-2], k[:, :1, :, -2:-1].detach(), k[..., -1:].long()
+        v, begins, rate = v[..., :-2], v[:, :1, None, :, -2].detach(), v[..., -1:].mT
 
-        visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
+        k, v = self.mixed(k, v, previous, first_values)
+        if settings.qk_norm:
+            q, k = (part * (part.square().mean(-1, True) + 1e-6).rsqrt() for part in (q, k))
+        if settings.rope and settings.rope_fraction:
+            q = rotate(q, i, settings.rope_fraction, settings.rope_base)
+            k = rotate(k, j, settings.rope_fraction, settings.rope_base)
+        with torch.autocast(x.device.type, enabled=False):
+            s = q @ k.mT * (self.head_dim**-0.5 / settings.temperature)
+
+        j = torch.minimum(j.mT, i)
         document_start = (j * visible * begins).amax(-1, True)
         h = torch.arange(heads).to(s).view(heads, 1, 1)
         at = SimpleNamespace(i=i, j=j, n=i + 1, h=h, H=s.new_tensor(heads))
         at.layer, at.layers = s.new_tensor([self.layer_idx, self.config.n_layer])
         at.same_doc = (j >= document_start).float()
-        learned = [] if self.learned is None else self.learned.float()[:, :, None, None]
-        weights = self.attn_dropout(attention_weights(visible, at, s, *learned).to(v.dtype))
-        y = (weights @ v).transpose(1, 2).flatten(2)
-        return self.resid_dropout(self.c_proj(y)), weights
+        learned = [] if self.learned is None else list(self.learned.float()[:, :, None, None])
+        if self.forgetw is not None:  # each key's is the sum of the rates after it
+            later = nn.functional.pad((rate * visible)[..., 1:], (0, 1))
+            learned.append(later.flip(-1).cumsum(-1).flip(-1))
+        weights = self.attn_dropout(attention_weights(visible, at, s, *learned).to(qkv.dtype))
+        y = weights @ v.to(qkv.dtype)
+        if self.gatew is not None:
+            y = y * 2 * head_logits(x, self.gatew).sigmoid().to(y.dtype)
+        return self.resid_dropout(self.c_proj(y.transpose(1, 2).flatten(2))), weights
+
+    def mixed(self, k, v, previous, first_values):
+        """The keys and values after the KV shift and the value residual."""
+
+        def shifted(x, share):
+            before = nn.functional.pad(x, (0, 0, 1, 0)).gather(-2, previous.expand_as(x))
+            return x + share.view(self.num_heads, 1, -1) * (before - x)
+
+        if self.layer_idx == 0:
+            first_values[:] = [v]
+        if self.shift is not None:
+            k, v = shifted(k, self.shift[0]), shifted(v, self.shift[1])
+        if self.vmix is not None:
+            v = v + self.vmix[:, None, None] * (first_values[0] - v)
+        return k, v
 
 
 class WithSlopes(torch.autograd.Function):
@@ -185,5 +231,5 @@ def attention_weights(visible, at, s, *learned):
     """The weight of each key for each query, as (batch, heads, queries, keys).
 
     s is their score. `at` has the formula's other variables, such as the positions i and j.
-    `learned` has the trained scalars in the order of "learn" in config.json.
+    `learned` has the trained scalars in the order of "learn" in config.json, and then `forget`.
     """

@@ -4,8 +4,10 @@ that no text of a user's or a checkpoint's reaches a file that will be run."""
 from functools import cache
 from pathlib import Path
 
-from .. import formula
-from ..config import Config
+from llmcupy.kernels.formula import tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.tree import Node
+from llmcupy.model.config import Config
 
 ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
 # Every other function has our name in torch.
@@ -24,18 +26,18 @@ FORMS = {
 }
 
 
-def leaf_text(node: formula.Node) -> str:
+def leaf_text(node: Node) -> str:
     if node.op == "number":  # a tensor, since PyTorch divides a plain number through a reciprocal
         return f"s.new_tensor({node.value!r})"
     if node.op == "learned":
         return f"learned[{int(node.value)}]"
-    return "s" if node.name == "s" else f"at.{node.name}"
+    return {"s": "s", "forget": "learned[-1]"}.get(node.name, f"at.{node.name}")
 
 
-def operation_text(node: formula.Node, args: list[str]) -> str:
+def operation_text(node: Node, args: list[str]) -> str:
     if node.op == "**" and node.args[1].op == "number" and not node.exact:
         return f"{args[0]} ** {node.args[1].value!r}"  # a square is then one product
-    if node.op in ARITHMETIC + formula.tree.COMPARISONS:
+    if node.op in ARITHMETIC + tree.COMPARISONS:
         text = f"{args[0]} {node.op} {args[1]}"
         return text if node.op in ARITHMETIC else f"({text}).float()"
     if node.op == "where":
@@ -43,12 +45,12 @@ def operation_text(node: formula.Node, args: list[str]) -> str:
     return f"torch.{RENAMED.get(node.op, node.op)}({', '.join(args)})"
 
 
-def function_text(name: str, results: list[formula.Node], returned: str) -> str:
+def function_text(name: str, results: list[Node], returned: str) -> str:
     """One line an operation, so a branch that is used many times is computed once."""
     names: dict[str, str] = {}  # of each line's result, by the line's text
 
     @cache
-    def write(node: formula.Node) -> str:
+    def write(node: Node) -> str:
         if not node.args:
             return leaf_text(node)
         args = [write(arg) for arg in node.args]
@@ -65,6 +67,7 @@ def function_text(name: str, results: list[formula.Node], returned: str) -> str:
 def model_file(config: Config) -> str:
     """modeling_llmcupy.py, whose last function gets its body here, and more functions to call."""
     weighting = config.weighting
+    count = len(weighting.learned)
     text = Path(__file__).with_name("modeling_llmcupy.py").read_text("utf-8")
     parts = {"formula": weighting.body}
     text += "    f = WithSlopes.apply(formula, formula_slopes, at, s, *learned)\n"
@@ -73,15 +76,18 @@ def model_file(config: Config) -> str:
         text += "    g = WithSlopes.apply(term, term_slopes, at, s, *learned)\n"
     if weighting.form != "bare":
         parts["offset"] = weighting.offset
-        text += "    c = WithSlopes.apply(offset, offset_slopes, at, s[..., :1], *learned)\n"
+        text += (
+            f"    c = WithSlopes.apply(offset, offset_slopes, at, s[..., :1], *learned[:{count}])\n"
+        )
     text += FORMS[weighting.form].format(g="g" if "term" in parts else "f")
     if config.activation:
         parts["activation"] = config.activation
 
     for name, part in parts.items():
-        count = 0 if name == "activation" else len(weighting.learned)
-        leaves = [formula.tree.SCORE, *map(formula.tree.learned, range(count))]
-        slopes = [formula.slope(part, leaf) for leaf in leaves]
+        leaves = [tree.SCORE, *map(tree.learned, range(0 if name == "activation" else count))]
+        if config.forget and name in ("formula", "term"):
+            leaves.append(tree.FORGET)
+        slopes = [derivative(part, leaf) for leaf in leaves]
         text += function_text(name, [part], "{}")
-        text += function_text(f"{name}_slopes", slopes, "[{}]  # in s and in each learned scalar")
-    return text
+        text += function_text(f"{name}_slopes", slopes, "[{}]  # in s and in each of `learned`")
+    return f"{text}\n\nREADS_FORGET = {config.forget}\n"

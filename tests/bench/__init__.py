@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import clone  # noqa: F401
+
 CASES = {}
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from data.shards import open_shard
-from kernels import gpu_count
-from kernels.runtime.device import BF16, ceil_div
+from llmcupy.data.shards import open_shard
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.runtime.device import ceil_div
+from llmcupy.kernels.runtime.driver import gpu_count
 
 from . import CASES, Bench, lengths
 
@@ -78,7 +79,7 @@ def report(bench, names, with_peer):
             print(f"{name} failed: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
             return fallback
 
-    from kernels.runtime.profile import ceilings
+    from llmcupy.kernels.runtime.profile import ceilings
 
     gemm, copy = (1e3 * rate for rate in ceilings(bench.device, BF16))
     print(f"Ceilings: copy {copy / 1e9:.0f} GB/s, bf16 GEMM {gemm / 1e12:.0f} TFLOP/s\n")
@@ -127,7 +128,8 @@ def main():
             parser.error(f"no case has {word!r} in its name. The cases are:\n" + "\n".join(CASES))
     if options.tokens:
         try:
-            text = open_shard(options.tokens).load()
+            shard = open_shard(options.tokens)
+            text = shard.read(0, shard.count)
         except (OSError, ValueError) as error:
             parser.error(str(error))
     else:
@@ -137,7 +139,7 @@ def main():
         parser.exit(
             2, "The benchmark needs an NVIDIA GPU, and none was found (does nvidia-smi list one?)\n"
         )
-    from kernels.runtime.gpu import Gpu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     bench = Bench(Gpu(), text)
     print(f"{bench.device.name}; tokens: {options.tokens or 'Zipf-distributed (no --tokens FILE)'}")

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
-from model.config import DEFAULT_TEMPERATURE, Config
-from model.formats.load import load_model
-from model.gpt2 import GPT2
-from model.parameters import initial_weights
-from model.step import Trainer
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.model import Model
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import initial_weights
+from llmcupy.model.step import Trainer
 
 TOKENS = 32768  # in a step
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
@@ -42,7 +42,7 @@ def batch(text, T):
 
 
 def ours(model, text, T):
-    trainer = Trainer(model, TOKENS // T, T, 0.0)
+    trainer = Trainer(model, TOKENS // T, T, Recipe())
     inputs, targets = batch(text, T)
 
     def step():
@@ -122,7 +122,7 @@ def measure(device, text, trained):
         if attention in stored:
             config, weights, _ = stored[attention]
             name += ", trained"
-        model = GPT2(config, CudaBackend(device, BF16), weights)
+        model = Model(config, FastBackend(device), weights)
         curves[name] = []
         for T in LENGTHS:
             curves[name].append(ours(model, text, T))

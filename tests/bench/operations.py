@@ -2,20 +2,24 @@
 
 import numpy as np
 
-from kernels import embedding, hadamard, relu, residual, rotary
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.fast import embedding
+from llmcupy.kernels.library.general import CudaGeneral
+from llmcupy.kernels.library.hadamard import CudaHadamard
 
 from . import Work, case
+
+MODE = 0.5, 0.5, True  # of the residual add, as mp_size=2 gives it
 
 
 @case("relu backward fp32 [96,1024,1024]", backward=True)
 @case("relu forward fp32 [96,1024,1024]", backward=False)
 def causal_relu(bench, backward, heads=96, seq=1024):
     out, *inputs = (bench.random((heads, seq, seq), np.float32) for _ in range(2 + backward))
-    launch, triangle = (
-        relu.backward if backward else relu.forward,
-        heads * seq * (seq + 1) // 2 * out.itemsize,
-    )
+    ops = CudaBackend(bench.device)
+    launch = ops.relu_backward if backward else ops.relu_forward
+    triangle = heads * seq * (seq + 1) // 2 * out.itemsize
 
     def peer(torch, tensor):
         x, scores = tensor(inputs[0]), tensor(inputs[-1])
@@ -29,9 +33,7 @@ def causal_relu(bench, backward, heads=96, seq=1024):
         ).mul_(factor)
 
     return Work(
-        lambda: launch(bench.device, out, *inputs, 0.25, 0.5),
-        out.nbytes + len(inputs) * triangle,
-        peer=peer,
+        lambda: launch(out, *inputs, 4.0, 0.5), out.nbytes + len(inputs) * triangle, peer=peer
     )
 
 
@@ -42,7 +44,8 @@ def general_rotary(bench, backward, shape=(32, 12, 1024, 64)):
         bench.random((shape[0], *shape[2:]), np.float32),
         [bench.random(shape, BF16) for _ in range(6)],
     )
-    launch, count = (rotary.backward, 4) if backward else (rotary.forward, 2)
+    ops = CudaGeneral(bench.device)
+    launch, count = (ops.rotary_backward, 4) if backward else (ops.rotary_forward, 2)
     outs, inputs = arrays[:count], arrays[count:]
 
     def peer(torch, tensor):
@@ -57,9 +60,7 @@ def general_rotary(bench, backward, shape=(32, 12, 1024, 64)):
         return run
 
     return Work(
-        lambda: launch(bench.device, outs, angles, inputs),
-        angles.nbytes + 6 * arrays[0].nbytes,
-        peer=peer,
+        lambda: launch(*outs, angles, *inputs), angles.nbytes + 6 * arrays[0].nbytes, peer=peer
     )
 
 
@@ -70,9 +71,8 @@ def model_rotary(bench, shape=(32, 1024, 3, 12, 64)):
         np.random.default_rng(0).uniform(0, 7, (shape[1], shape[4] // 2)),
     )
     table = bench.put(np.stack([np.cos(angles), np.sin(angles)], -1), np.float32)
-    return Work(
-        lambda: rotary.rotate_qkv(bench.device, qkv, table, 1), qkv.nbytes * 4 // 3 + table.nbytes
-    )
+    ops = CudaBackend(bench.device)
+    return Work(lambda: ops.rotary_forward(qkv, table), qkv.nbytes * 4 // 3 + table.nbytes)
 
 
 @case("residual forward bf16 [32,1024,4096]")
@@ -83,8 +83,9 @@ def residual_forward(bench, shape=(32, 1024, 4096)):
         h, r, a, ba, bf = map(tensor, arrays)
         return lambda: h.add_((r + a).add_(ba + bf), alpha=0.5)
 
+    ops = CudaGeneral(bench.device)
     return Work(
-        lambda: residual.forward(bench.device, *arrays, mp_size=2), 4 * arrays[0].nbytes, peer=peer
+        lambda: ops.residual_forward(arrays[0], MODE, *arrays[1:]), 4 * arrays[0].nbytes, peer=peer
     )
 
 
@@ -99,11 +100,8 @@ def residual_backward(bench, shape=(32, 1024, 4096)):
         d = tensor(dout)
         return lambda: (d.clone(), d / 2, d / 2, d.sum((0, 1), dtype=torch.float32) / 2)
 
-    return Work(
-        lambda: residual.backward(bench.device, *outs, dout=dout, mp_size=2),
-        4 * dout.nbytes,
-        peer=peer,
-    )
+    ops = CudaGeneral(bench.device)
+    return Work(lambda: ops.residual_backward(*outs, dout, mode=MODE), 4 * dout.nbytes, peer=peer)
 
 
 @case("embedding backward bf16 into fp32, 4,096 tokens", count=4096, dtype=np.float32)
@@ -129,18 +127,16 @@ def embedding_backward(bench, count=32768, dtype=BF16, equal=False, vocab=50304,
 @case("hadamard backward fp32 N=65,536 F=16 E=32", step="backward")
 @case("hadamard forward fp32 N=65,536 F=16 E=32", step="forward")
 def cross_hadamard(bench, step, rows=65536, fields=16, size=32):
-    device, columns = bench.device, fields * (3 * size + 1)
+    hadamard = CudaHadamard(bench.device)
+    columns = fields * (3 * size + 1)
     x, dx, y = (
         bench.random((rows, width), np.float32) for width in [2 * fields * size] * 2 + [columns]
     )
     summary = bench.put(np.random.default_rng(0).uniform(1, 2, (3, columns)), np.float32)
     launch, traffic = {
-        "forward": (lambda: hadamard.forward(device, y, x, summary, fields), x.nbytes + y.nbytes),
-        "backward": (
-            lambda: hadamard.backward(device, dx, y, x, summary, fields),
-            2 * x.nbytes + y.nbytes,
-        ),
-        "update": (lambda: hadamard.update(device, summary, x, fields, 0.9999999, 1e-4), x.nbytes),
+        "forward": (lambda: hadamard.forward(y, x, summary, fields), x.nbytes + y.nbytes),
+        "backward": (lambda: hadamard.backward(dx, y, x, summary, fields), 2 * x.nbytes + y.nbytes),
+        "update": (lambda: hadamard.update(summary, x, fields, 0.9999999, 1e-4), x.nbytes),
     }[step]
 
     def peer(torch, tensor):

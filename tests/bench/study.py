@@ -1,21 +1,18 @@
-"""The data and the scoring that docs/relu-study.md needs beside the trainer's own commands.
+"""The data that docs/relu-study.md needs beside the trainer's own commands.
 
 python -m tests.bench.study python FOLDER    a corpus of this environment's Python source
 python -m tests.bench.study keys FOLDER      the task of recalling a key's value
-python -m tests.bench.study reach RUN        a model's share of right answers to it, by distance
+python -m tests.bench.study reach FOLDER     that task for `eval`, in files by distance
 """
 
 import argparse
 import json
 import math
-import pickle
 import sysconfig
 import zlib
 from pathlib import Path
 
 import numpy as np
-
-import api
 
 PACKAGE_BYTES = 1_000_000  # of one package, at most, so that the large ones do not rule
 FILE_BYTES = 200_000  # a larger file is mostly a generated table
@@ -64,44 +61,43 @@ def write_python(folder):
 
 
 def sequence_of_keys(rng, length):
-    """Blanks, among which each key gets a value and is asked for it once. Also returns where each
-    question stands, and how far behind its key: every doubling of that is as likely."""
-    tokens = np.full(length, BLANK, np.uint16)
-    questions = []
+    """Blanks, among which each key gets a value and is asked for it once. Also returns the targets,
+    and how far behind its key each question stands: every doubling of that is as likely."""
+    tokens = np.full(length, BLANK, np.int16)
+    targets = np.full(length, -1, np.int16)
+    distances = np.zeros(length, int)
     for key in range(KEYS):
         distance = int(2 ** rng.uniform(2, math.log2(length - 16)))
         while True:
             given = rng.integers(length - distance - 1)
-            places = [given, given + distance, given + distance + 1]
-            if (tokens[places] == BLANK).all():
+            asked = given + distance
+            if tokens[given] == tokens[asked] == BLANK:
                 break
         value = rng.integers(VALUES)
-        tokens[places] = key * VALUES + value, QUESTIONS + key, ANSWERS + value
-        questions.append((given + distance, distance))
-    return tokens, questions
+        tokens[given] = key * VALUES + value
+        tokens[asked] = QUESTIONS + key
+        targets[asked] = ANSWERS + value
+        distances[asked] = distance
+    return tokens, targets, distances
 
 
 def write_keys(folder, length=LENGTH):
-    """As nanoGPT stores its data. Training at this length cuts it between the sequences."""
     rng = np.random.default_rng(0)
     for name, count in ("train", SEQUENCES), ("val", 16):
-        rows = [sequence_of_keys(rng, length)[0] for _ in range(count)]
-        np.concatenate([*rows, [BLANK]]).astype("<u2").tofile(folder / f"{name}.bin")
-    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": BLANK + 1}))
+        rows = [sequence_of_keys(rng, length)[:2] for _ in range(count)]
+        inputs, targets = zip(*rows, strict=True)
+        np.savez_compressed(folder / f"{name}.npz", inputs=inputs, targets=targets)
 
 
-def reach(run, length=LENGTH, sequences=32):
-    """For each doubling of the distance: the share of the answers to which the model gives more
-    than half its probability, and their number."""
-    model = api.load(run, dtype="bf16")
+def write_reach(folder, length=LENGTH, sequences=32):
+    """The same sequences for each doubling of the distance, with only its questions scored."""
     rng = np.random.default_rng(1)
-    right = {}
-    for _ in range(sequences):
-        tokens, questions = sequence_of_keys(rng, length)
-        losses = model.losses([*tokens.tolist(), BLANK])
-        for place, distance in questions:
-            right.setdefault(1 << distance.bit_length(), []).append(losses[place] < math.log(2))
-    return {end: (float(np.mean(right[end])), len(right[end])) for end in sorted(right)}
+    rows = [sequence_of_keys(rng, length) for _ in range(sequences)]
+    inputs, targets, distances = map(np.array, zip(*rows, strict=True))
+    for power in range(3, int(distances.max()).bit_length() + 1):
+        end = 2**power
+        scored = np.where((end // 2 <= distances) & (distances < end), targets, -1)
+        np.savez_compressed(folder / f"below_{end:06d}.npz", inputs=inputs, targets=scored)
 
 
 def main():
@@ -114,14 +110,12 @@ def main():
     args = parser.parse_args()
     if args.t < SHORTEST:
         parser.error(f"-t must be at least {SHORTEST}, to have room for the keys")
+    args.path.mkdir(parents=True)
     if args.job == "reach":
-        for end, (share, count) in reach(args.path, args.t).items():
-            print(f"distances {end // 2} to {end - 1}: {share:.1%} of {count} right")
+        write_reach(args.path, args.t)
     elif args.job == "keys":
-        args.path.mkdir(parents=True)
         write_keys(args.path, args.t)
     else:
-        args.path.mkdir(parents=True)
         write_python(args.path)
 
 

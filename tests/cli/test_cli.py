@@ -5,40 +5,58 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from cli.flags import COMMANDS, parse
-from cli.progress import stream_text
-from run.settings import FLAGS, flag_name
+from llmcupy.kernels.formula.names import NAMED
+from llmcupy.run.cli.flags import COMMANDS, parse
+from llmcupy.run.cli.terminal import write
+from llmcupy.run.settings import FLAGS
 
-from ..helpers.running import ROOT, TINY, call, launch, logged, refusal, workspace, write_shard  # noqa: F401
+from ..helpers.running import (
+    ROOT,
+    TINY,
+    call,
+    flags_in,
+    launch,
+    logged,
+    refusal,
+    stored_flags,
+    workspace,  # noqa: F401
+    write_shard,
+)
 
 
 def test_values_are_taken_as_they_are_and_the_last_flag_wins():
-    assert parse(["-b", "2", "--batch=3", "-x", "-1", "-nk", "2"]) == (
-        "train",
-        {"batch": 3, "steps": -1, "keep": 2},
-    )
+    assert flags_in("-b 2 --batch=3 -x -1 -nk 2") == {"batch": 3, "steps": -1, "keep": 2}
     for prompt in ["-h", "--", "-1 = x", "", " a\n"]:
-        assert parse(["sample", "--prompt", prompt, "-e", "run"])[1] == {
-            "prompt": prompt,
-            "model": "run",
-        }
+        _, given = parse(["sample", "--prompt", prompt, "-e", "run"])
+        assert given.flags == {"prompt": prompt, "model": "run"}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help(command, capsys):
-    with pytest.raises(SystemExit) as stop:
+def test_the_help_has_every_flag_and_an_example_that_parses(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
         parse([command, "-h"])
-    assert stop.value.code == 0 and COMMANDS[command][0] in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    _, example, required, optional = COMMANDS[command]
+    assert example in shown and parse([command, *example.split()])[0] == command
+    names = set(f"{required} {optional}".split()) - {"paths"}
+    assert all(f"{FLAGS[name].long} " in shown for name in names)
+    assert "attention" not in names or all(name in shown for name in NAMED)
+
+
+@pytest.mark.parametrize(("line", "missing"), [("sample", "-e"), ("prepare -o out", "a path")])
+def test_a_subcommand_names_what_it_needs(line, missing):
+    assert f"needs {missing}" in refusal(line)
 
 
 def test_the_manual_has_every_flag():
     manual = (ROOT / "docs/command-line.md").read_text()
-    assert [name for name in FLAGS if f"`{flag_name(name)}`" not in manual] == []
+    assert [name for name in FLAGS if f"`{FLAGS[name]}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -94,7 +112,7 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(flags, words):
 
 
 def test_the_batch_that_a_memory_refusal_names_is_the_largest_that_runs(monkeypatch):
-    monkeypatch.setattr("kernels.reference.NumpyBackend.memory", lambda ops: (3 << 20, 8 << 20))
+    monkeypatch.setattr("llmcupy.kernels.runtime.host.Host.memory", lambda ops: (3 << 20, 8 << 20))
     line = f"{TINY} -x 1 -d 1920"
     batch = int(
         re.search(r"of host memory and .* is free: -b (\d+) fits", refusal(f"{line} -b 120"))[1]
@@ -178,7 +196,7 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 
 
 def test_a_bug_of_ours_is_not_the_mistake_of_the_user(monkeypatch):
-    monkeypatch.setattr("run.plan.show", lambda *arguments: int("a bug"))
+    monkeypatch.setattr("llmcupy.run.banner.show", lambda *arguments: int("a bug"))
     assert "LLMCUPY_TRACEBACK" in call(TINY, status=1).stderr
     monkeypatch.setenv("LLMCUPY_TRACEBACK", "1")
     assert "in set_up" in call(TINY, status=1).stderr
@@ -191,9 +209,8 @@ def test_ctrl_c_during_the_imports_prints_no_traceback(module):
 
 
 def test_a_sample_spells_out_control_codes(capsys):
-    text = "\x1b[2J\x07\x9b\ra\tb\n".encode()
-    stream_text("", text, lambda token: bytes([token]))
-    assert capsys.readouterr().out == "\\x1b[2J\\x07\\x9b\\x0da\tb\n\n"
+    write(sys.stdout, "\x1b[2J\x07\x9b\ra\tb\n")
+    assert capsys.readouterr().out == "\\x1b[2J\\x07\\x9b\\x0da\tb\n"
 
 
 def test_several_samples_that_stop_at_the_end_of_a_document():
@@ -234,19 +251,12 @@ def test_the_help_of_a_subcommand_offers_nothing_of_training(command, capsys):
 def test_the_help_shows_the_defaults_that_a_run_gets(capsys):
     with pytest.raises(SystemExit):
         parse(["-h"])
-    shown = " ".join(capsys.readouterr().out.split())
-    line = "-i text.txt --tokenizer bytes --device cpu -x 0"
-    cases = [
-        ("", "{} on a CPU"),
-        ("--optimizer muon", "{} with Muon"),
-        ("--layers 1 --width 8", "else {}"),
-    ]
-    for index, (flags, form) in enumerate(cases):
-        call(f"{line} {flags} -o {index}")
-        used = json.loads(Path(f"{index}/settings.json").read_text())["flags"]
+    shown = capsys.readouterr().out
+    for index, (flags, case) in enumerate([("", "on a CPU"), ("--optimizer muon", "with Muon:")]):
+        preset = flags_in(re.search(rf"{case}.*\n(.*)", shown)[1])
+        call(f"-i text.txt --tokenizer bytes --device cpu -x 0 -s 0 {flags} -o {index}")
         for name in ("learning_rate", "warmup", "final_fraction"):
-            defaults = re.search(rf"--{name.replace('_', '-')} X .*?\(default: (.*?)\)", shown)[1]
-            assert form.format(used[name]) in defaults.split(", ")
+            assert stored_flags(str(index))[name] == preset[name]
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -262,4 +272,4 @@ def test_the_help_shows_the_defaults_that_a_run_gets(capsys):
 def test_make_train_is_relu_unless_an_attention_is_named(flags, given):
     command = ["make", "-sn", "--assume-old=.venv/installed", "train", f"ARGS={flags}"]
     _, _, *words = subprocess.check_output(command, cwd=ROOT, text=True).split()
-    assert parse(words) == ("train", given)
+    assert parse(words)[1].flags == given

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from cli.plots import draw_comparison
+from llmcupy.run.cli.plots import draw_comparison
 
 from ..helpers.running import TINY, call, logged, refusal, workspace  # noqa: F401
 
@@ -33,7 +33,7 @@ def test_the_figures_of_runs_with_known_curves():
         Path(name, "metrics.jsonl").write_text(
             "".join(json.dumps(record) + "\n" for record in records)
         )
-    shown = call("compare a b c a/ -o curves.png")
+    shown = call("compare a b c a/ -o curves.png", pictures=True)
     assert table(shown.stdout) == [
         [
             "settings",
@@ -127,9 +127,13 @@ def test_a_flag_that_one_run_left_out_is_labelled_with_its_value():
     assert labels("", "--optimizer muon") == {"--optimizer adamw", "--optimizer muon"}
 
 
-def test_the_labels_of_older_runs_leave_out_what_is_implied():
+def test_the_labels_of_older_runs_spell_out_what_differs():
     shown = labels("", "-r 1", "--attention relu2 --temperature 2 -e d6", old=True)
-    assert shown == {"-r 0", "-r 1", "--temperature 2.0 --attention relu2"}
+    assert shown == {
+        "--attention softmax --temperature 1.0",
+        "--attention relu --relu-alpha 0.5 --temperature 4.0",
+        "--attention relu2 --temperature 2.0",
+    }
 
 
 def test_a_run_that_never_improves_sets_no_common_loss():

@@ -117,7 +117,7 @@ def test_a_text_that_was_all_trained_on_gives_no_validation():
 
 
 def test_any_edit_of_a_long_text_stops_a_resume(monkeypatch):
-    monkeypatch.setattr("data.shards.WINDOW", 2)
+    monkeypatch.setattr("llmcupy.data.shards.WINDOW", 2)
     call(f"{TINY} -x 1 -o run")
     text = Path("text.txt").read_bytes()
     for place in (7, 1010):  # in no window, of validation and of training
@@ -126,20 +126,20 @@ def test_any_edit_of_a_long_text_stops_a_resume(monkeypatch):
 
 
 def test_a_fingerprint_that_was_stored_without_a_checksum_still_counts(monkeypatch):
-    monkeypatch.setattr("data.shards.WINDOW", 2)
+    monkeypatch.setattr("llmcupy.data.shards.WINDOW", 2)
     with monkeypatch.context() as earlier:
-        earlier.setattr("data.shards.Tokens.checksum", "")
+        earlier.setattr("llmcupy.data.shards.Tokens.checksum", "")
         call(f"{TINY} -x 1 -o run")
     call("-y 1 -x 2 -o run --device cpu")
     assert "+" in stored("run")["data"]["train"]
 
 
 def test_a_sweep_notices_any_edit_and_keeps_runs_without_a_checksum(monkeypatch):
-    monkeypatch.setattr("data.shards.WINDOW", 2)
-    monkeypatch.setattr("cli.compare.draw_comparison", lambda *_: None)
+    monkeypatch.setattr("llmcupy.data.shards.WINDOW", 2)
+    monkeypatch.setattr("llmcupy.run.cli.compare.draw_comparison", lambda *_: None)
     line = f"sweep {TINY} -x 2 --vary seed 1 -o"
     with monkeypatch.context() as earlier:
-        earlier.setattr("data.shards.Tokens.checksum", "")
+        earlier.setattr("llmcupy.data.shards.Tokens.checksum", "")
         call(f"{line} old")
     assert "run 1 of 1" not in call(f"{line} old").stderr
     call(f"{line} new")

@@ -16,8 +16,14 @@ def figures(text):
     return [(float(loss), int(count.replace(",", ""))) for loss, count in pairs]
 
 
-@pytest.mark.parametrize("flags", ["", "-j other.txt", "-j other.txt --separator ;"])
-@pytest.mark.parametrize("model", ["run", "run/best", "run/step_000005.safetensors"])
+@pytest.mark.parametrize(
+    ("flags", "model"),
+    [
+        ("", "run"),
+        ("-j other.txt", "run/best"),
+        ("-j other.txt --separator ;", "run/step_000005.safetensors"),
+    ],
+)
 def test_without_j_a_run_is_scored_on_its_own_validation_data(flags, model, monkeypatch):
     Path("other.txt").write_text("the cat sat;a dog sat;" * 9)
     call(f"{TINY} -x 5 -m -1 {flags} -o run")

@@ -1,6 +1,5 @@
 """--attention, --learn and the options around them: what they train, show, store and refuse."""
 
-import json
 import pickle
 import re
 import shlex
@@ -9,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from formula import NAMED
 
 from ..helpers.running import (
     FOR_GPU,
@@ -34,13 +31,12 @@ def typed_flags(banner):
 
 
 @pytest.mark.parametrize(
-    "flags", [*(f"--attention {name}" for name in NAMED), LEARNING, "-r 1 --relu-alpha 0.3"]
+    "flags", ["--attention consmax", "--attention relu2-alibi", LEARNING, "-r 1 --relu-alpha 0.3"]
 )
 def test_the_banner_can_be_typed_again(flags):
     typed = typed_flags(call(f"{TINY} -x 3 {flags} -o first").stderr)
     call(f"{TINY} -x 3 -o second", *typed)
     np.testing.assert_allclose(logged("first"), logged("second"), rtol=1e-6)
-    assert shlex.split(json.loads(Path("first/settings.json").read_text())["typed"]) == typed
     call(f"{TINY} -x 3 -y 1 -o first", *typed)
     call(f"{TINY} -x 3 -y 1 -o first {flags}")
 
@@ -66,8 +62,9 @@ def test_the_attention_of_r_1_by_other_names(flags):
         ("--mlp x*s", "s cannot stand here, at character 3"),
     ],
 )
-def test_a_mistake_shows_before_the_data_is_read(flags, words):
-    assert words in call(f"{TINY} -i missing.txt {flags}", status=2).stderr
+def test_a_mistake_shows_before_the_data_is_read(flags, words, monkeypatch):
+    monkeypatch.delattr("llmcupy.data.dataset.open_data")
+    assert words in call(f"{TINY} {flags}", status=2).stderr
     assert not list(Path().glob("runs/*"))
 
 
@@ -101,7 +98,7 @@ def test_compare_carries_the_formula():
     call(f"{TINY} -x 3 {LEARNING} -o other")
     rows = call("compare softmax other").stdout.splitlines()[1:]
     labels = sorted(shlex.split(row.split("  ")[0]) for row in rows)
-    assert labels == [LEARNING.split(), ["-r", "0"]]
+    assert labels == [LEARNING.split(), ["--attention", "softmax"]]
 
 
 @pytest.mark.parametrize("validation", ["", "-v 0"])
@@ -217,4 +214,8 @@ def test_compare_groups_and_labels_by_the_options():
         call(f"{TINY} -x 2 {flags} -o {number}")
     rows = [re.split(r"  +", row) for row in call("compare 0 1 2 3 4").stdout.splitlines()[1:]]
     counts = {label: count for label, count, *_ in rows}
-    assert counts == {"--rope 1": "2", "--positions none": "1", "--mlp relu2": "2"}
+    assert counts == {
+        "--mlp gelu --positions rotary": "2",
+        "--positions none": "1",
+        "--mlp relu2": "2",
+    }

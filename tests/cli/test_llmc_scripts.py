@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cli import plots
-from cli.flags import parse
-from run.models import SIZES, new_config
-from run.settings import Settings
+from llmcupy import api
+from llmcupy.run.cli import plots
+from llmcupy.run.folder import read_metrics
+from llmcupy.run.models import SIZES, new_config
 
 from ..helpers.running import (
     TINY,
     assert_same_run,
     call,
+    flags_in,
     logged,
     refusal,
     saved_steps,
@@ -43,7 +44,7 @@ def web(monkeypatch):
     def unreachable(description):
         raise ConnectionError("no network")
 
-    monkeypatch.setattr("data.tokenizer.load_tokenizer", unreachable)
+    monkeypatch.setattr("llmcupy.data.tokenizer.load_tokenizer", unreachable)
     Path("web").mkdir()
     for name in ("train_000001", "train_000002", "val_000000"):
         write_shard(f"web/web_{name}.bin", np.arange(170) % 7)
@@ -90,7 +91,7 @@ def test_the_script_of_gpt3_125m(web):
 def test_recompute_is_never_taken_for_relu(flag):
     message = refusal(f"{TINY} -r 1 {flag} 1")
     assert "recompute" in message and "ReLU" in message
-    assert parse(["--relu", "1", flag, "1"]) == ("train", {"relu": 1})
+    assert flags_in(f"--relu 1 {flag} 1") == {"relu": 1}
 
 
 def test_a_step_of_minus_one_is_one_batch():
@@ -110,9 +111,11 @@ def test_a_step_of_minus_one_is_one_batch():
     ],
 )
 def test_named_sizes(name, layers, head_size, context, rope):
-    config = new_config(Settings(model=name, seq=256), 50257)
+    call(f"{TINY} -e {name} -t 256 -b 1 -x 0 -v 0 -o run")
+    assert api.load("run", "cpu").config.context == context
+    config = new_config(name, {})
     assert (config.layers, config.head_size) == (layers, head_size)
-    assert (config.context, config.rope) == (context, rope)
+    assert config.rope == rope
 
 
 def test_a_wrong_size_or_length_is_refused():
@@ -132,5 +135,5 @@ def test_hellaswag_in_training_is_that_of_eval_and_changes_no_loss(monkeypatch):
 
     figure, panels = plots.new_figure(["step"], "loss")
     monkeypatch.setattr(plots, "new_figure", lambda *labels: (figure, panels))
-    plots.draw_run(Path("run"))
+    plots.draw_run(Path("run"), read_metrics(Path("run")), "softmax")
     assert figure.axes[1].lines[0].get_ydata()[-1] == 2 / 3

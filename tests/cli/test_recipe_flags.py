@@ -1,15 +1,14 @@
 """--optimizer, --muon-lr, --dropout, --beta1, --beta2, --clip and --dtype fp8."""
 
-import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from model.config import Config
-from run.plan import MUON_FINE_TUNING, MUON_SCHEDULE
-from run.utilisation import peak_tokens_per_s
+from llmcupy.model.config import Config
+from llmcupy.run.plan import MUON_FINE_TUNING, MUON_SCHEDULE
+from llmcupy.run.utilisation import peak_tokens_per_s
 
 from ..helpers.running import (
     FOR_GPU,
@@ -19,13 +18,10 @@ from ..helpers.running import (
     call,
     logged,
     refusal,
+    stored_flags,
     tensors,
     workspace,  # noqa: F401
 )
-
-
-def stored_flags(folder):
-    return json.loads(Path(folder, "settings.json").read_text())["flags"]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +109,7 @@ def test_what_fp8_refuses(monkeypatch):
     assert "multiples of 16" in refusal(f"{TINY} --dtype fp8 -t 15")
     call(f"{TINY} -x 0 -o base")
     assert "ordinary" in refusal("export -e base --format llmc --dtype fp8 -o model.bin")
-    monkeypatch.setattr("kernels.gpu_count", lambda: 0)
+    monkeypatch.setattr("llmcupy.kernels.choice.gpu_count", lambda: 0)
     assert "bf16" in refusal(f"{TINY} --dtype fp8 --device auto")
 
 
@@ -127,7 +123,7 @@ def test_utilisation_shows_where_the_peak_is_known(monkeypatch):
 
     assert "utilisation" not in call(f"{TINY} -x 2 -o unknown").stderr
     assert not logged("unknown", "utilisation")
-    monkeypatch.setattr("run.run.peak_tokens_per_s", lambda *_: 1e4)
+    monkeypatch.setattr("llmcupy.run.run.peak_tokens_per_s", lambda *_: 1e4)
     assert "% utilisation" in call(f"{TINY} -x 2 -o known").stderr
     speeds = np.array(logged("known", "tokens_per_s")) / [1, 1e4]
     np.testing.assert_allclose(logged("known", "utilisation"), speeds, atol=1e-4)

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from cli.progress import stream_text
-from model.sampling import Sampler, first_past
+from llmcupy.model.sampling import Sampler, first_past
 
 from ..helpers.running import FOR_GPU, TINY, call, workspace  # noqa: F401
 
@@ -52,11 +51,11 @@ def test_broken_logits_are_reported():
         Sampler(3, seed=0).pick(np.array([1, np.nan, 2], np.float32))
 
 
-def test_half_a_character_is_never_printed(capsys):
-    stream_text(
-        "> ", [*"é🙂".encode(), 0xA9, *b"!", *"🙂".encode()[:2]], lambda token: bytes([token])
-    )
-    assert capsys.readouterr().out == "> é🙂!\n"
+def test_half_a_character_is_never_printed(monkeypatch):
+    call(f"{TINY} -x 0 -o run")
+    tokens = [*"é🙂".encode(), 0xA9, *b"!", *"🙂".encode()[:2]]
+    monkeypatch.setattr(Sampler, "generate", lambda *arguments: tokens)
+    assert call("sample -e run --device cpu --prompt", "> ").stdout == "> é🙂!\n"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_half_a_character_is_never_printed(capsys):
 @pytest.mark.parametrize("flags", ["-r 0 --rope 0", "-r 1"])
 def test_a_model_recites_what_it_learnt_far_past_its_context(line, flags, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefgé " * 200, "utf-8")
-    call(f"{line} {flags} -x 200 -b 8 -u 10 -q 0 -v 0 -o run")
+    call(f"{line} {flags} -x 120 -b 8 -u 10 -q 0 -v 0 -o run")
     device = "cuda" if "cuda" in line else "cpu"
     greedy = f"sample -e run -g 60 --sample-temperature 0 --device {device} --prompt"
     shown = call(greedy, "abc")

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from cli import compare, plots
-from cli.flags import parse
-from cli.sweep import grid
-from compat import VERSION
-from data import dataset
-from run.folder import RunFolder
+from llmcupy import VERSION
+from llmcupy.data import dataset
+from llmcupy.run.cli import compare
+from llmcupy.run.cli.flags import parse
+from llmcupy.run.cli.sweep import grid
+from llmcupy.run.folder import RunFolder
 
 from ..helpers.running import (
     ROOT,
@@ -33,12 +33,6 @@ from ..helpers.running import (
 )
 
 SWEEP = f"sweep {TINY} -x 4 -v 2 -o study"
-
-
-@pytest.fixture(autouse=True)
-def no_picture(monkeypatch):
-    """Drawing takes longer than these runs."""
-    monkeypatch.setattr(compare, "draw_comparison", lambda _, path: path.write_text(plots.CREATOR))
 
 
 def sweep(line="", status=0):
@@ -58,11 +52,12 @@ def trained(shown):
 
 def test_a_grid_gives_the_runs_of_the_command_and_their_table(monkeypatch):
     texts = []
-    before_each_call(monkeypatch, dataset, "encode_files", lambda *_: texts.append(1))
+    before_each_call(monkeypatch, dataset, "open_data", lambda *_: texts.append(1))
     shown = sweep("--vary attention softmax 'relu(s) / n' --seeds 1 2 --vary -l 3e-3 1e-2")
     assert texts == [1]
     rows = results()
-    assert " ".join(rows[0]) == "attention learning_rate seed status val_loss seconds folder"
+    columns = "attention learning_rate seed status val_loss seconds folder val_accuracy parameters"
+    assert " ".join(rows[0]) == columns
     assert results("seed", "attention", "learning_rate", "status") == [
         f"{seed} {attention} {rate} finished"
         for seed in (1, 2)
@@ -94,9 +89,12 @@ def test_a_grid_gives_the_runs_of_the_command_and_their_table(monkeypatch):
 )
 def test_a_value_may_start_with_a_dash_and_bring_flags(value, first, own):
     given = parse(["sweep", "--vary", "attention", "relu", value, "-x", "3", "-o", "study"])[1]
-    assert given["steps"] == 3
-    _, (row, words) = grid(given["paths"])
-    assert (row, words) == ({"attention": value}, ["--attention", first, *shlex.split(own)])
+    assert given.flags["steps"] == 3
+    _, (row, point) = grid(given.axes)
+    assert (row, point) == (
+        {"attention": value},
+        parse(["--attention", first, *shlex.split(own)])[1],
+    )
 
 
 def test_formulas_stay_text_in_a_spreadsheet_and_numbers_stay_numbers():
@@ -166,7 +164,7 @@ def test_the_same_line_goes_on_after_a_signal(save, number, record, second, monk
 
     def interrupt(folder, **row):
         add(folder, **row)
-        if folder.flags["seed"] == 2 and row["step"] == record[0] and record[1] in row:
+        if folder.record.settings.seed == 2 and row["step"] == record[0] and record[1] in row:
             signal.raise_signal(number)
 
     line = f"--seeds 1 2 3 --save {save}"
@@ -213,7 +211,7 @@ def test_changed_settings_or_data_never_pass_for_old_results(change):
 def test_the_runs_of_a_sweep_are_scored_on_the_same_tokens(axis):
     shown = sweep(f"-d 64 -m 1 --vary {axis}")
     first, second = (compare.read_run(Path("study", name)) for name in results("folder"))
-    assert first.stored["data"] == second.stored["data"] and "warning" not in shown.stderr
+    assert first.record.data == second.record.data and "warning" not in shown.stderr
     if axis.startswith("batch"):  # which changes only the rounding
         assert first.losses() == pytest.approx(second.losses(), abs=1e-4)
     assert trained(sweep(f"-d 64 -m 1 --vary {axis}")) == 0
@@ -238,7 +236,7 @@ def test_an_edit_to_the_trainer_never_passes_for_old_results(monkeypatch):
     sweep()
     old = results("folder")
     with monkeypatch.context() as edited:
-        edited.setattr("run.folder.code_checksum", lambda: "edited")
+        edited.setattr("llmcupy.run.start.code_checksum", lambda: "edited")
         assert trained(sweep()) == 1 and results("folder") != old
     assert trained(sweep()) == 0 and results("folder") == old
 
@@ -264,6 +262,14 @@ def test_a_study_from_before_pictures_were_marked_goes_on():
     assert trained(sweep()) == 0
 
 
+def test_a_run_of_a_release_is_taken_up():
+    shutil.copytree(ROOT / "tests/fixtures/run-6b7d3dc", ".", dirs_exist_ok=True)
+    shutil.copytree("run", "study/old")
+    words = json.loads(Path("run/settings.json").read_text())["words"].values()
+    shown = call("sweep", *shlex.split(" ".join(words)), "-o", "study")
+    assert trained(shown) == 0 and results("folder", "status") == ["old finished"]
+
+
 def test_runs_that_were_not_saved_are_trained_again_only_to_be_saved():
     sweep("--save 0")
     assert trained(sweep()) == 1 and saved_steps(Path("study", *results("folder"))) == [4]
@@ -280,7 +286,7 @@ def test_the_help_has_a_sweeps_own_defaults(capsys):
     with pytest.raises(SystemExit, match="0"):
         parse(["sweep", "-h"])
     shown = " ".join(capsys.readouterr().out.split())
-    assert "-1 last (default: 0)" in shown and "are presets" in shown and "runs/" not in shown
+    assert "-1 last (default: 0)" in shown and "Presets" in shown and "runs/" not in shown
 
 
 def test_the_version_is_shown_and_stored(capsys):
@@ -300,19 +306,13 @@ def make_compare(*variables):
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_compare_takes_up_older_runs_but_only_those_of_its_settings():
+def test_make_compare_passes_formulas_whole_and_takes_up_only_runs_of_its_settings():
     call(f"{TINY} -x 4 -r 0 --seed 1 -o study/softmax-1")
     call(f"{TINY} -x 4 -r 1 --temperature 3 --optimizer muon --seed 1 -o study/relu-1")
-    shown = make_compare("RELU_ARGS=--temperature 3")
-    assert results("attention") == ["softmax", "relu --temperature 3"]
-    softmax, relu = results("folder")
-    assert softmax == "softmax-1" and relu != "relu-1" and trained(shown) == 1
-    assert Path("study/compare.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_compare_passes_formulas_whole_and_outlives_a_run_that_diverges():
     wild = "sigmoid(a * s) --learn a=1 -l 1e30"
-    shown = make_compare(f"ATTENTIONS='{wild}' relu(s)*1/n")
-    assert results("attention", "status") == [f"{wild} diverged", "relu(s)*1/n finished"]
-    assert "--attention 'relu(s)*1/n'" in shown.stdout.splitlines()[1]
+    shown = make_compare(f"ATTENTIONS=softmax relu '{wild}' s*1/n", "RELU_ARGS=--temperature 3")
+    assert results("attention") == ["softmax", "relu --temperature 3", wild, "s*1/n"]
+    assert results("status") == ["finished", "finished", "diverged", "finished"]
+    softmax, relu, *_ = results("folder")
+    assert softmax == "softmax-1" and relu != "relu-1" and trained(shown) == 3
+    assert Path("study/compare.png").read_bytes().startswith(b"\x89PNG")

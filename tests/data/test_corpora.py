@@ -1,5 +1,6 @@
 """Corpora as people get them: which files are read, in which formats, and with which tokenizer."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -15,13 +16,13 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from data import dataset, download, records, text
-from data.dataset import open_data, open_validation
-from data.loader import training_batch
-from data.prepare import prepare
-from data.records import Reading
-from data.tokenizer import describe_tokenizer, load_tokenizer
-from errors import Mistake
+from llmcupy import Mistake
+from llmcupy.data import dataset, records, tables, text
+from llmcupy.data.dataset import open_data, open_validation
+from llmcupy.data.loader import training_batch
+from llmcupy.data.prepare import prepare
+from llmcupy.data.records import Reading
+from llmcupy.data.tokenizer import describe_tokenizer, load_tokenizer
 
 from ..helpers.corpora import (
     BYTES,
@@ -87,14 +88,14 @@ FORMATS = {
 
 @pytest.mark.parametrize("field", [None, "body"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_gives_the_same_tokens(name, field, capsys):
+def test_every_format_gives_the_same_tokens(name, field, caplog):
     write(name, FORMATS[name](field or "text"))
     ids = spelled(*DOCUMENTS)
     assert read(name, field=field) == ids
     prepare(["."], "out", BYTES, Reading(field))
     assert splits("out") == (ids[len(ids) // 10 :], ids[: len(ids) // 10])
     title = ["Leaving out the 3 line(s) above the header of excel.csv"] * 2
-    assert capsys.readouterr().err.splitlines() == (title if name == "excel.csv" else [])
+    assert caplog.messages == (title if name == "excel.csv" else [])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "objects.json"])
@@ -104,22 +105,19 @@ def test_a_missing_field_names_the_others_and_the_flag(name):
 
 
 TABLES = {
-    "sentence.csv": ("Poems, text, and years\nno,text,year\n1,a,1850\n2,b,1851\n", ["a", "b"]),
-    "other sentence.csv": ("Saved by hand, in May\nno,text\n1,a\n", ["a"]),
-    "wide title.csv": ("all,text,we,have\nno,text\n1,a\n2,b\n", ["a", "b"]),
-    "padded title.csv": ("Text;;\n;;\nno;text;note\n1;a;\n2;b;c\n", ["a", "b"]),
+    "title.csv": ("Saved by hand, in May\n\nno;text;year\n1;a;1850\n", ["a"]),
+    "padded title.csv": ("Poems;;\n;;\nno;text;note\n1;a;\n2;b;c\n", ["a", "b"]),
+    "sentence.csv": ("Saved by hand, in May\nno,text\n1,a\n", ["a"]),
+    "kinds.csv": ("kind,text\ntext,a\nfilm,b\ntext,c\n", ["a", "b", "c"]),
+    "speech.tsv": ('no\ttext\n1\t"Go\n2\ton\n3\thome"\n', ['"Go', "on", 'home"']),
     "groups.csv": ("Source,,Content\nno,year,text\n1,1850,a\n", ["a"]),
-    "lone title.csv": ("sep=,\nMy poems\ntext\na\n", ["a"]),
-    "one word.csv": ("Text\nno,text\n1,a\n", ["a"]),
     "joined.csv": ('no,text\n1,a\n\n\ufeff"No","Text"\n2,b\ntext,no\nc,3\n', ["a", "b", "c"]),
-    "joined lone.csv": ("text\na\nText\n\ufefftext\nb\n", ["a", "Text", "b"]),
-    "commas.tsv": ("a,text,b\ttext\nx\tone, two\ny\tthree\n", ["one, two", "three"]),
+    "joined lone.csv": ("text\na\n\ufefftext\nb\n", ["a", "b"]),
+    "commas.tsv": ("a, b\ttext\tno\nx\tone, two\t1\n", ["one, two"]),
     "indented.csv": ('"year, month",text\n1,  a\n2,"  b"\n', ["  a", "  b"]),
     "typed.csv": ('no, "text"\n1, a\n2, "b, c"\n', ["a", "b, c"]),
     "ragged.csv": (",text,note\n0,a\n1,text\n2,b,c,\n3,d\n4,e,f\n5,g,h\n", [*"a", "text", *"bdeg"]),
     "short.csv": ("text,note\na\nb\n", ["a", "b"]),
-    "speech.tsv": ('no\ttext\n1\t"Go,\n2\tb\n3\tnow."\n', ['"Go,', "b", 'now."']),
-    "no number.tsv": ('no\ttext\n\t"Go,\n2\tnow."\n', ['"Go,', 'now."']),
     "said.tsv": ('text\tno\n"Go."\t1\n"No," I said\t2\n', ['"Go."', '"No," I said']),
     "lone.tsv": ('text\n"No," I said\n"Go."\n', ['"No," I said', '"Go."']),
     "quoted.tsv": ('no\ttext\n1\t"""No,"" I said"\n2\t"a"\n', ['"No," I said', "a"]),
@@ -131,6 +129,7 @@ JSON = {
     "listed.json": ('{"text": ["a", null, "b"]}', ["a", "b"]),
     "nested.json": ('{\n"text": [\n{"text": "a"},\n{"text": "b"}]}', ["a", "b"]),
     "gaps.json": ('[{"no": 1}, {"text": NaN}, {"text": "a", "no": NaN}]', ["a"]),
+    "by jq.json": ('{\n "text": "a"\n}\n{\n "text": "b"\n}\n', ["a", "b"]),
     "joined.jsonl": ('\ufeff{"text": "a"}\n\n\ufeff{"text": "b"}\n', ["a", "b"]),
 }
 
@@ -141,33 +140,26 @@ def test_a_file_as_people_save_it(name):
     assert read(write(name, content)) == spelled(*documents)
 
 
-def test_a_cell_is_never_the_header():
-    write("a.csv", "kind,body\ntext,a\nfilm,b\ntext,c\n")
-    with pytest.raises(Mistake, match=r"only \['kind', 'body'\]; use --text-field"):
-        read("a.csv")
-    assert read("a.csv", field="body") == spelled("a", "b", "c")
-    other_delimiter = "no;body\n1;a,text\n2;b,c\n3;d,e\n"
-    for content in (
-        other_delimiter,
+@pytest.mark.parametrize(
+    "content",
+    [
+        "kind,body\ntext,a\nfilm,b\n",
+        "no;body\n1;a,text\n2;b,c\n",
         "word\nfilm\ntext\nsong\n",
         ",kind\n0,text\n1,film\n",
         'no,body\n1,"\ntext\n"',
-    ):
-        with pytest.raises(Mistake, match='no column "text"'):
-            read(write("b.csv", content))
-
-
-@pytest.mark.parametrize("field", [None, "1", "7"])
-def test_a_table_with_no_header_is_told_so(field):
-    with pytest.raises(Mistake, match=r"a\.tsv has no header"):
-        read(write("a.tsv", "7\ta\n1\tb\n2\ttext\n"), field=field)
-
-
-def test_the_last_line_of_a_tsv_may_show_that_quotes_are_text(monkeypatch):
-    monkeypatch.setattr(records, "CHUNK", 32)
-    cells = ['"Go."', *"abcdefghijklmnop", '"No," I said']
-    write("a.tsv.gz", gzip.compress("\n1\t".join(["no\ttext", *cells]).encode()))
-    assert read("a.tsv.gz") == spelled(*cells)
+        "Poems, text, 1850\nno,text,year\n1,a,1850\n",
+        "Poems, text\nSaved in May\n\nno,body\n1,a\n",
+        "text,Poems\nno,text\n1,a\n",
+        "Poems, text\nno;text\n1;a\n",
+        "Text\nno,text\n1,a\n",
+        "text,text\na,b\n",
+        "",
+    ],
+)
+def test_a_cell_or_a_title_is_never_the_header(content):
+    with pytest.raises(Mistake, match=r'a\.csv has no header with one column "text".*title'):
+        read(write("a.csv", content))
 
 
 def test_parquet_may_hold_bytes():
@@ -176,19 +168,13 @@ def test_parquet_may_hold_bytes():
     )
 
 
-@pytest.mark.parametrize("field", ["text", "when"])
-def test_parquets_columns_are_listed_from_its_schema(field):
-    arrow = pytest.importorskip("pyarrow")
-    write("a.parquet", parquet(arrow.array([1], arrow.timestamp("ns")), "when"))
-    with pytest.raises(Mistake, match=r"'id'.*'when'.*--text-field"):
-        read("a.parquet", field=field)
-
-
 @pytest.mark.parametrize("field", [None, "turns"])
 @pytest.mark.parametrize("turn", [{"role": "user", "content": "a"}, {"from": "gpt", "value": "a"}])
 def test_conversations_are_called_so(turn, field):
     line = json.dumps({"turns": [turn]}) + "\n"
-    contents = {"a.json": line, "a.jsonl": line * 2, "a.parquet": parquet([[turn]], "turns")}
+    contents = {"a.json": line, "a.jsonl": line * 2}
+    if field:
+        contents["a.parquet"] = parquet([[turn]], "turns")
     for name, content in contents.items():
         with pytest.raises(Mistake, match=f"{name} holds conversations.*join the turns"):
             read(write(name, content), field=field)
@@ -196,15 +182,31 @@ def test_conversations_are_called_so(turn, field):
 
 def test_a_long_file_without_the_field_is_refused_before_its_end(monkeypatch):
     monkeypatch.setattr(records, "PATIENCE", 3)
-    with pytest.raises(Mistake, match=r"only \['body'\]"):
+    with pytest.raises(Mistake, match=r"have \['body'\]"):
         read(write("a.jsonl", '{"body": "a"}\n' * 5 + "never read"))
 
 
-@pytest.mark.parametrize("padding", [0, 4, 200_000])
-def test_every_stream_of_an_xz_file_is_read(padding):
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress, zstd])
+def test_every_stream_of_a_joined_file_is_read(compress):
     parts = ["a", "", PROSE * 200]
-    write("a.txt.xz", b"".join(lzma.compress(part.encode()) + bytes(padding) for part in parts))
-    assert read("a.txt.xz") == spelled("".join(parts))
+    write("a.txt", b"".join(compress(part.encode()) for part in parts))
+    assert read("a.txt") == spelled("".join(parts))
+
+
+@pytest.mark.parametrize("between", [bytes(4), bytes(512), b"?" * 50])
+@pytest.mark.parametrize("compress", [lzma.compress, bz2.compress, gzip.compress, zstd])
+def test_the_last_stream_is_never_lost_in_silence(compress, between):
+    write("a.txt", compress(b"head ") + between + compress(b"tail"))
+    try:
+        assert read("a.txt") == spelled("head tail")
+    except Mistake as error:
+        assert "damaged" in str(error)
+
+
+def test_quotes_far_down_a_plain_tsv_never_merge_rows(monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK", 10)
+    with pytest.raises(Mistake, match="line 12: a pair of quotes"):
+        read(write("a.tsv", "no\ttext\n" + "1\ta\n" * 9 + '2\t"Go\n3\thome"\n'))
 
 
 def test_a_lone_column_keeps_its_commas():
@@ -213,12 +215,12 @@ def test_a_lone_column_keeps_its_commas():
     )
 
 
-def test_a_null_is_left_out_and_counted(capsys):
+def test_a_null_is_left_out_and_counted(caplog):
     write("a.jsonl", '{"id": 0}\n{"text": null}\n{"text": "a"}\n{"text": NaN}')
     write("a.parquet", parquet([None, None, "a", None]))
     for name in ("a.jsonl", "a.parquet"):
         assert read(name) == spelled("a")
-        assert f'3 record(s) of {name}: their "text" is null' in capsys.readouterr().err
+        assert f'3 record(s) of {name}: their "text" is null' in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -260,9 +262,9 @@ def test_a_separator_cuts_wherever_it_falls(piece, monkeypatch):
     assert read(write("c.txt", r"a\newpage b"), separator=r"\newpage ") == spelled("a", "b")
 
 
-def test_a_separator_that_cuts_nothing_gets_a_notice(capsys):
+def test_a_separator_that_cuts_nothing_gets_a_notice(caplog):
     assert read(write("a.txt", "a b"), separator="==") == spelled("a b")
-    assert "does not cut it" in capsys.readouterr().err
+    assert "does not cut it" in caplog.text
 
 
 def test_text_field_reads_json_lines_named_txt():
@@ -296,24 +298,22 @@ BAD_FILES = [
     ("a.jsonl.zst", lambda: zstd(json_lines())[:-9], "cut short or damaged"),
     ("a.parquet", lambda: parquet()[:-9], "cut short"),
     ("a.parquet", lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    ("a.parquet", lambda: parquet([[1], [2]]), 'no column "text" of strings'),
-    ("a.parquet", lambda: parquet([b"a", b"\xff"]), "row 2 is not UTF-8"),
-    ("a.txt.xz", lambda: lzma.compress(b"a") + lzma.compress(b"b")[:20] + b"?" * 40, "damaged"),
-    ("a.txt.xz", lambda: lzma.compress(b"a") + bytes(4) + lzma.compress(b"b")[:5], "cut short"),
+    ("a.parquet", lambda: parquet([1, 2]), "has 1, no string"),
+    ("a.parquet", lambda: parquet([b"a", b"\xff"]), "row 2 is not utf-8"),
+    ("a.txt.xz", lambda: lzma.compress(b"a") + b"?" * 20_000, "damaged"),
     ("a.txt.gz", lambda: gzip.compress(b"a") + b"?" + gzip.compress(b"b"), "damaged"),
+    ("a.txt.gz", lambda: "<html>Not found</html>", "damaged"),
     ("a.txt.zst", lambda: zstd(b"a") + b"?" + zstd(b"b"), "damaged"),
-    # A frame that asks for a window of 2 GiB, then one block that holds "a".
-    ("a.txt.zst", lambda: zstd(b"")[:4] + b"\0\xa8\x09\0\0a", "zstd -d --long=31"),
-    ("a.txt", parquet, r"named \.parquet"),
-    ("a.arrow", arrow_stream, "Arrow table; save it as Parquet"),
-    ("a.tar.gz", tar, "tar archive"),
+    ("a.jsonl", lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ("a.txt", parquet, "is not .*text"),
+    ("a.arrow", arrow_stream, "is not .*text"),
+    ("a.tar.gz", tar, "unpack an archive"),
+    ("a.txt", lambda: r"{\rtf1\ansi a}", "rtf.*save it as plain text"),
     ("a.json", lambda: '["a", "b', "not JSON .*Unterminated"),
-    ("a.txt", lambda: r"{\rtf1\ansi a}", "RTF"),
-    ("a.json", lambda: '["a"]\n["b"]', "not JSON .*line 2"),
-    ("a.json", lambda: "[" * 100_000, "not JSON"),
+    ("a.json", lambda: "[" * 100_000, "damaged .*recursion"),
+    ("a.json", lambda: '[{"text": "a"},\n', "not JSON .*line 2"),
     ("a.csv", lambda: "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
     ("a.csv", lambda: 'id,text\n1,"a\n', "line 2: .*quotes"),
-    ("a.csv", lambda: "text,text\na,b\n", "not exactly one column"),
 ]
 
 
@@ -323,15 +323,14 @@ def test_a_bad_file_is_refused_by_name(name, content, message):
         read(write(name, content()))
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.parquet", b"PAR1"), ("a.zst", b"(\xb5/\xfd")])
-def test_a_missing_extra_is_named(name, start, monkeypatch):
+def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(Mistake, match=r"needs pyarrow.*\[parquet\]"):
-        read(write(name, start))
+        read(write("a.parquet", b"PAR1"))
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(Mistake, match=r"needs tokenizers.*\[tokenizers\]"):
-        describe_tokenizer(write("tokenizer.json", "{}"))
+        load_tokenizer(describe_tokenizer(write("tokenizer.json", '{"model": {"vocab": {}}}')))
 
 
 def test_compressed_text_counts_at_its_full_size(monkeypatch):
@@ -358,10 +357,10 @@ def test_the_width_of_ids_with_no_header(dtype, vocab):
         ("train/a_test.txt", "validation/a.txt", "test/a.txt"),
     ],
 )
-def test_validation_and_test_texts_are_not_trained_on(names, capsys):
+def test_validation_and_test_texts_are_not_trained_on(names, caplog):
     train, val, _ = write_texts("dev/set", *names)
     assert splits("dev/set") == (train, val)
-    assert f"{Path('dev/set', names[2])}: named as test data" in capsys.readouterr().err
+    assert f"{Path('dev/set', names[2])}: named as test data" in caplog.text
     assert splits("dev/set", f"dev/set/{names[1]}") == (train, val)
     assert splits("dev/set", "dev/set") == splits("dev/set/**") == (train, val)
     assert prepare(["dev/set"], "a", BYTES) == (len(train), len(val))
@@ -369,11 +368,11 @@ def test_validation_and_test_texts_are_not_trained_on(names, capsys):
     assert splits("a") == splits("b") == (train, val)
 
 
-def test_shards_follow_the_same_rule(capsys):
+def test_shards_follow_the_same_rule(caplog):
     for number, name in enumerate(["cars", "planes", "trains", "dev", "test"]):
         write(f"set/{name}.bin", shard([number] * 2))
     assert splits("set") == splits("set/*.bin") == ([0, 0, 1, 1, 2, 2], [3, 3])
-    assert "test.bin: named as test data" in capsys.readouterr().err
+    assert "test.bin: named as test data" in caplog.text
     assert splits("set/test.bin") == ([4, 4], None)
 
 
@@ -383,15 +382,15 @@ def test_files_that_are_all_named_alike_are_all_for_training():
     assert val + train == first + second
 
 
-def test_the_file_of_j_is_not_trained_on_unless_it_is_all_there_is(capsys):
+def test_the_file_of_j_is_not_trained_on_unless_it_is_all_there_is(caplog):
     first, second = write_texts("set", "a.txt", "b.txt")
     assert splits("set", "./set/b.txt") == (first, second)
-    assert not capsys.readouterr().err
+    assert not caplog.text
     assert splits("set/a.txt", "set/a.txt") == (first, first)
-    assert "both training and validation" in capsys.readouterr().err
+    assert "both training and validation" in caplog.text
 
 
-def test_every_file_is_read_or_named(capsys):
+def test_every_file_is_read_or_named(caplog):
     write("set/data/a.parquet", parquet())
     left_out = {
         "README.md": "About",
@@ -402,7 +401,7 @@ def test_every_file_is_read_or_named(capsys):
     for name, content in left_out.items():
         write(f"set/{name}", content)
     assert read("set") == spelled(*DOCUMENTS)
-    notices = capsys.readouterr().err
+    notices = caplog.text
     assert all(f"Leaving out {Path('set', name)}" in notices for name in left_out)
 
     write("both/a.txt", "text")
@@ -411,27 +410,27 @@ def test_every_file_is_read_or_named(capsys):
         read("both")
     os.rename("both/labels.npy", "both/train.npy")
     assert read("both") == [1, 2]
-    assert "a.txt: the folder has token shards" in capsys.readouterr().err
+    assert "a.txt: the folder has token shards" in caplog.text
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs links")
-def test_a_file_is_read_once(capsys):
+def test_a_file_is_read_once(caplog):
     (ids,) = write_texts("set/v1", "a.txt")
     Path("set/latest").symlink_to("v1")
     Path("set/gone.txt").symlink_to("nowhere")
     assert read("set") == ids
-    notices = capsys.readouterr().err
+    notices = caplog.text
     assert "another name" in notices and "gone.txt: a broken link" in notices
     names = ["set/v1/a.txt", "set/v1/a.txt", os.path.abspath("set/v1/a.txt"), "set"]
     assert sum(prepare(names, "out", BYTES)) == len(ids)
 
 
-def test_a_run_is_never_data(capsys):
+def test_a_run_is_never_data(caplog):
     (ids,) = write_texts("books", "a.txt")
     write("books/run/settings.json", '{\n"flags": {}\n}')
     write("books/run/metrics.jsonl", '{"step": 0}\n')
     assert read("books") == read(".") == ids
-    assert "settings.json: the record of a run" in capsys.readouterr().err
+    assert "settings.json: the record of a run" in caplog.text
 
 
 # Mishaps
@@ -448,22 +447,12 @@ def test_a_shard_that_is_cut_or_moved_in_use_is_an_error_and_no_crash():
 
 
 def test_prepare_refuses_a_folder_in_use_and_clears_what_a_killed_one_left():
-    write("out/.llmcupy-partial-x/train_000000.bin", shard([1]))
+    write("out/.shards.llmcupy.partial/train_000000.bin", shard([1]))
     with FileLock("out/.llmcupy-preparing"), pytest.raises(Mistake, match="another `prepare`"):
         prepare([write("a.txt", PROSE)], "out", BYTES)
-    assert Path("out/.llmcupy-partial-x").exists()
+    assert Path("out/.shards.llmcupy.partial").exists()
     prepare(["a.txt"], "out", BYTES)
     assert sorted(os.listdir("out")) == ["shards.json", "train_000000.bin", "val_000000.bin"]
-
-
-def test_a_download_that_fails_on_certificates_says_so(monkeypatch):
-    def refuse(url):
-        raise OSError("<urlopen error [SSL: CERTIFICATE_VERIFY_FAILED] certificate verify failed>")
-
-    monkeypatch.setenv("LLMCUPY_CACHE", "cache")
-    monkeypatch.setattr(download, "from_url", refuse)
-    with pytest.raises(ConnectionError, match="SSL_CERT_FILE"):
-        download.fetch("file", "0", "url")
 
 
 # tokenizer.json
@@ -540,5 +529,5 @@ def test_a_file_that_is_no_tokenizer():
     pytest.importorskip("tokenizers")
     with pytest.raises(FileNotFoundError, match="give gpt2, bytes or"):
         describe_tokenizer("gtp2")
-    with pytest.raises(Mistake, match=r"not a tokenizer\.json"):
+    with pytest.raises(Mistake, match=r"tokenizer\.json is damaged"):
         describe_tokenizer(write("vocab.json", '{"a": 0}'))

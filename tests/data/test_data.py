@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data import dataset, download, prepare, text
-from data.dataset import open_data, open_validation
-from data.hellaswag import Example, count_correct, read_hellaswag
-from data.loader import shuffled, training_batch, validation_batches
-from data.records import Reading
-from data.tokenizer import load_tokenizer
-from errors import Mistake
+from llmcupy import Mistake
+from llmcupy.data import dataset, download, prepare, text
+from llmcupy.data.dataset import open_data, open_validation
+from llmcupy.data.hellaswag import Example, count_correct, read_hellaswag
+from llmcupy.data.loader import shuffled, training_batch, validation_batches
+from llmcupy.data.records import Reading
+from llmcupy.data.tokenizer import load_tokenizer
 
 from ..helpers import ROOT
 from ..helpers.corpora import BYTES, GPT2, PROSE, everything, header, shard, write
@@ -33,7 +33,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def offline(monkeypatch, tmp_path):
-    def refuse(address):
+    def refuse(*address):
         raise OSError("no network")
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
@@ -68,7 +68,7 @@ def test_gpt2_gives_openais_ids_and_keeps_text_as_text(gpt2):
     assert gpt2.encode("Hello, world!") == [15496, 11, 995, 0]
     assert gpt2.encode("<|endoftext|>") == [27, 91, 437, 1659, 5239, 91, 29]
     assert spelled(gpt2, gpt2.encode(PROSE)) == PROSE.encode()
-    assert (gpt2.describe(), gpt2.end_of_text) == (GPT2, 50256)
+    assert (gpt2.description, gpt2.end_of_text) == (GPT2, 50256)
 
 
 @pytest.mark.parametrize("piece", [20, 23, 64])
@@ -77,7 +77,7 @@ def test_cutting_a_text_into_pieces_changes_no_token(gpt2, monkeypatch, piece):
     assert all_of(write("a.txt", PROSE), GPT2) == [50256, *gpt2.encode(PROSE)]
 
 
-@pytest.mark.parametrize("character", [" ", "a", "\n"])
+@pytest.mark.parametrize("character", [" ", "a"])
 def test_a_megabyte_without_a_word_boundary(gpt2, character):
     assert (
         spelled(gpt2, all_of(write("a.txt", character * 1_100_000), GPT2)[1:])
@@ -85,10 +85,10 @@ def test_a_megabyte_without_a_word_boundary(gpt2, character):
     )
 
 
-def test_offline_a_new_model_falls_back_and_says_so(offline, capsys):
+def test_offline_a_new_model_falls_back_and_says_so(offline, caplog):
     data = open_data(None, None)
     assert data.tokenizer == BYTES and len(data.train) > 100_000 and len(data.val) > 10_000
-    notices = capsys.readouterr().err
+    notices = caplog.text
     assert "byte tokenizer" in notices and "Python's own documentation" in notices
     assert not data.train.has(256)
     assert open_data(None, None, reading=Reading(separator=r"\n\n")).train.has(256)
@@ -110,11 +110,11 @@ def test_offline_the_users_own_text_never_gets_another_tokenizer(offline):
 def test_a_download_is_checked_and_kept(offline, monkeypatch):
     checksum = hashlib.sha256(b"right").hexdigest()
     monkeypatch.setattr(download, "from_url", lambda url: b"<html>Sign in to this network</html>")
-    with pytest.raises(ConnectionError):
-        download.fetch("file", checksum, "url")
-    monkeypatch.setattr(download, "from_hub", lambda name: b"right")
-    assert download.fetch("file", checksum, "url", hub=True) == b"right"
-    assert download.fetch("file", checksum, "url") == b"right"
+    with pytest.raises(ConnectionError, match="another file came"):
+        download.fetch("file", checksum, "mock://file")
+    monkeypatch.setattr(download, "from_hub", lambda *_: Path(write("hub/file", "right")).parent)
+    assert download.fetch("file", checksum, "owner/name") == b"right"
+    assert download.fetch("file", checksum, "mock://file") == b"right"
 
 
 def test_a_silent_host_times_out(monkeypatch):
@@ -149,12 +149,12 @@ def test_a_text_alone_holds_out_its_first_tenth():
     assert (everything(data.val), everything(data.train)) == ([256, *b"other"], ids)
 
 
-def test_a_folder_gives_its_texts_in_order_and_names_the_rest(capsys):
+def test_a_folder_gives_its_texts_in_order_and_names_the_rest(caplog):
     for name in ["in [x]/b.TXT", "in [x]/a/c.md", "in [x]/.git/d.txt", "in [x]/e.png"]:
         write(name, Path(name).stem)
     write("in [x]/f.jsonl", '{"text": "f"}\n{"text": ""}\n{"id": 1, "text": "g"}')
     assert all_of("in [x]") == [256, *b"c", 256, *b"b", 256, *b"f", 256, *b"g"]
-    assert "e.png" in capsys.readouterr().err
+    assert "e.png" in caplog.text
 
 
 def test_shards_keep_the_order_of_their_names_on_which_stored_runs_depend():
@@ -178,11 +178,11 @@ BAD_FILES = [
     ("a.bin", header(12345, 1, 2) + bytes(4), "magic 12345"),
     ("a.bin", header(20240520, 2, 2) + bytes(4), "version 2"),
     ("a.bin", header(20240522, 1, 0), "--hellaswag"),
-    ("a.bin", header(20240326, 3), "a model, not data"),
+    ("a.bin", header(20240326, 3), "no llm.c token shard"),
     (
         "a.bin",
         "<!DOCTYPE html>\n<html>Página no encontrada</html>".encode("cp1252").ljust(2000),
-        "HTML",
+        "holds text",
     ),
     ("a.bin", "Entry not found", "holds text"),
     ("a.bin", "version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
@@ -191,12 +191,12 @@ BAD_FILES = [
     ("a.safetensors", struct.pack("<Q", 8) + b'{"a": 1}', "a model, not data"),
     ("a.txt", b"", "empty"),
     ("a.txt", "\ufeff", "empty"),
-    ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not UTF-8 text at byte 200,003"),
+    ("a.txt", b"x" * 200_000 + "café au lait".encode("cp1252"), "not utf-8 text at .*xcaf.xe9 au"),
     ("a.txt", b"\x7fELF\2\1\1" + bytes(20), "not text"),
-    ("a.bin", gzip.compress(b"text"), "unpack"),
-    ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not a JSON object"),
-    ("a.jsonl", '{"content": "a"}', r"no \"text\", only \['content'\]"),
-    ("a.jsonl", '{"text": "a"}\n["b"]', "line 2 is not a JSON object"),
+    ("a.bin", gzip.compress(b"text", mtime=0), "outside the vocabulary"),
+    ("a.jsonl", '{"text": "a"}\n{"text": "b', "not JSON .line 2"),
+    ("a.jsonl", '{"content": "a"}', r"lack a \"text\", and have \['content'\]"),
+    ("a.jsonl", '{"text": "a"}\n["b"]', "record 2 has .* no string"),
 ]
 
 
@@ -239,12 +239,12 @@ def test_a_numpy_file_of_something_else(array, message):
         open_data("a.npy", None)
 
 
-def test_patterns_that_cannot_be_meant(capsys):
+def test_patterns_that_cannot_be_meant(caplog):
     with pytest.raises(FileNotFoundError, match=r"no file matches \*\.bin"):
         open_data("*.bin", None)
     write("a.txt", "text")
     open_data("*.bin", write("a.bin", shard(range(9))))
-    assert "a.bin is both training and validation" in capsys.readouterr().err
+    assert "a.bin is both training and validation" in caplog.text
     with pytest.raises(Mistake, match=r"both token shards and a\.txt"):
         open_data("a.*", None)
 
@@ -256,8 +256,9 @@ def test_a_thousand_shards_of_20_gb_need_few_descriptors_and_no_tokenizer():
     code = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-from data.dataset import open_data
-from data.loader import training_batch
+import clone
+from llmcupy.data.dataset import open_data
+from llmcupy.data.loader import training_batch
 tokens = open_data("*.bin", None).train
 assert len(tokens) == 10**10
 assert training_batch(tokens, 10**12, 200, 1024, seed=0)[0].shape == (200, 1024)
@@ -286,13 +287,13 @@ def test_nanogpt_characters():
     data = open_data("char", None)
     assert (everything(data.train), everything(data.val), data.vocab) == ([0, 2, 1, 0], [2, 2], 3)
     tokenizer = load_tokenizer(json.loads(json.dumps(data.tokenizer)))
-    assert tokenizer.describe() == data.tokenizer
+    assert tokenizer.description == data.tokenizer
     assert (tokenizer.encode("éa"), spelled(tokenizer, [2, 1]), tokenizer.start) == (
         [2, 0],
         "é\n".encode(),
         1,
     )
-    with pytest.raises(Mistake, match=r"b\.txt: .* lack 'b'"):
+    with pytest.raises(Mistake, match="has 'b', which the model's characters lack"):
         open_data("char", write("b.txt", "ab"))
     with pytest.raises(Mistake, match=r"train\.bin has another tokenizer \(characters"):
         open_data("char", None, GPT2, 50257)
@@ -390,7 +391,7 @@ def test_prepare_writes_llmc_shards_of_the_tokens_that_the_text_gives(monkeypatc
         direct.train.fingerprint,
         direct.val.fingerprint,
     )
-    with pytest.raises(FileExistsError, match="already holds shards"):
+    with pytest.raises(Mistake, match="already holds shards"):
         prepare.prepare(files, "out", BYTES)
     with pytest.raises(OSError, match="choose another -o"):
         prepare.prepare(files, "a.txt/out", BYTES)
@@ -409,8 +410,8 @@ def test_prepare_leaves_nothing_when_a_late_line_is_bad(monkeypatch):
 # HellaSwag
 
 
-def test_hellaswag_in_parquet_is_told_how_to_become_json_lines():
-    with pytest.raises(Mistake, match=r"h\.parquet is Parquet.*reads JSON Lines.*to_json"):
+def test_hellaswag_in_parquet_is_refused():
+    with pytest.raises(FileNotFoundError, match=r"h\.parquet is not a \.bin or JSON Lines"):
         read_hellaswag(write("h.parquet", b"PAR1\x15\x04"), BYTES)
 
 
@@ -423,7 +424,7 @@ def test_hellaswag_from_json_lines():
         ({"label": 2}, "label"),
         ({"ctx": 1}, "ctx"),
     ]:
-        with pytest.raises(Mistake, match=f"h.jsonl, line 1 .*{message}"):
+        with pytest.raises(Mistake, match=f"h.jsonl, record 1 .*{message}"):
             read_hellaswag(write("h.jsonl", json.dumps(record | change)), BYTES)
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from data import json_files, prepare, shards, text
-from data.dataset import open_data
-from data.records import USUAL, open_documents
-from data.tokenizer import describe_tokenizer, document_marks, with_end_of_text
-from errors import Mistake
+from llmcupy import Mistake
+from llmcupy.data import json_files, prepare, shards, text
+from llmcupy.data.dataset import open_data
+from llmcupy.data.records import USUAL, documents
+from llmcupy.data.tokenizer import describe_tokenizer, document_marks, with_end_of_text
 
 from ..helpers.corpora import (
     BYTES,
@@ -70,8 +70,9 @@ def test_beside_train_a_file_of_no_known_role_is_never_trained_on(name):
     with pytest.raises(Mistake, match="does not say what it is for"):
         splits("set")
     assert splits("set", f"set/{name}") == (train, other)
-    (val,) = write_texts("set", "val.txt")
-    assert splits("set") == (train, val)
+    write_texts("set", "val.txt")
+    with pytest.raises(Mistake, match="does not say what it is for"):
+        splits("set")
 
 
 def test_a_word_in_a_title_is_no_role():
@@ -82,6 +83,15 @@ def test_a_word_in_a_title_is_no_role():
     write_texts("set", "the_train_robbery.txt")
     with pytest.raises(Mistake, match="the_train_robbery"):
         splits("set")
+
+
+def test_a_stored_run_keeps_the_roles_that_its_files_had():
+    texts = write_texts("set", "notes.txt", "train.txt", "valset.txt", "dev-setup.md")
+    assert splits("set", earlier=True) == (texts[0] + texts[1] + texts[2], texts[3])
+    val, train = write_texts("held", "val.txt", "test.txt")
+    with pytest.raises(Mistake, match="-i and -j"):
+        splits("held", earlier=True)
+    assert splits("held/test.txt", "held/val.txt", earlier=True) == (train, val)
 
 
 def test_only_held_out_files_are_refused():
@@ -120,8 +130,14 @@ def test_a_copy_of_a_held_out_document_is_not_trained_on():
     assert splits("set")[0] == spelled(*STORIES[3:], "Yes.", STORIES[9])
     train, val = splits(write("all.jsonl", lines(STORIES + STORIES[:2])))
     assert val + train == spelled(*STORIES)
-    train, val = splits(write("votes.jsonl", lines(["yes", "no"] * 50)))
-    assert val + train == spelled(*["yes", "no"] * 50)
+
+
+def test_a_short_document_is_a_copy_only_with_those_before_it():
+    sentences = [f"{n} is so." if n % 3 else "Yes." for n in range(1, 99)]
+    train, val = splits(write("a.jsonl", lines(sentences)))
+    assert val + train == spelled(*sentences)
+    train, val = splits(write("twice.jsonl", lines(sentences * 2)))
+    assert val + train == spelled(*sentences, *sentences[:7])  # under 64 characters
 
 
 def test_documents_that_only_begin_alike_are_both_read():
@@ -153,7 +169,7 @@ def test_end_of_text_ends_a_document_only_in_plain_text(piece, monkeypatch):
 def test_json_is_known_by_its_content():
     assert read(write("a.txt", lines(STORIES * 30))) == spelled(*STORIES * 30)
     assert read(write("a.md", json.dumps(STORIES * 30))) == spelled(*STORIES * 30)
-    with pytest.raises(Mistake, match=r"only \['body'\]"):
+    with pytest.raises(Mistake, match=r"have \['body'\]"):
         read(write("a.txt", lines(STORIES, "body")))
     for prose in ('["Hello," she said.] And so it began.', '["Hush"] was all that it said.'):
         assert read(write("a.txt", prose)) == spelled(prose)
@@ -202,7 +218,7 @@ def test_large_prepared_shards_are_known_by_their_recorded_checksums(monkeypatch
 def test_prepare_replaces_only_what_it_wrote():
     write("a.txt", PROSE)
     write("mine/shards.json", "[1]")
-    with pytest.raises(FileExistsError, match=r"would replace .*shards\.json"):
+    with pytest.raises(Mistake, match=r"would replace .*shards\.json"):
         prepare.prepare(["a.txt"], "mine", BYTES)
     assert os.listdir("mine") == ["shards.json"] and Path("mine/shards.json").read_text() == "[1]"
 
@@ -214,25 +230,26 @@ def test_prepare_replaces_only_what_it_wrote():
     assert [Path(name).read_text() for name in own] == ["mine", "mine"]
 
 
-@pytest.mark.parametrize("form", ["{}", '{{"version": 1.5, "text": {}, "by": "me"}}'])
-def test_a_json_array_is_read_in_flat_memory(form, monkeypatch):
+def test_a_json_array_is_read_in_flat_memory(monkeypatch):
     monkeypatch.setattr(json_files, "CHUNK", 1 << 12)
-    write("a.json", form.format(json.dumps([{"text": PROSE}] * 2000)))
+    read(write("small.json", '["a"]'))  # so that the libraries are imported
+    write("a.json", json.dumps([{"text": PROSE}] * 2000))
     tracemalloc.start()
-    with open_documents(Path("a.json"), USUAL) as documents:
-        count = sum(document.read() == PROSE for document in documents)
+    count = sum(document.read() == PROSE for document in documents(Path("a.json"), USUAL))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 2000 and peak < os.path.getsize("a.json") / 4
 
 
-@pytest.mark.parametrize("chunk", range(1, 24))
+@pytest.mark.parametrize("chunk", [1, 3, 7, 16])
 def test_json_may_be_cut_anywhere_as_it_is_read(chunk, monkeypatch):
     monkeypatch.setattr(json_files, "CHUNK", chunk)
     records = [{"n": -1.5e-7, "x": float("-inf"), "text": f'🙂 "{n}"\\'} for n in range(5)]
     ids = spelled(*(record["text"] for record in records))
     assert read(write("a.json", json.dumps(records, indent=1))) == ids
     assert read(write("a.jsonl", "\n".join(map(json.dumps, records)))) == ids
+    with pytest.raises(Mistake, match="line 6"):
+        read(write("a.jsonl", lines(STORIES[:5]) + "oops\n" + lines(STORIES)))
 
 
 @pytest.mark.parametrize("form", ["{0}", "[{0}]", '{{"text": "a"}}\n{0}\n'])

@@ -3,15 +3,19 @@
 import math
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 
-import formula
-from errors import Mistake
-from formula import tree
-from kernels import formula_code
-from model.config import Config
+from llmcupy import Mistake
+from llmcupy.kernels.formula import code as formula_code
+from llmcupy.kernels.formula import parser, tree, values
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import formula_of, parse_learned
+from llmcupy.kernels.formula.parser import parse, parse_activation
+from llmcupy.kernels.formula.values import evaluate
+from llmcupy.model.config import Config
 
 from ..formulas import ALIBI, FORMS, PIECES, random_formula
 
@@ -38,14 +42,14 @@ def places(seed):
 
 
 def value(node, place, learned=()):
-    return float(formula.evaluate(node, place | {"s": np.float64(place["s"])}, learned))
+    return float(evaluate(node, place | {"s": np.float64(place["s"])}, learned))
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_tree_means_what_python_means(form):
     for seed in SEEDS:
         text, learn = random_formula(form, seed)
-        parsed = formula.parse(text, tuple(dict(learn)))
+        parsed = parse(text, tuple(dict(learn)))
         assert parsed.form == form
         starts = list(dict(learn).values())
         for place in places(seed):
@@ -59,7 +63,9 @@ def test_a_tree_means_what_python_means(form):
                 ours /= offset + 2.5 + term
             if form == "sum" and parsed.term == parsed.body:
                 names["sum"] = 2.5 + body
-            assert ours == pytest.approx(eval(text, names), rel=1e-12, abs=1e-14), text
+            names |= {name: np.float64(names[name]) for name in "ij"}  # so that 1 / 0 is inf
+            with np.errstate(divide="ignore"):
+                assert ours == pytest.approx(eval(text, names), rel=1e-12, abs=1e-14), text
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -67,7 +73,7 @@ def test_slopes_by_finite_differences(form):
     step = 1e-6
     for seed in SEEDS:
         text, learn = random_formula(form, seed)
-        body = formula.parse(text, tuple(dict(learn))).body
+        body = parse(text, tuple(dict(learn))).body
         leaves = [tree.SCORE, *map(tree.learned, range(len(learn)))]
         for place in places(seed):
             point = np.array([place["s"], *dict(learn).values()])
@@ -77,7 +83,7 @@ def test_slopes_by_finite_differences(form):
                 )
                 if above == below == -math.inf:  # a hidden key
                     continue
-                ours = value(formula.slope(body, leaf), place, point[1:])
+                ours = value(derivative(body, leaf), place, point[1:])
                 assert ours == pytest.approx((above - below) / (2 * step), rel=1e-6, abs=1e-8), text
 
 
@@ -88,8 +94,8 @@ def test_the_random_formulas_use_the_whole_language():
     seen = set()
     for seed in SEEDS:
         text, learn = random_formula("bare", seed)
-        seen |= ops(formula.parse(text, tuple(dict(learn))).body)
-    assert seen == {*formula.values.MEANINGS, "number", "variable", "learned"}
+        seen |= ops(parse(text, tuple(dict(learn))).body)
+    assert seen == {*values.MEANINGS, "number", "variable", "learned"}
 
 
 @pytest.mark.parametrize(
@@ -100,6 +106,10 @@ def test_the_random_formulas_use_the_whole_language():
         ("relu(s)**3", 2, 8, 12),
         ("sqrt(relu(s))", -1, 0, 0),
         ("relu(s)**0.5", -1, 0, 0),
+        ("sqrt(s + abs(s))", -1, 0, 0),
+        ("tanh(exp(s))", 1000, 1, 0),
+        ("s + 1 / (1 + exp(s))", 1000, 1000, 1),
+        ("where(s < 5, exp(s), 0)", 1000, 0, 0),
         ("where(s > 0, log(s), 0)", -1, 0, 0),
         ("-s**2", 3, -9, -6),
         ("2**-s", 1, 0.5, -0.5 * math.log(2)),
@@ -117,21 +127,42 @@ def test_the_random_formulas_use_the_whole_language():
     ],
 )
 def test_edges(text, s, expected, slope):
-    body = formula.parse(text).body
+    body = parse(text).body
     assert value(body, {"s": s}) == pytest.approx(expected)
-    assert value(formula.slope(body, tree.SCORE), {"s": s}) == pytest.approx(slope)
+    assert value(derivative(body, tree.SCORE), {"s": s}) == pytest.approx(slope)
+
+
+@pytest.mark.parametrize("text", ["x / (1 + exp(-1.702 * x))", "x * (1 + exp(-3 * x))**-1"])
+def test_a_slope_is_right_in_fp32_where_exp_overflows(text):
+    slope = derivative(parse_activation(text), tree.SCORE)
+    x = np.linspace(-120, 120, 2401)
+    narrow = evaluate(slope, {"s": x.astype(np.float32)})
+    np.testing.assert_allclose(narrow, evaluate(slope, {"s": x}), atol=1e-5)
+
+
+def test_a_long_formula_takes_no_more_memory_for_more_scores():
+    slope = derivative(parse(" * ".join(["tanh(s + j)", "(s - i)"] * 15)).body, tree.SCORE)
+    s = np.random.default_rng(0).normal(size=(2, 1000, 1000)).astype(np.float32)
+    variables = {"s": s, "i": np.arange(1000)[:, None] / 999, "j": np.arange(1000) / 999}
+    tracemalloc.start()
+    values = evaluate(slope, variables)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * s.nbytes
+    last_rows = variables | {"s": s[:, -9:], "i": variables["i"][-9:]}
+    np.testing.assert_array_equal(values[:, -9:], evaluate(slope, last_rows))
 
 
 @pytest.mark.parametrize("text", ["relu(s)", "min(s, 1)", "max(0, s)", "softplus(s)"])
 def test_nan_stays_nan(text):
-    assert math.isnan(value(formula.parse(text).body, {"s": math.nan}))
+    assert math.isnan(value(parse(text).body, {"s": math.nan}))
 
 
 def test_a_row_factor_times_its_rest_is_the_whole():
     for text in [*(random_formula("bare", seed)[0] for seed in SEEDS), "-relu(s)**2 / (b * j + 1)"]:
         names = tuple(name for name in "ab" if name in re.findall(r"\w+", text))
-        body = formula.parse(text, names).body
-        for node in (body, formula.slope(body, tree.SCORE)):
+        body = parse(text, names).body
+        for node in (body, derivative(body, tree.SCORE)):
             factor, rest = formula_code.split(node)
             assert not factor.uses(tree.SCORE, tree.variable("j"), formula_code.PRODUCT)
             for place in places(0):
@@ -142,44 +173,41 @@ def test_a_row_factor_times_its_rest_is_the_whole():
 
 def test_shared_branches_are_written_once():
     def length(depth):
-        parsed = formula.parse("log(2 + " * depth + "s" + ")" * depth)
-        assert math.isfinite(value(formula.slope(parsed.body, tree.SCORE), {"s": 0.5}))
-        return len(formula_code.defines(parsed)["SLOPE"])
+        parsed = parse("log(2 + " * depth + "s" + ")" * depth)
+        assert math.isfinite(value(derivative(parsed.body, tree.SCORE), {"s": 0.5}))
+        return len(formula_code.defines(parsed)["GRAD_VALUES"])
 
     assert length(30) < 3.3 * length(10)
 
 
 def test_a_scalar_that_only_a_comparison_reads_has_no_slope():
-    body = formula.parse("softmax(where(i - j < w, s, -1e30))", ("w",)).body
-    assert formula.slope(body, tree.learned(0)) == tree.ZERO
+    body = parse("softmax(where(i - j < w, s, -1e30))", ("w",)).body
+    assert derivative(body, tree.learned(0)) == tree.ZERO
 
 
 def test_positions_are_compared_in_fp32():
-    body = formula.parse("0.1 * j <= 0.3").body
+    body = parse("0.1 * j <= 0.3").body
     assert 0.1 * 3 > 0.3 and value(body, {"s": 0, "j": 3}) == 1
 
 
 @pytest.mark.parametrize("name", ["layer", "layers", "same_doc", "inf", "sink", "alibi"])
 def test_a_learned_name_hides_a_newer_word(name):
     for text in name, f"softmax({name} * s)":
-        assert (
-            formula.formula_of(text, (name,)).body
-            == formula.parse(text.replace(name, "a"), ("a",)).body
-        )
+        assert formula_of(text, (name,)).body == parse(text.replace(name, "a"), ("a",)).body
 
 
 def test_the_mlps_activation_has_only_x():
-    assert value(formula.parse_activation("relu(x)**2"), {"s": 3}) == 9
+    assert value(parse_activation("relu(x)**2"), {"s": 3}) == 9
     with pytest.raises(Mistake, match="s cannot stand here, at character 5"):
-        formula.parse_activation("x * s")
+        parse_activation("x * s")
 
 
 def test_spelling_does_not_matter():
-    assert formula.parse(" relu( s )**2.0/(sum\t+ 1)\n") == formula.formula_of("relu2")
-    assert formula.parse("relu(s) / n**0.5") == formula.formula_of("relu")
-    assert formula.parse("s / sum(s)") == formula.parse("s / (sum + 0)")
-    assert formula.parse("s if j else 0") == formula.parse("where(j, s, 0)")
-    assert formula.formula_of("relu", alpha=0.25) != formula.formula_of("relu")
+    assert parse(" relu( s )**2.0/(sum\t+ 1)\n") == formula_of("relu2")
+    assert parse("relu(s) / n**0.5") == formula_of("relu")
+    assert parse("s / sum(s)") == parse("s / (sum + 0)")
+    assert parse("s if j else 0") == parse("where(j, s, 0)")
+    assert formula_of("relu", alpha=0.25) != formula_of("relu")
 
 
 @pytest.mark.parametrize(
@@ -241,11 +269,11 @@ def test_other_mistakes(attention, learn, problem):
 @pytest.mark.parametrize("text", ["a", "a=", "a=x", "a=1,a=2", "a=nan", "a=1,"])
 def test_learn_wants_names_and_numbers(text):
     with pytest.raises(Mistake, match="--learn"):
-        formula.parse_learned(text)
+        parse_learned(text)
 
 
 def test_a_name_brings_scalars_whose_starts_can_be_changed():
-    config = Config(1, 1, 16, attention="consmax", learn=formula.parse_learned("g = 50"))
+    config = Config(1, 1, 16, attention="consmax", learn=parse_learned("g = 50"))
     assert config.learn == (("b", 2), ("g", 50))
     assert config.attention_flags == '--attention "exp(s - b) / g" --temperature 1 --learn b=2,g=50'
 
@@ -275,18 +303,18 @@ def test_fuzzed_text_is_refused_or_becomes_plain_arithmetic():
             scrap = rng.choice(scraps) * rng.choice([0, 1, 1, 1, 200])
             text = text[:cut] + scrap + text[cut + rng.randint(0, 2) :]
         try:
-            parsed = formula.parse(text)
+            parsed = parse(text)
         except Mistake as error:
             assert str(error).replace("\n", "").isprintable()
             continue
         accepted += 1
-        value(formula.slope(parsed.body, tree.SCORE), next(places(0)))
+        value(derivative(parsed.body, tree.SCORE), next(places(0)))
         code = " ".join(map(str, formula_code.defines(parsed).values()))
         words = set(re.findall(r"\b[A-Za-z_]\w*", code))
-        words -= {*formula.parser.RESERVED, "const", "float", "return", "language", "at", "x"}
+        words -= {*parser.RESERVED, "const", "float", "return", "language", "at", "x"}
         words -= {"scale", "divide", "power", "last_relu", "distance", "exact"}
         words -= {"add", "subtract", "multiply", "fmaf", "constants", "out", "INF"}
-        words -= {"floor_divide", "modulo", *formula.parser.MAY_BE_HIDDEN}
+        words -= {"floor_divide", "modulo", *parser.MAY_BE_HIDDEN}
         words -= {"BARE", "SUM", "SOFTMAX", "True", "False"}
         assert all(word[0] == "t" and word[1:].isdecimal() for word in words), text
     assert accepted > 300

@@ -6,13 +6,17 @@ import re
 import numpy as np
 import pytest
 
-import formula
-from formula import intervals, tiles, tree
+from llmcupy.kernels.formula import intervals, tiles, tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED, formula_of
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.kernels.formula.tiles import can_skip, is_dead
+from llmcupy.kernels.formula.values import evaluate
 
-from ..formulas import FORMS, WILD, piece, random_formula
+from ..formulas import FORGETTING, FORMS, WILD, piece, random_formula
 
 SIDE = 8  # of a tile here
-LEAVES = [tree.SCORE, *map(tree.learned, range(3))]
+LEAVES = [tree.SCORE, tree.FORGET, *map(tree.learned, range(3))]
 
 
 def random_tiles(rng, count=48):
@@ -31,6 +35,10 @@ def random_tiles(rng, count=48):
     shares[:, 0, 0] = 0
     pairs = {"i": i, "n": i + 1, "j": key + np.arange(SIDE), "s": limit * shares}
     pairs["same_doc"] = rng.integers(same_low, same_high + 1, shares.shape)
+    limits["forget_low"], limits["forget_high"] = np.sort(
+        10 ** rng.uniform(-2, 3, (2, *query.shape)), axis=0
+    )
+    pairs["forget"] = rng.uniform(limits["forget_low"], limits["forget_high"], shares.shape)
     return limits | shared, pairs | shared, list(rng.normal(size=(3, *query.shape)))
 
 
@@ -38,8 +46,8 @@ def share_known(node, rng):
     """Checks the bounds, and returns how many of them were numbers."""
     limits, pairs, learned = random_tiles(rng)
     span = intervals.interval(node, tiles.ranges())
-    low, high = (formula.evaluate(bound, limits, learned) for bound in span)
-    values = formula.evaluate(node, pairs, learned)
+    low, high = (evaluate(bound, limits, learned) for bound in span)
+    values = evaluate(node, pairs, learned)
     unknown = np.isnan(low) & np.isnan(high)
     assert (unknown | (low <= values) & (values <= high)).all()
     return 1 - unknown.mean()
@@ -49,11 +57,11 @@ def share_known(node, rng):
 def test_an_interval_holds_every_value_and_slope(form):
     rng = np.random.default_rng(0)
     known = []
-    for seed in range(30):
+    for seed in [*range(30), *range(FORGETTING, FORGETTING + 10)]:
         text, learn = random_formula(form, seed)
-        parsed = formula.parse(text, tuple(dict(learn)))
+        parsed = parse(text, tuple(dict(learn)))
         for part in {parsed.body, parsed.term}:
-            for node in {part, *(formula.slope(part, leaf) for leaf in LEAVES)}:
+            for node in {part, *(derivative(part, leaf) for leaf in LEAVES)}:
                 known.append(share_known(node, rng))
     assert np.mean(known) > 0.9  # bounds that were all NaN would hold anything
 
@@ -63,7 +71,7 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
     known = []
     for seed in range(400):
         text = f"{piece(random.Random(seed), 2, WILD)} + 0 * a * b"
-        known.append(share_known(formula.parse(text, ("a", "b")).body.args[0], rng))
+        known.append(share_known(parse(text, ("a", "b")).body.args[0], rng))
     assert 0.4 < np.mean(known) < 1
 
 
@@ -71,6 +79,9 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
     ("text", "some_die"),
     [
         ("relu2-alibi", True),
+        ("relu2-fox", True),
+        ("fox", True),
+        ("softmax(s + forget)", False),
         ("relu(a * s - (i - j) * softplus(b))**1.5", True),
         ("softmax(s - (i - j) * 2**-h)", True),
         ("softmax(where(i // 20 == j // 20, s, -1e30))", True),
@@ -79,25 +90,25 @@ def test_poles_overflows_and_nans_are_held_or_unknown():
         ("relu(s - (i - j)) / (1 + sum(relu(s - (i - j) / 4)))", True),
         ("relu(s - (i - j)) / (1e-6 + sum(abs(exp(s) - 1)))", False),  # zero weights feed the sum
         ("softmax(where(i - j >= 400, s, -1e30))", False),  # all of a row's keys weigh the same
-        ("(a - a) * s * (j >= 0)", True),
+        ("a * s * (j < 0)", True),
     ],
 )
 def test_a_dead_tile_adds_nothing(text, some_die):
-    parsed = formula.formula_of(text, tuple(n for n in "ab" if n in formula_words(text)))
+    parsed = formula_of(text, tuple(n for n in "ab" if n in formula_words(text)))
     limits, pairs, learned = random_tiles(np.random.default_rng(0), 400)
-    dead = formula.evaluate(formula.is_dead(parsed), limits, learned).reshape(-1) != 0
+    dead = evaluate(is_dead(parsed), limits, learned).reshape(-1) != 0
     assert dead.any() == some_die
 
     def on_dead_tiles(node, **changes):
-        values = formula.evaluate(node, pairs | changes, learned)
+        values = evaluate(node, pairs | changes, learned)
         return np.broadcast_to(values, pairs["s"].shape)[dead]
 
     if parsed.form == "softmax":
-        own_key = on_dead_tiles(parsed.body, j=pairs["i"], same_doc=1, s=-limits["s"])
+        own_key = on_dead_tiles(parsed.body, j=pairs["i"], same_doc=1, forget=0, s=-limits["s"])
         assert not np.exp((on_dead_tiles(parsed.body) - own_key).astype(np.float32)).any()
         return
     for part in parsed.body, parsed.term:
-        for node in part, *(formula.slope(part, leaf) for leaf in LEAVES):
+        for node in part, *(derivative(part, leaf) for leaf in LEAVES):
             assert not on_dead_tiles(node).any()
 
 
@@ -106,12 +117,19 @@ def formula_words(text):
 
 
 def test_a_weight_of_0_with_a_slope_is_alive():
-    parsed = formula.parse("a * sigmoid(s - (i - j))", ("a",))
+    parsed = parse("a * sigmoid(s - (i - j))", ("a",))
     limits, _, _ = random_tiles(np.random.default_rng(0))
-    assert not formula.evaluate(formula.is_dead(parsed), limits, [0.0]).any()
+    assert not evaluate(is_dead(parsed), limits, [0.0]).any()
 
 
 def test_only_masks_and_positions_bring_skipping():
-    texts = [*formula.NAMED, "softmax(where(h < 2, s, -inf))", "softmax(s, sink=0)", "s * (s > 1)"]
-    skipping = [text for text in texts if formula.can_skip(formula.formula_of(text))]
-    assert skipping == ["alibi", "relu-alibi", "relu2-alibi", "softmax(where(h < 2, s, -inf))"]
+    texts = [*NAMED, "softmax(where(h < 2, s, -inf))", "softmax(s, sink=0)", "s * (s > 1)"]
+    skipping = [text for text in texts if can_skip(formula_of(text))]
+    assert skipping == [
+        "alibi",
+        "relu-alibi",
+        "relu2-alibi",
+        "fox",
+        "relu2-fox",
+        "softmax(where(h < 2, s, -inf))",
+    ]

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data.dataset import open_data, open_validation
-from data.records import Reading
-from data.tokenizer import NAMED, Tokenizer
+from llmcupy.data.dataset import open_data, open_validation
+from llmcupy.data.records import Reading
+from llmcupy.data.tokenizer import NAMED, Tokenizer
 
 BYTES, GPT2 = NAMED["bytes"], NAMED["gpt2"]
 PROSE = "It's a naïve café,  isn't it?\n\n\t日本語 🙂 12345 <|endofpage|>   \nThe end.\n" * 20

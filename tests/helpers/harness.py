@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
 
 GUARD = 512  # bytes on either side
 # Twice the worst error of rounding once to bf16 or fp16; for fp32 and fp64, room for long sums too.

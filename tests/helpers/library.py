@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kernels import library
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.library import call as calls
 
 from .harness import TOLERANCE, assert_close
 
@@ -32,13 +32,13 @@ def normal(*shapes, dtype=np.float64, seed=0):
 
 def on_device(arena, function, *args, **keywords):
     """Calls the library on the arena's device, with outputs and scratch poisoned and guarded."""
-    device = library.with_own_scratch(arena.device)
+    device = calls.with_own_scratch(arena.device)
     device.empty = lambda shape, dtype: arena.put(
         np.full(math.prod(shape) * np.dtype(dtype).itemsize, 0xFF, np.uint8)
         .view(dtype)
         .reshape(shape)
     )
-    with mock.patch.object(library, "device_of", return_value=device):
+    with mock.patch.object(calls, "device_of", return_value=device):
         return function(*args, **keywords)
 
 

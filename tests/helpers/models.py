@@ -8,16 +8,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.reference import NumpyBackend
-from kernels.runtime.device import BF16
-from model.config import Config
-from model.gpt2 import GPT2
-from model.parameters import tensors
-from model.step import Trainer
-from run.check import rise
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
+from llmcupy.model import gpt2, stream
+from llmcupy.model.config import Config
+from llmcupy.model.model import Model, Scorer
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import tensors
+from llmcupy.model.step import Trainer
+from llmcupy.run.check import rise
 
 from ..formulas import attention_of
+from .devices import backend_on
+
+DECAY = Recipe(weight_decay=0.1)
 
 
 def tiny(name, rope):
@@ -55,7 +59,7 @@ def random_batch(config, batch, seq, seed=1):
 
 
 def exact_model(config, weights=None):
-    return GPT2(config, NumpyBackend(np.float64), weights or rough_weights(config))
+    return Model(config, Backend(np.float64), weights or rough_weights(config))
 
 
 def step(trainer, inputs, targets, number=0, lr=0.0):
@@ -63,10 +67,44 @@ def step(trainer, inputs, targets, number=0, lr=0.0):
     return trainer.finish_step()
 
 
+def gelu_and_slope(x, mlp="gelu"):
+    value, slope = x.astype(np.float64), np.empty(x.shape)
+    Backend(np.float64).gelu_forward(value, slope, mlp)
+    return value, slope
+
+
+def limit_head_rows(monkeypatch, rows):
+    """So that a small batch goes through the head in several pieces."""
+    for module in gpt2, stream:
+        monkeypatch.setattr(module, "HEAD_ROWS", rows)
+
+
+def scorer_of(model, batch, seq):
+    return Scorer(model, model.stream(batch, seq))
+
+
+def whole_logits(model, tokens):
+    """Of each position of one sequence, computed with no cache."""
+    scorer = scorer_of(model, 1, len(tokens))
+    scorer.losses(np.array([tokens]), np.array([tokens]))
+    return scorer.network.x @ model.master.unpadded["wte"].T
+
+
+def check_steps(device, dtype, config, seq, tolerance, recipe=DECAY):
+    """The loss, the norm and every gradient, on a device and on the reference."""
+    ours, exact = (Trainer(model, 2, seq, recipe) for model in model_on(device, dtype, config))
+    for number in range(2):  # on a card the second is a graph's replay
+        batch = random_batch(config, 4, seq, seed=number)
+        expected = step(exact, *batch, number)
+        assert step(ours, *batch, number) == pytest.approx(expected, rel=tolerance / 4)
+        for name, gradient in ours.grads.read().items():
+            assert relative_error(gradient, exact.grads.unpadded[name]) < tolerance, name
+
+
 def check_finite_differences(config, batch, directions):
     """Of the loss, along some random directions for each tensor of weights."""
     model = exact_model(config)
-    trainer, rng, h = Trainer(model, *batch[0].shape, 0.0), np.random.default_rng(2), 1e-6
+    trainer, rng, h = Trainer(model, *batch[0].shape, Recipe()), np.random.default_rng(2), 1e-6
     step(trainer, *batch)
     for name, gradient in trainer.grads.read().items():
         for direction in rng.normal(size=(directions, *gradient.shape)):
@@ -89,7 +127,7 @@ def model_on(device, dtype, config):
         name: weight.astype(BF16).astype(np.float32)
         for name, weight in rough_weights(config).items()
     }
-    return GPT2(config, CudaBackend(device, dtype), weights), exact_model(config, weights)
+    return Model(config, backend_on(device, dtype), weights), exact_model(config, weights)
 
 
 def wide(config, **changes):

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,16 +15,19 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import train
+from llmcupy import train
+from llmcupy.run.cli import compare, plots
+from llmcupy.run.cli.flags import parse
 
 from . import ROOT
 
 # train.py without loss.png, whose drawing takes longer than a tiny run.
 WITHOUT_PLOTS = f"""
-import contextlib, sys
+import sys
 sys.path[0] = {str(ROOT)!r}
-import cli.plots, train
-cli.plots.live = lambda folder: contextlib.nullcontext(lambda: None)
+import train
+from llmcupy.run.cli import plots
+plots.draw_run = lambda *arguments: None
 """
 TINY = (
     "-i text.txt --tokenizer bytes --layers 2 --heads 2 --width 16 -b 2 -t 16 -l 1e-2 -m 3 -s 0 "
@@ -55,17 +58,25 @@ def workspace(tmp_path, monkeypatch):
         signal.signal(number, handler)
 
 
-def call(line, *words, status=0):
-    """In this process and without loss.png, which is quick. `words` may hold spaces."""
+def mark_as_drawn(curves, path):
+    path.write_text(plots.CREATOR)
+
+
+def call(line, *words, status=0, pictures=False):
+    """In this process, and with no `pictures` drawn, which is quick. `words` may hold spaces."""
     out, err = io.StringIO(), io.StringIO()
-    with (
-        redirect_stdout(out),
-        redirect_stderr(err),
-        patch("cli.plots.live", lambda folder: nullcontext(lambda: None)),
-    ):
+    with redirect_stdout(out), redirect_stderr(err), ExitStack() as patches:
+        if not pictures:
+            patches.enter_context(patch.object(plots, "draw_run"))
+            patches.enter_context(patch.object(compare, "draw_comparison", mark_as_drawn))
         code = train.main([*line.split(), *map(str, words)])
     assert status in (code, None), err.getvalue()
     return subprocess.CompletedProcess(line, code, out.getvalue(), err.getvalue())
+
+
+def flags_in(line):
+    """As keywords of api.train."""
+    return parse(line.split())[1].flags
 
 
 def refusal(line, *words):
@@ -117,6 +128,10 @@ def logged(folder, key="loss"):
     return [(record["step"], record[key]) for record in records if key in record]
 
 
+def stored_flags(folder):
+    return json.loads(Path(folder, "settings.json").read_text())["flags"]
+
+
 def saved_steps(folder):
     return sorted(
         int(path.stem.removeprefix("step_")) for path in Path(folder).glob("step_*.safetensors")
@@ -160,3 +175,14 @@ def write_shard(name, ids):
     header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, len(ids)
     Path(name).write_bytes(header.tobytes() + np.asarray(ids, "<u2").tobytes())
+
+
+def save_task(name, rows, seq=12):
+    """Mostly, to repeat the input. Some rows have many scored targets, and some have one."""
+    rng = np.random.default_rng(rows)
+    inputs = rng.integers(7, size=(rows, seq))
+    answers = np.where(rng.random(inputs.shape) < 0.7, inputs, 0)
+    targets = np.where(rng.random(inputs.shape) < rng.random((rows, 1)), answers, -1)
+    targets[:, 3] = answers[:, 3]
+    np.savez(name, inputs=inputs, targets=targets)
+    return inputs, targets

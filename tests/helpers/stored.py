@@ -2,11 +2,11 @@
 
 import numpy as np
 
-import api
-from kernels import open_backend
-from model.config import Config
-from model.formats.files import StoredModel
-from model.parameters import shapes
+from llmcupy import api
+from llmcupy.kernels.choice import open_backend
+from llmcupy.model.config import Config
+from llmcupy.model.formats.files import StoredModel
+from llmcupy.model.parameters import shapes
 
 CLASSIC = Config(layers=2, heads=2, width=8, vocab=257, context=6, rope=False)
 

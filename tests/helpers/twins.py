@@ -5,14 +5,29 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.reference import NumpyBackend
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.attention import Attention
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.dropout import NO_DROPOUT, Mask
+from llmcupy.kernels.head import HeadRows
+from llmcupy.kernels.layernorm import Branch, Norm
 
+from .devices import backend_on
 from .harness import TOLERANCE, Arena, assert_close
 
 FP32 = np.dtype(np.float32)
 dtypes = pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+
+
+def side_of(argument, side):
+    """An argument for the "device" or for the "exact" reference."""
+    if isinstance(argument, Attention | Branch | HeadRows | Mask | Norm):
+        return argument._make(side_of(field, side) for field in argument)
+    return getattr(argument, side) if isinstance(argument, SimpleNamespace) else argument
+
+
+def transposed(twin):
+    return SimpleNamespace(device=twin.device.T, exact=twin.exact.T)
 
 
 class Twins:
@@ -20,7 +35,7 @@ class Twins:
 
     def __init__(self, device, dtype):
         self.arena, self.dtype, self.rng = Arena(device), dtype, np.random.default_rng(0)
-        self.ops, self.reference = CudaBackend(device, dtype), NumpyBackend(np.float64)
+        self.ops, self.reference = backend_on(device, dtype), Backend(np.float64)
 
     def given(self, values, dtype=None):
         rounded = np.asarray(values).astype(dtype or self.dtype)
@@ -38,9 +53,7 @@ class Twins:
 
     def run(self, name, *args):
         for ops, side in ((self.ops, "device"), (self.reference, "exact")):
-            getattr(ops, name)(
-                *(getattr(arg, side) if isinstance(arg, SimpleNamespace) else arg for arg in args)
-            )
+            getattr(ops, name)(*(side_of(arg, side) for arg in args))
         self.arena.check_guards()
 
     def check(self, roundings=1, **twins):
@@ -49,3 +62,23 @@ class Twins:
             actual = self.arena.get(twin.device)
             assert_close(actual, twin.exact, TOLERANCE[self.dtype] * roundings, name)
             twin.exact[...] = actual
+
+
+def check_residual_layernorm(t, rows, C, skip, mask=NO_DROPOUT):
+    """With `skip`, the weights' gradients are also added to what was there."""
+    out, x, stats = t.poisoned(rows, C), t.random(rows, C, mean=1), t.poisoned(rows, 2, dtype=FP32)
+    dx_bias, dgain, dbias = (t.gradient(C, add=skip) for _ in range(3))
+    norm = Norm(x, stats, t.random(C), t.random(C), dgain, dbias)
+    dropped = t.poisoned(rows, C) if mask.rate else None
+    branch = Branch(t.random(C) if skip else None, dx_bias, mask, dropped)
+    t.run("residual_layernorm_forward", out, norm, t.random(rows, C) if skip else None, branch)
+    t.check(x=x, stats=stats)
+    t.check(roundings=2, out=out)
+
+    dx = t.random(rows, C) if skip else t.poisoned(rows, C)
+    dout = t.random(rows, C)
+    t.run("residual_layernorm_backward", dx, dout, dx if skip else None, norm, skip, branch)
+    if dropped:
+        np.testing.assert_array_equal(t.arena.get(dropped.device) == 0, dropped.exact == 0)
+        t.check(dropped=dropped)
+    t.check(dx=dx, dx_bias=dx_bias, dgain=dgain, dbias=dbias)

@@ -1,20 +1,24 @@
 """Plain, fused and cached attention against the float64 reference, for many formulas."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import formula
-from kernels import attention as launchers
-from kernels.interface import Site
-from kernels.reference import by_head, rotate
-from kernels.runtime.device import BF16
-from kernels.weights import AttentionWeights
-from model.activations import rotary_table
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.attention import AttentionWeights, by_head, scores_of
+from llmcupy.kernels.fast.attention import HEAD_SIZES
+from llmcupy.kernels.forget import Forget, sums_shape
+from llmcupy.kernels.formula import code, tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED, formula_of
+from llmcupy.kernels.rotary import Rotary, rotary_table
 
-from ..formulas import GALLERY, SOFTPICK, kind_of, random_documents, randoms
-from ..helpers.twins import FP32, Twins, dtypes
+from ..formulas import GALLERY, SOFTPICK, call_of, kind_of, random_documents, random_rates, randoms
+from ..helpers.devices import breadth, hopper_on_the_shim, portable_on_the_shim
+from ..helpers.harness import assert_close
+from ..helpers.twins import FP32, Twins, dtypes, side_of
 
 attentions = pytest.mark.parametrize("attention", ["softmax", "relu"])
 # Infinite or NaN for future keys and for the zeros beyond a sequence's end; -inf for far keys.
@@ -27,6 +31,11 @@ AWKWARD = [
 PACKED = "-relu(s - 0.3)**2 / (1 + relu(n - 9))"
 
 
+# B, T, H, D, and whether q and k were turned. The first three share their compiled kernels.
+RAGGED = [(2, 1, 2, 64, False), (2, 70, 3, 64, True), (1, 261, 2, 64, True)]
+OTHERS = [(1, 128, 1, 64, False), (1, 131, 2, 128, True)]
+
+
 def learned_of(t, kind):
     """Each head's scalars, near their first values."""
     if not kind.learn:
@@ -35,15 +44,18 @@ def learned_of(t, kind):
     return t.given(starts * t.rng.uniform(0.8, 1.2, (len(starts), kind.heads)), FP32)
 
 
-def site_of(t, B, T, norms=None):
-    documents = t.given(random_documents(np.random.default_rng(1), B, T), np.int32)
-    return SimpleNamespace(
-        device=Site(1, 3, documents.device, norms and norms.device),
-        exact=Site(1, 3, documents.exact, norms and norms.exact),
-    )
+def documents_of(t, B, T):
+    return t.given(random_documents(np.random.default_rng(1), B, T), np.int32)
 
 
-def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
+def running_sums(t, rates):
+    B, T, H = rates.exact.shape
+    sums = t.poisoned(*sums_shape(B, H, T), dtype=FP32)
+    t.run("forget_forward", sums, rates, t.given([0], np.int32))
+    return sums
+
+
+def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False, rates=None):
     """With `rope`, the gradients of the bias and the scalars are also added to what was there."""
     C = H * D
     case = SimpleNamespace(
@@ -62,12 +74,21 @@ def forward_and_backward(t, attention, B, T, H, D, rope, qk_norm=False):
         norms = t.poisoned(B, T, 2, H, dtype=FP32)
         t.run("qk_norm_forward", case.qkv, norms)
         t.check(qkv=case.qkv, norms=norms)
-    case.site = site_of(t, B, T, norms)
-    lse = t.poisoned(B, H, T, dtype=FP32)
-    t.run("attention_forward", case.out, lse, case.qkv, kind, case.learned, case.site)
-    given = case.dout, case.out, lse, case.qkv, case.table, kind, rope
-    scalars = case.learned, case.dlearned
-    t.run("attention_backward", case.dqkv, case.dbias, *given, *scalars, case.site)
+    scalars = {"learned": case.learned, "dlearned": case.dlearned}
+    documents = documents_of(t, B, T)
+    case.call = call_of(kind, **scalars, documents=documents, rotary=case.table, norms=norms)
+    if kind.forget:
+        if rates is None:
+            rates = random_rates(np.random.default_rng(2), B, T, H)
+        case.rates, case.drates = t.given(rates, FP32), t.poisoned(B, T, H, dtype=FP32)
+        dsums = t.poisoned(B, H, T, dtype=FP32)
+        case.call = case.call._replace(sums=running_sums(t, case.rates), dsums=dsums)
+    case.lse = t.poisoned(B, H, T, dtype=FP32)
+    t.run("attention_forward", case.out, case.lse, case.qkv, case.call)
+    given = case.dout, case.out, case.lse, case.qkv, case.call
+    t.run("attention_backward", case.dqkv, case.dbias, *given, rope)
+    if kind.forget:
+        t.run("forget_backward", case.drates, dsums, case.rates)
     return case
 
 
@@ -83,7 +104,8 @@ def in_plain_bf16(case):
     kind = case.kind
     q, k, v = by_head(case.qkv.exact)
     dy = case.dout.exact.reshape(case.qkv.exact[:, :, 0].shape).swapaxes(1, 2)
-    exact = AttentionWeights(q, k, kind, case.learned and case.learned.exact, case.site.exact)
+    call = side_of(case.call, "exact")
+    exact = AttentionWeights(scores_of(q, k), call)
     weights = rounded(exact.w)
     y = rounded(weights @ v)
     dw = dbody = rounded(dy @ v.mT)
@@ -93,7 +115,7 @@ def in_plain_bf16(case):
         dbody = (dw - expected) * weights
 
     def slope(leaf, part=parsed.body):
-        values = exact.of_the_past(exact.value(formula.slope(part, leaf)))
+        values = exact.of_the_past(exact.value(derivative(part, leaf)))
         return np.where(exact.w == 0, 0, values) if parsed.form == "softmax" else values
 
     def along(leaf):
@@ -101,38 +123,43 @@ def in_plain_bf16(case):
             return (dw * slope(leaf) - expected * slope(leaf, parsed.term)) / exact.divisor
         return dbody * slope(leaf)
 
-    ds = rounded(along(formula.tree.SCORE)) * kind.score_scale
+    ds = rounded(along(tree.SCORE)) / (np.sqrt(kind.head_size) * kind.temperature)
     dqkv = np.stack([ds @ k, ds.mT @ q, weights.mT @ dy]).transpose(1, 3, 0, 2, 4)
-    if case.site.exact.norms is not None:
+    if call.norms is not None:
         qk, dqk = case.qkv.exact[:, :, :2], dqkv[:, :, :2]
-        dqk[...] = (dqk - qk * (dqk * qk).mean(-1, keepdims=True)) * case.site.exact.norms[
-            ..., None
-        ]
+        dqk[...] = (dqk - qk * (dqk * qk).mean(-1, keepdims=True)) * call.norms[..., None]
     if case.table:
-        rotate(dqkv, case.table.exact, -1)
+        Rotary().rotary_backward(dqkv, case.table.exact)
+
+    if kind.forget:
+        dforget = np.tril(along(tree.FORGET), -1)
+        case.plain_drates = np.empty_like(case.drates.exact)
+        dsums = dforget.sum(-1) - dforget.sum(-2)
+        Forget().forget_backward(case.plain_drates, dsums, case.rates.exact)
 
     # The kernels take E from the rounded y, so each row's terms share an error of that size.
     sizes = []
-    for leaf in map(formula.tree.learned, range(len(kind.learn))):
+    for leaf in map(tree.learned, range(len(kind.learn))):
         squares = (along(leaf) ** 2).sum(-1, keepdims=True)
         if parsed.form != "bare":
             chain = exact.w if parsed.form == "softmax" else 1 / exact.divisor
             by_expected = (chain * slope(leaf, parsed.term)).sum(-1, keepdims=True)
-            of_offset = exact.value(formula.slope(parsed.offset, leaf))
-            by_expected += of_offset * exact.offset_share / exact.divisor
+            by_expected += exact.chain(exact.offset_share / exact.divisor, parsed.offset, leaf)
             squares += by_expected**2 * ((dy * y) ** 2).sum(-1, keepdims=True)
         sizes.append(np.sqrt(squares.sum((0, 2, 3))))
     return y.swapaxes(1, 2).reshape(case.dout.exact.shape), rounded(dqkv), np.array(sizes)
 
 
-def check_fused(device, attention, B, T, H, D, rope, qk_norm=False):
+def check_fused(device, attention, B, T, H, D, rope, qk_norm=False, rates=None):
     t = Twins(device, BF16)
-    case = forward_and_backward(t, attention, B, T, H, D, rope, qk_norm)
+    case = forward_and_backward(t, attention, B, T, H, D, rope, qk_norm, rates)
     plain_out, plain_dqkv, sizes = in_plain_bf16(case)
     dqkv = t.arena.get(case.dqkv.device)
     tensors = {"out": (t.arena.get(case.out.device), plain_out, case.out.exact)}
     for part, name in enumerate(["dq", "dk", "dv"]):
         tensors[name] = [x[:, :, part] for x in (dqkv, plain_dqkv, case.dqkv.exact)]
+    if case.kind.forget:
+        tensors["drates"] = t.arena.get(case.drates.device), case.plain_drates, case.drates.exact
     for name, (ours, plain, exact) in tensors.items():
         if T > 1:  # a wrong yardstick would pass anything
             assert np.mean(abs(plain - exact)) < 2**-6 * np.mean(abs(exact)), "the yardstick"
@@ -146,18 +173,15 @@ def check_fused(device, attention, B, T, H, D, rope, qk_norm=False):
     if case.dlearned:
         error = abs(t.arena.get(case.dlearned.device) - case.dlearned.exact)
         assert (error <= 2**-6 * sizes + 1e-5).all(), "dlearned"
-    return dqkv
+    return t, case
 
 
-@attentions
 @pytest.mark.parametrize(
-    "shape",
+    ("attention", "shape"),
     [
-        (2, 1, 2, 64, False),
-        (2, 70, 3, 64, True),
-        (1, 128, 1, 64, False),
-        (1, 261, 2, 64, True),
-        (2, 131, 2, 128, True),
+        *product(["softmax", "relu"], RAGGED),
+        *product(["softmax"], OTHERS),
+        *breadth(*product(["relu"], OTHERS)),
     ],
     ids=str,
 )
@@ -165,8 +189,15 @@ def test_fused(tensor_cores, attention, shape):
     check_fused(tensor_cores, attention, *shape)
 
 
-@pytest.mark.parametrize("attention", ["relu2", PACKED, AWKWARD[0], AWKWARD[1], *randoms([0, 1])])
+@pytest.mark.parametrize("attention", ["relu2", PACKED, *AWKWARD])
+@hopper_on_the_shim
 def test_fused_formulas(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
+
+
+@hopper_on_the_shim
+@pytest.mark.parametrize("attention", [*randoms([1]), *breadth(*randoms([0]))])
+def test_fused_random_formulas(tensor_cores, attention):
     check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
 
 
@@ -180,6 +211,7 @@ EMPTY_ROWS = [
 
 
 @pytest.mark.parametrize("attention", EMPTY_ROWS)
+@portable_on_the_shim
 def test_fused_with_whole_rows_masked(tensor_cores, attention):
     check_fused(tensor_cores, attention, 1, 131, 2, 64, False)
 
@@ -203,6 +235,55 @@ def test_an_infinity_that_the_formula_hides_stays_hidden(device, attention):
     check_plain(device, attention, 1, 20, 2, 6, False)
 
 
+@pytest.mark.parametrize(
+    "attention", ["softmax(s + tanh(1 / (i - j)))", "sigmoid(s - 1 / (j - i))"]
+)
+@portable_on_the_shim
+def test_the_diagonals_distance_is_plus_0(tensor_cores, attention):
+    check_fused(tensor_cores, attention, 1, 70, 1, 64, False)
+
+
+@pytest.mark.parametrize(
+    "attention", ["softmax(s + a * j)", "softmax(s + a * (j - 5), sink=b)", "exp(s + 30 * a) / sum"]
+)
+@hopper_on_the_shim
+def test_a_slope_that_a_row_shares_does_not_magnify_rounding(tensor_cores, attention):
+    t = Twins(tensor_cores, BF16)
+    case = forward_and_backward(t, attention, 1, 200, 2, 64, False)
+    # The size of the gradient's terms, once what a row shares has cancelled.
+    size = np.linalg.norm(case.dqkv.exact[:, :, 0])
+    assert abs(t.arena.get(case.dlearned.device) - case.dlearned.exact).max() < 2**-10 * size
+
+
+# An outer derivative of 0, or nearly 0, meets an inner one that overflows fp32.
+SATURATING = [
+    "1 / (1 + exp(-s + (i - j) * 2.9))",
+    "relu(s) / (20 * a)**(i - j)",
+    "sigmoid(s + a * log(same_doc))",
+    "softmax(s, sink=-a / h)",
+    "softmax(log(sigmoid(s - 2 * (i - j))))",
+    "sigmoid(a * where(i - j < 9, s, -inf))",
+    "softmax(s - a * softplus(s) / h)",
+]
+
+
+@pytest.mark.parametrize("attention", SATURATING)
+def test_a_saturated_formula_keeps_its_gradient(device, attention):
+    check_fused(device, attention, 1, 70, 2, 16, False)
+    check_plain(device, attention, 1, 70, 2, 6, False)
+
+    kind = kind_of(attention, 2, 6)
+    q, k, dw = np.random.default_rng(0).normal(size=(3, 1, 2, 70, 70))
+    learned = np.full((len(kind.learn), 2), 0.8)
+    call = call_of(kind, learned=learned, documents=np.arange(70)[None] // 30)
+    narrow, wide = (
+        AttentionWeights(scores_of(q, k).astype(dtype), call).backward(dw)
+        for dtype in (np.float32, np.float64)
+    )
+    for ours, exact in zip(narrow, wide, strict=True):
+        assert_close(ours, exact, 1e-4)
+
+
 @pytest.mark.parametrize(("attention", "D"), [(SOFTPICK, 64), ("softmax(s, sink=b)", 80)])
 def test_fused_with_qk_norm(tensor_cores, attention, D):
     check_fused(tensor_cores, attention, 2, 70, 2, D, True, qk_norm=True)
@@ -214,6 +295,7 @@ def test_plain_with_qk_norm(device, D):
 
 
 @pytest.mark.parametrize("attention", ["softmax(s, sink=b)", "softmax(1.001 * s, sink=1000 + b)"])
+@portable_on_the_shim
 def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
     for dtype in BF16, FP32:
         t = Twins(tensor_cores, dtype)
@@ -223,9 +305,10 @@ def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
         values[:, :, 1, :, 0] = [78, -78]  # one head's scores are near 1000, and the other's -1000
         qkv, learned = t.given(values), learned_of(t, kind)
         out, lse = t.poisoned(70, 160), t.poisoned(1, 2, 70, dtype=FP32)
-        t.run("attention_forward", out, lse, qkv, kind, learned)
         dqkv, dlearned = t.poisoned(*values.shape), t.gradient(1, 2, add=False)
-        given = t.random(70, 160), out, lse, qkv, None, kind, False, learned, dlearned
+        call = call_of(kind, learned=learned, dlearned=dlearned)
+        t.run("attention_forward", out, lse, qkv, call)
+        given = t.random(70, 160), out, lse, qkv, call, False
         t.run("attention_backward", dqkv, t.gradient(480, add=False), *given)
         assert not out.exact[:, 80:].any() and out.exact[:, :80].any()
         for twin in out, dqkv:
@@ -235,11 +318,11 @@ def test_a_sink_survives_scores_of_1000(tensor_cores, attention):
 
 
 def test_a_row_with_no_key_gives_0_and_one_that_is_masked_gives_the_mean():
-    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 3, 4))
-    hidden = AttentionWeights(q, k, kind_of("softmax(s + log(j < i - 1))", 1, 4))
+    scores = np.random.default_rng(0).normal(size=(1, 1, 3, 3))
+    hidden = AttentionWeights(scores, call_of(kind_of("softmax(s + log(j < i - 1))", 1, 4)))
     assert hidden.w[0, 0].tolist() == [[0, 0, 0], [0, 0, 0], [1, 0, 0]]
     assert not hidden.backward(np.arange(9.0).reshape(1, 1, 3, 3))[0].any()
-    masked = AttentionWeights(q, k, kind_of("softmax(where(j < i - 1, s, -1e30))", 1, 4))
+    masked = AttentionWeights(scores, call_of(kind_of("softmax(where(j < i - 1, s, -1e30))", 1, 4)))
     assert masked.w[0, 0].tolist() == [[1, 0, 0], [0.5, 0.5, 0], [1, 0, 0]]
 
 
@@ -254,11 +337,12 @@ def test_every_back_end_picks_the_same_keys(tensor_cores):
         qkv[0, :, 2] = np.eye(64)[:, None]  # so that the output is the weights
         out = t.poisoned(64, 4 * 64)
         lse = t.poisoned(1, 4, 64, dtype=FP32)
-        t.run("attention_forward", out, lse, t.given(qkv), kind_of(text, 4, 64))
+        t.run("attention_forward", out, lse, t.given(qkv), call_of(kind_of(text, 4, 64)))
         assert len(np.unique(out.exact)) > 8
         assert np.array_equal(t.arena.get(out.device), out.exact)
 
 
+@hopper_on_the_shim
 def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores):
     """There dw - E is 0 but for rounding, and the slope is 2 / s**3."""
     t = Twins(tensor_cores, BF16)
@@ -271,29 +355,31 @@ def test_a_pole_does_not_magnify_the_rounding_of_a_row_with_one_key(tensor_cores
     [("relu2", True), (PACKED, True), ("relu", False), ("softmax(relu(s)**2)", False)],
 )
 def test_which_formulas_are_packed(text, packed):
-    assert launchers.formula_defines(formula.formula_of(text))["PACKED"] == packed
+    assert code.defines(formula_of(text))["PACKED"] == packed
 
 
-@pytest.mark.parametrize(("attention", "D"), [("softmax", 16), ("consmax", 48), ("relu2", 96)])
+@pytest.mark.parametrize(
+    ("attention", "D"), [("softmax", 16), ("relu2", 96), *breadth(("consmax", 48))]
+)
 def test_fused_head_sizes(tensor_cores, attention, D):
     check_fused(tensor_cores, attention, 1, 70, 3, D, True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("D", launchers.FUSED_HEAD_SIZES)
+@pytest.mark.parametrize("D", HEAD_SIZES)
 @pytest.mark.parametrize("form", ["bare", "sum", "softmax"])
 def test_fused_with_a_random_formula_at_each_head_size(card, form, D):
     check_fused(card, f"{form}-{D // 16}", 2, 256 + D % 32, 3, D, D % 3 > 0)
 
 
-@pytest.mark.parametrize("attention", randoms([0]))
+@pytest.mark.parametrize("attention", ["sum-0", *breadth("bare-0", "softmax-0")])
 def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
     def halved(parsed):
         defines = right(parsed)
-        return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
+        return defines | {"GRAD_FACTOR": defines["GRAD_FACTOR"] + " / 2"}
 
-    right = launchers.formula_defines
-    monkeypatch.setattr(launchers, "formula_defines", halved)
+    right = code.defines
+    monkeypatch.setattr(code, "defines", halved)
     with pytest.raises(AssertionError, match="dq"):
         check_fused(device, attention, 1, 70, 1, 64, False)
 
@@ -302,7 +388,7 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
 @pytest.mark.parametrize(
     ("attention", "shape"),
     [
-        *((name, (8, 448, 12, 64, True)) for name in [*formula.NAMED, *GALLERY]),
+        *((name, (8, 448, 12, 64, True)) for name in [*NAMED, *GALLERY]),
         *((name, (1, 2049, 1, 64, False)) for name in ["softmax", "relu", "relu2"]),
         *((name, (6, 300, 12, 128, True)) for name in ["softmax", "relu", "relu2"]),
         *(("softmax", (4, 448, 12, D, True)) for D in (32, 96)),
@@ -311,33 +397,27 @@ def test_the_check_sees_halved_slopes(device, attention, monkeypatch):
     ids=str,
 )
 def test_fused_with_the_card_full(card, attention, shape):
-    first = check_fused(card, attention, *shape)
-    B, T, H, D, rope = shape
-    t = Twins(card, BF16)  # which draws the same numbers again
-    kind = kind_of(attention, H, D)
-    qkv = t.random(B, T, 3, H, D).device
-    dout = t.random(B * T, H * D).device
-    table = t.given(rotary_table(0, T, D), FP32).device if rope else None
-    learned = learned_of(t, kind).device if kind.learn else None
-    dlearned = card.empty(learned.shape, FP32) if kind.learn else None
-    out = t.poisoned(B * T, H * D).device
-    lse = card.empty((B, H, T), FP32)
-    dbias = card.empty(3 * H * D, FP32)
-    site = site_of(t, B, T).device
+    t, case = check_fused(card, attention, *shape)
+    first = t.arena.get(case.dqkv.device)
+    dout, out, lse, qkv = (twin.device for twin in (case.dout, case.out, case.lse, case.qkv))
+    call = side_of(case.call, "device")
+    first_dsums = card.read(call.dsums).copy() if case.kind.forget else None
     for _ in range(20):  # a race shows as other bits
         dqkv = card.zeros(qkv.shape, BF16)
-        t.ops.attention_forward(out, lse, qkv, kind, learned, site)
-        given = dout, out, lse, qkv, table, kind, False
-        t.ops.attention_backward(dqkv, dbias, *given, learned, dlearned, site)
+        t.ops.attention_forward(out, lse, qkv, call)
+        t.ops.attention_backward(dqkv, case.dbias.device, dout, out, lse, qkv, call, False)
         assert np.array_equal(t.arena.get(dqkv), first)
+        assert first_dsums is None or np.array_equal(card.read(call.dsums), first_dsums)
 
 
-def check_plain(device, attention, *shape):
+def check_plain(device, attention, *shape, rates=None):
     t = Twins(device, FP32)
-    case = forward_and_backward(t, attention, *shape)
+    case = forward_and_backward(t, attention, *shape, rates=rates)
     t.check(out=case.out, dqkv=case.dqkv, dbias=case.dbias)
     if case.dlearned:
         t.check(dlearned=case.dlearned)
+    if case.kind.forget:
+        t.check(drates=case.drates)
 
 
 @attentions
@@ -360,7 +440,7 @@ def test_a_nan_score_stays_nan_and_the_past_is_spared(tensor_cores, attention):
     qkv[0, 40, 1, 0, 5] = np.nan
     out = t.poisoned(70, 64).device
     lse = t.poisoned(1, 1, 70, dtype=FP32).device
-    t.ops.attention_forward(out, lse, t.given(qkv).device, kind_of(attention, 1, 64))
+    t.ops.attention_forward(out, lse, t.given(qkv).device, call_of(kind_of(attention, 1, 64)))
     assert np.isfinite(t.arena.get(out)[:40]).all() and np.isnan(t.arena.get(out)[40:]).all()
 
 
@@ -368,12 +448,13 @@ def check_cached(device, attention, dtype, H, D):
     t = Twins(device, dtype)
     kind = kind_of(attention, H, D)
     cache = t.random(140, 2, H, D)
-    learned = learned_of(t, kind)
-    site = site_of(t, 1, 140)
+    call = call_of(kind, learned=learned_of(t, kind), documents=documents_of(t, 1, 140))
+    if kind.forget:
+        call = call._replace(sums=running_sums(t, t.given(random_rates(t.rng, 1, 140, H), FP32)))
     for start, T in [(0, 3), (3, 1), (135, 2)]:
         out = t.poisoned(T, H * D)
         qkv = t.random(1, T, 3, H, D)
-        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), kind, learned, site)
+        t.run("attention_cached", out, cache, qkv, t.given([start], np.int32), call)
         t.check(out=out, cache=cache)
 
 

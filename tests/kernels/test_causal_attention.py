@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from kernels.library import causal_attention, causal_attention_backward
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.library import causal_attention, causal_attention_backward
 
 from ..helpers import ROOT
 from ..helpers.library import normal, on_device
@@ -104,7 +104,7 @@ def test_the_manual_calls_it_from_a_pytorch_model(where):
     manual = (ROOT / "docs/operations.md").read_text()
     (code,) = re.findall(r"```python\n(import cupy\n.*?Function.*?)```", manual, re.DOTALL)[:1]
     names = {}
-    exec(code.replace("llmcupy.kernels", "kernels"), names)
+    exec(code, names)
 
     torch.manual_seed(0)
     layer = torch.nn.Linear(32, 3 * 2 * 32).to(where, torch.bfloat16)

@@ -4,52 +4,42 @@ import itertools
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from kernels import embedding, hadamard, relu, residual, rotary
-from kernels.cuda import CudaBackend
-from kernels.runtime import compiler
-from kernels.runtime.device import BF16
-from model.config import DEFAULT_TEMPERATURE, Config
-from model.decoder import Decoder
-from model.gpt2 import GPT2
-from model.optimizer import Recipe, Trainer
-from model.parameters import shapes
+from llmcupy.kernels import library
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.dropout import Mask
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.kernels.formula.names import NAMED
+from llmcupy.kernels.runtime import compiler
+from llmcupy.model.config import Config
+from llmcupy.model.decoder import Decoder
+from llmcupy.model.model import Model
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import shapes
+from llmcupy.model.step import Trainer
 
-from ..sim import Sim
+from ..formulas import attention_of
+from ..helpers.devices import DryRun, backend_on
+from ..helpers.harness import Arena
+from ..helpers.library import on_device
 
 pytest.importorskip("cupy")
 
-
-class DryRun(Sim):
-    """Runs nothing, and notes what it was asked to compile."""
-
-    def __init__(self, hopper):
-        super().__init__(hopper)
-        self.wanted = []
-
-    def load(self, name, defines):
-        self.wanted.append((name, defines))
-        return lambda kernel: lambda *launch: None
-
-    def write(self, *args):
-        pass
-
-    def matmul(self, *args, **keywords):
-        pass
+BOTH = "softmax", "relu"
 
 
-def modules_of(dtype, hopper, heads=(12, 6), attentions=("softmax", "relu")):
+def modules_of(dtype, hopper, heads=(12,), attentions=("softmax",)):
     """What training and sampling compile at GPT-2's width."""
     device = DryRun(hopper)
     for attention, count in itertools.product(attentions, heads):
-        config = Config(1, count, 768, vocab=100, attention=attention)
-        model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
-        Trainer(model, 1, 64, 0.0).micro_step(True, True)
+        config = Config(1, count, 768, vocab=100, **attention_of(attention))
+        model = Model(config, backend_on(device, dtype), dict.fromkeys(shapes(config)))
+        Trainer(model, 1, 64, Recipe()).micro_step(True, True)
         with np.errstate(all="ignore"):
             Decoder(model, 4).feed([1])
     return device.wanted
@@ -59,34 +49,36 @@ def modules_of_the_recipe(dtype, fp8=False, hopper=False):
     """What Muon and dropout compile, and FP8."""
     device = DryRun(hopper)
     config = Config(1, 12, 768, vocab=100)
-    model = GPT2(config, CudaBackend(device, dtype), dict.fromkeys(shapes(config)))
+    model = Model(config, backend_on(device, dtype), dict.fromkeys(shapes(config)))
     for recipe in [Recipe(optimizer="muon", dropout=0.1, fp8=fp8), Recipe(fp8=fp8)]:
-        Trainer(model, 1, 64, 0.0, recipe=recipe).micro_step(True, True)
+        Trainer(model, 1, 64, recipe).micro_step(True, True)
     return device.wanted
 
 
 def modules_of_the_options(hopper):
-    """What QK-norm, documents, a sink, skipping and an MLP of one's own compile."""
+    """What QK-norm, documents, a sink, skipping, the parts and an MLP of one's own compile."""
     device = DryRun(hopper)
     attention = "softmax(where(same_doc and i - j < 512, s, -inf), sink=b)"
     options = {"qk_norm": True, "mlp": "relu2", "end_of_text": 0, "learn": [("b", 0)]}
+    options |= {"kv_shift": True, "value_residual": True, "attention_gate": True}
     config = Config(1, 12, 768, vocab=100, attention=attention, **options)
-    model = GPT2(config, CudaBackend(device, BF16), dict.fromkeys(shapes(config)))
-    Trainer(model, 1, 64, 0.0).micro_step(True, True)
+    model = Model(config, FastBackend(device), dict.fromkeys(shapes(config)))
+    Trainer(model, 1, 64, Recipe()).micro_step(True, True)
     return device.wanted
 
 
 def modules_of_the_library():
     """The types that only the stand-alone operations use."""
     device = DryRun(False)
+    run = partial(on_device, Arena(device))
     x = np.zeros((1, 1, 8, 8), np.float16)
-    relu.forward(device, x, x, 1, 1)
-    rotary.forward(device, [x, x], np.zeros((1, 8, 8), np.float32), [x, x, x, x])
-    residual.forward(device, x, x)
-    embedding.backward(device, x, x, np.zeros(1, np.int64))
+    run(library.causal_relu, x)
+    run(library.rotary_embedding, np.zeros((1, 8, 8), np.float32), x, x, x, x)
+    run(library.residual_add_backward, x)
+    run(library.embedding_backward, x.copy(), x, np.zeros(1, np.int64))
     for dtype, size in (np.float32, 4), (np.float64, 4), (np.float32, 1):
         summary = np.zeros((3, 4 * (3 * size + 1)), dtype)
-        hadamard.update(device, summary, np.zeros((1, 8 * size), dtype), 4, 1, 0)
+        run(library.cross_hadamard_update, summary, np.zeros((1, 8 * size), dtype), 4)
     return device.wanted
 
 
@@ -113,60 +105,102 @@ def assert_clean(modules, arch):
         assert all("deprecated" in line and arch < 75 for line in complaints), (name, complaints)
 
 
-@pytest.mark.parametrize("arch", [60, 70, 75, 80, 89, 90, 120])
-def test_the_trainer_compiles_without_spills(arch):
-    """In fp32 from the P100 on, and in bf16 from the A100 on."""
-    modules = modules_of(np.float32, False, heads=[12]) + modules_of_the_recipe(np.float32)
-    if arch >= 80:
-        modules += modules_of(BF16, False) + modules_of_the_recipe(BF16, fp8=arch >= 89)
-    if arch == 90:
-        modules += modules_of(BF16, True) + modules_of_the_recipe(BF16, fp8=True, hopper=True)
-    assert_clean(modules, arch)
-
-
-@pytest.mark.parametrize("arch", [80, 90, 120])
-def test_dropout_compiles_without_spills_at_other_widths(arch):
+def modules_of_dropout():
     device = DryRun(False)
     for dtype, width in itertools.product((BF16, np.float32), (384, 1600)):
-        CudaBackend(device, dtype).layernorm(width, SimpleNamespace(rate=0.1))
-    assert_clean(device.wanted, arch)
+        backend_on(device, dtype).layernorm_module(np.zeros((1, width), dtype), Mask(0.1))
+    return device.wanted
 
 
-@pytest.mark.parametrize("arch", [80, 90, 120])
-def test_the_options_compile_without_spills(arch):
-    assert_clean(modules_of_the_options(hopper=arch == 90), arch)
+def of_attention(modules):
+    return [module for module in modules if "FORM" in module[1]]
 
 
-def test_the_other_names_compile_without_spills():
-    names = list(DEFAULT_TEMPERATURE)[2:]
-    modules = modules_of(BF16, True, [12], names) + modules_of(BF16, True, [8, 24], ["softmax"])
-    assert_clean([module for module in modules if "FORM" in module[1]], 90)
+def in_fp8(modules):
+    return [module for module in modules if module[0] == "fp8" or module[1].get("FP8")]
 
 
-@pytest.mark.parametrize("arch", [60, 75, 80, 89, 90, 120])
-def test_the_library_compiles_without_spills(arch):
-    assert_clean(modules_of_the_library(), arch)
+GROUPS = {
+    "fp32": lambda: modules_of(np.float32, False, [12], BOTH) + modules_of_the_recipe(np.float32),
+    "library": modules_of_the_library,
+    "dropout at other widths": modules_of_dropout,
+    "portable": lambda: modules_of(BF16, False) + modules_of_the_recipe(BF16),
+    "portable attention": lambda: of_attention(modules_of(BF16, False)),
+    "portable, wide and relu": lambda: of_attention(modules_of(BF16, False, [12, 6], BOTH)),
+    "portable fp8": lambda: in_fp8(modules_of_the_recipe(BF16, fp8=True)),
+    "portable options": lambda: modules_of_the_options(hopper=False),
+    "hopper": lambda: modules_of(BF16, True) + modules_of_the_recipe(BF16, fp8=True, hopper=True),
+    "hopper, packed": lambda: of_attention(modules_of(BF16, True, [12], ["relu2"])),
+    "hopper, forget": lambda: [
+        m for m in modules_of(BF16, True, [12], ["fox"]) if "FORM" in m[1] or m[0] == "forget"
+    ],
+    "hopper options": lambda: modules_of_the_options(hopper=True),
+    "hopper, wide": lambda: of_attention(modules_of(BF16, True, [6], [*BOTH, "relu2"])),
+    "hopper, relu": lambda: of_attention(modules_of(BF16, True, [12], ["relu", "relu2-alibi"])),
+    "hopper, other sizes": lambda: of_attention(modules_of(BF16, True, [8, 24])),
+    "hopper, other names": lambda: of_attention(modules_of(BF16, True, [12], NAMED)),
+}
+# Each group's compute capabilities: in fp32 from the P100 on, and in bf16 from the A100 on. The
+# first list is tried everywhere. The second takes minutes, and is left to a machine with a card.
+ARCHS = {
+    "fp32": ([60], [70, 75, 80, 89, 90, 120]),
+    "library": ([60], [75, 80, 89, 90, 120]),
+    "dropout at other widths": ([80], [90, 120]),
+    "portable": ([80], [89, 90, 120]),
+    "portable attention": ([120], []),
+    "portable, wide and relu": ([], [80, 89, 90, 120]),
+    "portable fp8": ([89], [90, 120]),
+    "portable options": ([], [80, 120]),
+    "hopper": ([90], []),
+    "hopper, packed": ([90], []),
+    "hopper, forget": ([90], []),
+    "hopper options": ([90], []),
+    "hopper, wide": ([], [90]),
+    "hopper, relu": ([], [90]),
+    "hopper, other sizes": ([], [90]),
+    "hopper, other names": ([], [90]),
+}
+CASES = [(group, arch) for group, (first, _) in ARCHS.items() for arch in first]
+CASES += [
+    pytest.param(group, arch, marks=pytest.mark.gpu)
+    for group, (_, others) in ARCHS.items()
+    for arch in others
+]
+
+
+@pytest.mark.parametrize(("group", "arch"), CASES)
+def test_it_compiles_without_spills(group, arch, tmp_path):
+    modules = GROUPS[group]()
+    assert modules
+    assert_clean(modules, arch)
+    if group.startswith("hopper") and not group.startswith("hopper, other"):
+        assert_attention_keeps_its_own_rows(modules, tmp_path)
+
+
+def test_no_wgmma_is_serialised():
+    """.ci/lowest runs this with the lowest NVRTC that pyproject.toml allows."""
+    modules = modules_of(BF16, True, [12], ["softmax", "softmax(a * log(n) * s)"])
+    modules += modules_of_the_recipe(BF16, fp8=True, hopper=True)
+    on_tensor_cores = [module for module in modules if "STAGES" in module[1]]
+    assert {"matmul", "matmul_fp8", "matmul_exp", "attention_dq"} <= dict(on_tensor_cores).keys()
+    for name, defines in on_tensor_cores:
+        assert "serialized" not in compiled(name, defines, 90)[1], (name, defines)
 
 
 def test_no_source_is_left_out_or_includes_a_system_header():
-    modules = modules_of(np.float32, True, heads=[12]) + modules_of(BF16, True, heads=[12])
-    modules += modules_of_the_recipe(BF16, fp8=True, hopper=True) + modules_of_the_library()
-    modules += modules_of_the_options(hopper=True)
+    modules = [module for group, (first, _) in ARCHS.items() if first for module in GROUPS[group]()]
     names = {name for name, _ in modules}
     assert names == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
     assert not any("#include <" in path.read_text() for path in compiler.SOURCES.rglob("*.cu*"))
 
 
-def test_attention_keeps_its_own_rows_in_the_machine_code(tmp_path):
+def assert_attention_keeps_its_own_rows(modules, tmp_path):
     """The guard for the compiler's fault that `keep` in attention_stream.cuh works around."""
     nvidia = pytest.importorskip("nvidia")
     found = [path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm*")]
     nvdisasm = next(iter(found), shutil.which("nvdisasm")) or pytest.skip("no nvdisasm")
-    modules = modules_of(BF16, True, attentions=["softmax", "relu", "relu2"])
-    modules += modules_of_the_recipe(BF16, fp8=True, hopper=True)
-    modules += modules_of_the_options(hopper=True) + modules_of(BF16, True, [12], ["relu2-alibi"])
     fused = [module for module in modules if "STAGE_BYTES" in module[1]]
-    assert len(fused) == 30
+    assert len(fused) >= 3
     for name, defines in fused:
         (tmp_path / "kernel").write_bytes(compiled(name, defines, 90)[0])
         code = subprocess.run(

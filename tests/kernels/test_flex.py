@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kernels.library import causal_attention, causal_attention_backward
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.library import causal_attention, causal_attention_backward
 
 from ..formulas import random_documents, scalars_in
 from ..helpers.library import normal, on_device

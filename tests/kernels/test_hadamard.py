@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels.library import (
+from llmcupy.kernels.library import (
     cross_hadamard,
     cross_hadamard_backward,
     cross_hadamard_summary,

@@ -9,11 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kernels import library
+from llmcupy.kernels import library
 
 from ..helpers import ROOT
 from ..helpers.harness import assert_close
 from ..helpers.library import as_list, assert_refused, compare, convert, normal, on_device
+
+PUBLIC = ["causal_attention", "causal_relu", "rotary_embedding", "residual_add", "cross_hadamard"]
+PUBLIC += [f"{name}_backward" for name in PUBLIC]
+PUBLIC += ["embedding_backward", "cross_hadamard_summary", "cross_hadamard_update"]
 
 
 def example(name, dtype=np.float32):
@@ -41,7 +45,7 @@ def example(name, dtype=np.float32):
     ]
 
 
-@pytest.mark.parametrize("name", library.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_each_argument_is_checked(arena, name):
     function, args = getattr(library, name), example(name)
     for i, (label, arg) in enumerate(
@@ -81,7 +85,7 @@ def test_each_argument_is_checked(arena, name):
         )
 
 
-@pytest.mark.parametrize("name", library.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_arrays_may_start_at_any_element(arena, name):
     def shifted(x):
         return arena.put(np.append(x.flat[0], x))[1:].reshape(x.shape)
@@ -94,7 +98,7 @@ def test_arrays_may_start_at_any_element(arena, name):
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-@pytest.mark.parametrize("name", library.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_a_matrix_counts_as_an_array_and_a_masked_array_is_refused(name):
     def arguments():  # a matrix has two axes
         args = example(name)
@@ -129,11 +133,10 @@ def test_numpys_small_numbers_do_not_wrap(arena):
 
 def test_the_manual_names_every_function_and_its_examples_run_without_cupy():
     page = (ROOT / "docs" / "operations.md").read_text()
-    assert [name for name in library.__all__ if f"{name}(" not in page] == []
+    assert [name for name in PUBLIC if f"{name}(" not in page] == []
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     code = "\n".join(block for block in blocks if "torch" not in block)  # which has its own test
-    code = code.replace("llmcupy.kernels", "kernels")
-    code = f"import sys; sys.modules['cupy'] = None\n{code}"
+    code = f"import clone, sys; sys.modules['cupy'] = None\n{code}"
     printed = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout
@@ -141,7 +144,7 @@ def test_the_manual_names_every_function_and_its_examples_run_without_cupy():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", library.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_cupy_arrays_on_streams_and_threads_of_their_own(name):
     import cupy
 

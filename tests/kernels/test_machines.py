@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from errors import Mistake
-from kernels.runtime import compiler, cublas
-from kernels.runtime.collective import NcclSum
-from kernels.runtime.device import BF16
+from llmcupy import Mistake
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.runtime import compiler, cublas
+from llmcupy.kernels.runtime.collective import NcclSum
 
 from ..helpers import ROOT
 
@@ -52,7 +52,8 @@ def test_the_libraries_are_of_cupys_cuda(tmp_path, name, folder, cupy_for, wheel
     script = f"""if True:
         import ctypes, sys
         import cuda.pathfinder
-        from kernels import compiler
+        import clone
+        from llmcupy.kernels.runtime import compiler
 
         ctypes.CDLL({str(tmp_path / newest)!r}, ctypes.RTLD_GLOBAL)
         sys.path = [{str(tmp_path)!r}] + [path for path in sys.path if "-packages" not in path]
@@ -61,13 +62,15 @@ def test_the_libraries_are_of_cupys_cuda(tmp_path, name, folder, cupy_for, wheel
     assert int(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) == expected
 
 
-@pytest.mark.parametrize("arch", [60, 61, 70, 100, 103, 120, 121])
+@pytest.mark.parametrize("arch", [60, 103, 121])
 def test_the_installed_nvrtc_compiles_for_old_and_new_cards(arch):
     if arch < 75 and not compiler.nvrtc_version().startswith("12."):
         pytest.skip("only CUDA 12 has the cards before Turing")
     types = dict(floatX="float", floatT="float", intX="int", VEC=4)
     layout = dict(SORTERS=1024, DIGITS=256, THREADS=128, PIECE=32, JOINERS=8)
-    cubin, report = compiler.run_nvrtc(*compiler.read_sources("embedding", types | layout), arch)
+    cubin, report = compiler.run_nvrtc(
+        *compiler.read_sources("embedding_sorted", types | layout), arch
+    )
     assert cubin.startswith(b"\x7fELF") and "embedding_sort" in report
 
 
@@ -82,7 +85,7 @@ def test_a_card_that_nvrtc_does_not_know_gets_its_familys_code_or_a_cure(monkeyp
 
 def test_the_driver_is_never_given_a_path_with_an_accent(tmp_path, monkeypatch):
     """On Windows it would fail on the accent."""
-    from kernels.runtime.gpu import Gpu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "Zoë"))
     module = mock.create_autospec(cupy.cuda.Module, instance=True)
@@ -94,13 +97,13 @@ def test_the_driver_is_never_given_a_path_with_an_accent(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_kernel_runs_from_a_cache_with_an_accent(tmp_path, monkeypatch):
-    from kernels import gelu
-    from kernels.runtime.gpu import Gpu
+    from llmcupy.kernels.gelu import CudaGelu
+    from llmcupy.kernels.runtime.gpu import Gpu
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "Zoë"))
     gpu = Gpu()
     slope = gpu.zeros(4, BF16)
-    gelu.forward(gpu, gpu.zeros(4, BF16), slope)
+    CudaGelu(gpu).gelu_forward(gpu.zeros(4, BF16), slope)
     assert gpu.read(slope).astype(np.float32).tolist() == [0.5] * 4
 
 

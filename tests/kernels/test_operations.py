@@ -1,37 +1,45 @@
 """Second link of the chain of trust: each CUDA operation against the float64 reference."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from kernels.interface import Head
-from kernels.runtime.device import BF16
-from model.activations import rotary_table
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.head import HeadRows
+from llmcupy.kernels.rotary import rotary_table
 
-from ..helpers.harness import TOLERANCE
-from ..helpers.twins import FP32, Twins, dtypes
+from ..helpers.harness import TOLERANCE, assert_close
+from ..helpers.library import LARGE
+from ..helpers.twins import FP32, Twins, check_residual_layernorm, dtypes, transposed
 
 adding = pytest.mark.parametrize("add", [False, True])
 
 
+def test_every_small_operation_has_a_kernel():
+    """What backend.py does not compose of others would otherwise run NumPy's code on a GPU."""
+    operations = {name for base in Backend.__bases__ for name in vars(base) if name[0] != "_"}
+    assert {"relu_forward", "residual_forward", "embedding_backward", "rotate"} <= operations
+    inherited = {
+        name for name in operations if getattr(CudaBackend, name) is getattr(Backend, name)
+    }
+    rotating = {"rotary_forward", "rotary_backward"}  # which only call `rotate`
+    assert inherited == rotating | {"elementwise_forward", "elementwise_backward", "copy"}
+
+
 @dtypes
 @pytest.mark.parametrize(("C", "positions"), [(72, True), (1037, False)])
-def test_encoder(device, dtype, C, positions):
+def test_embedding(device, dtype, C, positions):
     t = Twins(device, dtype)
-    tokens, out = t.given(t.rng.integers(0, 9, (3, 7)), np.int32), t.poisoned(21, C)
-    t.run(
-        "encoder_forward",
-        out,
-        tokens,
-        t.random(9, C),
-        t.random(10, C) if positions else None,
-        t.given([2], np.int32),
-    )
+    tokens, out = t.rng.integers(0, 9, (3, 7)), t.poisoned(21, C)
+    tables = t.random(9, C), t.random(10, C) if positions else None
+    t.run("embedding_forward", out, t.given(tokens, np.int32), *tables, t.given([2], np.int32))
     t.check(out=out)
-    dwte, dwpe = t.gradient(9, C, add=True), t.gradient(10, C, add=True)
-    t.run("encoder_backward", dwte, dwpe if positions else None, t.random(21, C), tokens, True)
-    t.check(dwte=dwte, dwpe=dwpe)
+    for ops in t.ops, CudaBackend(device, dtype):  # in bf16 the sorted kernel, then the simple one
+        t.ops = ops
+        dwte = t.gradient(11, C, add=True)
+        t.run("embedding_backward", dwte, t.random(21, C), t.given(tokens.reshape(-1), np.int32))
+        assert_close(t.arena.get(dwte.device), dwte.exact, TOLERANCE[FP32])
 
 
 @dtypes
@@ -39,22 +47,7 @@ def test_encoder(device, dtype, C, positions):
     ("rows", "C", "skip"), [(71, 768, True), (71, 768, False), (5, 37, True), (3, 8192, True)]
 )
 def test_residual_layernorm(device, dtype, rows, C, skip):
-    t = Twins(device, dtype)
-    out, stats, x, gain = (
-        t.poisoned(rows, C),
-        t.poisoned(rows, 2, dtype=FP32),
-        t.random(rows, C, mean=1),
-        t.random(C),
-    )
-    branch = (t.random(rows, C), t.random(C)) if skip else (None, None)
-    t.run("residual_layernorm_forward", out, stats, x, *branch, gain, t.random(C))
-    t.check(x=x, stats=stats)
-    t.check(roundings=2, out=out)
-    dx = t.random(rows, C) if skip else t.poisoned(rows, C)
-    dx_bias, dgain, dbias = (t.gradient(C, add=skip) for _ in range(3))
-    inputs = t.random(rows, C), dx if skip else None, x, stats, gain
-    t.run("residual_layernorm_backward", dx, dx_bias, dgain, dbias, *inputs, skip)
-    t.check(dx=dx, dx_bias=dx_bias, dgain=dgain, dbias=dbias)
+    check_residual_layernorm(Twins(device, dtype), rows, C, skip)
 
 
 @dtypes
@@ -62,39 +55,27 @@ def test_residual_layernorm(device, dtype, rows, C, skip):
 @pytest.mark.parametrize(
     ("rows", "inner", "outer"), [(1, 1, 1), (1, 64, 128), (67, 37, 5), (300, 128, 192)]
 )
+@LARGE  # on the shim, NumPy plays cuBLASLt
 def test_matmul(device, dtype, add, rows, inner, outer):
     t = Twins(device, dtype)
     out, x, weight = t.poisoned(rows, outer), t.random(rows, inner), t.random(outer, inner)
     dx, dweight = t.poisoned(rows, inner), t.gradient(outer, inner, add=add)
-    t.run("matmul_forward", out, x, weight)
-    t.run("matmul_backward", dx, dweight, t.random(rows, outer), x, weight, add)
+    dout = t.random(rows, outer)
+    t.run("matmul", out, x, transposed(weight))
+    t.run("matmul", dx, dout, weight)
+    t.run("matmul", dweight, transposed(dout), x, None, add)
     t.check(out=out, dx=dx, dweight=dweight)
 
 
 def check_mlp(device, dtype, rows, C, add):
     t = Twins(device, dtype)
     gelu, slope = t.poisoned(rows, 4 * C), t.poisoned(rows, 4 * C)
-    t.run(
-        "matmul_gelu_forward",
-        gelu,
-        slope,
-        t.random(rows, C),
-        t.random(4 * C, C, scale=C**-0.5),
-        t.random(4 * C),
-    )
+    inputs = t.random(rows, C), t.random(4 * C, C, scale=C**-0.5), t.random(4 * C)
+    t.run("matmul_gelu_forward", gelu, slope, *inputs, "gelu")
     t.check(gelu=gelu, slope=slope)
-    dbias, dweight = t.gradient(4 * C, add=add), t.gradient(C, 4 * C, add=add)
-    t.run(
-        "matmul_gelu_backward",
-        slope,
-        dbias,
-        dweight,
-        t.random(rows, C),
-        gelu,
-        t.random(C, 4 * C),
-        add,
-    )
-    t.check(slope=slope, dweight=dweight)
+    dbias = t.gradient(4 * C, add=add)
+    t.run("matmul_gelu_backward", slope, dbias, t.random(rows, C), t.random(C, 4 * C), "gelu", add)
+    t.check(slope=slope)
     t.check(roundings=2, dbias=dbias)
 
 
@@ -141,26 +122,39 @@ def train_head(t, x, weight, targets, vocab, add):
     rows, C = x.exact.shape
     losses, dx = t.poisoned(rows, dtype=FP32), t.poisoned(rows, C)
     dweight = t.gradient(len(weight.exact), C, add=add)
-    parts = losses, t.poisoned(rows, len(weight.exact)), t.given(targets, np.int32), x, weight
-    sides = {side: [getattr(part, side) for part in parts] for side in ("device", "exact")}
-    head = SimpleNamespace(**{k: Head(*v[:3], vocab, 0.25, *v[3:]) for k, v in sides.items()})
+    logits = t.poisoned(rows, len(weight.exact))
+    head = HeadRows(losses, logits, x, weight, t.given(targets, np.int32), vocab, scale=0.25)
+    t.run("head_forward", head)
     t.run("head_backward", head, dx, dweight, add)
     return losses, dx, dweight
 
 
-def check_head(device, rows, C, vocab, add):
-    t = Twins(device, BF16)
+def assert_head(t, losses, dx, dweight):
+    """P and the result are each rounded, and so is x on its way to dweight."""
+    np.testing.assert_allclose(t.arena.get(losses.device), losses.exact, rtol=1e-5, atol=1e-4)
+    for twin in dx, dweight:
+        error = np.linalg.norm(t.arena.get(twin.device) - twin.exact)
+        assert error < TOLERANCE[t.dtype] * np.linalg.norm(twin.exact)
+
+
+def check_head(device, rows, C, vocab, add, dtype=BF16):
+    t = Twins(device, dtype)
     x, weight = t.random(rows, C), t.random(-(-vocab // 128) * 128, C, scale=C**-0.5)
     targets = t.rng.integers(0, vocab, rows)
     targets[:3] = 0, -1, vocab - 1
     losses, dx, dweight = train_head(t, x, weight, targets, vocab, add)
-    t.check(losses=losses)
-    # The logits, their gradient and the result are each rounded.
-    for twin in dx, dweight:
-        error = np.linalg.norm(t.arena.get(twin.device) - twin.exact)
-        assert error < TOLERANCE[BF16] * np.linalg.norm(twin.exact)
+    assert_head(t, losses, dx, dweight)
     assert not t.arena.get(dx.device)[1].any()
     assert add or not t.arena.get(dweight.device)[vocab:].any()
+    total = t.given([5], FP32)
+    t.run("column_sums", total, t.given(losses.exact[:, None], FP32), True)
+    t.check(total=total)
+
+
+@pytest.mark.parametrize("vocab", [2, 256, 20001])
+def test_head_in_fp32(device, vocab, monkeypatch):
+    monkeypatch.setattr("llmcupy.kernels.head.LOGIT_ROWS", 3)
+    check_head(device, 4, 37, vocab, add=False, dtype=FP32)
 
 
 @pytest.mark.parametrize(("rows", "vocab", "add"), [(70, 600, False), (300, 131, True)])
@@ -173,43 +167,19 @@ def test_head_at_full_size(card):
     check_head(card, 777, 768, 50257, add=False)
 
 
-def test_head_with_extreme_logits(tensor_cores):
-    """All are near -200, as OpenAI's are. The targets are certain, or have a loss of 96 or 224."""
+@pytest.mark.parametrize("added", [0, 8])
+def test_head_with_logits_far_from_0(tensor_cores, added):
+    """Each row's lie around a level of its own, down to -250, as OpenAI's do. But those of tokens
+    that were added lie near 0, and make the others' losses as large as that level."""
     t = Twins(tensor_cores, BF16)
-    x, weight = np.zeros((3, 64)), np.zeros((128, 64))
-    x[:, :2] = [[16, 32], [16, -96], [16, -224]]
-    weight[:, 0] = -12.5
-    weight[5, 1] = 1
-    losses, dx, _ = train_head(t, t.given(x), t.given(weight), [5, 5, 5], 128, add=False)
-    ours = t.arena.get(losses.device)
-    np.testing.assert_allclose(ours[:2], losses.exact[:2], atol=2**-7)
-    assert 130 < ours[2] < losses.exact[2] + 2**-7
-    np.testing.assert_allclose(t.arena.get(dx.device), dx.exact, atol=12.5 * 0.25 * 2**-7)
-
-
-@dtypes
-@pytest.mark.parametrize("vocab", [1, 131, 256, 50257, 70001])
-def test_cross_entropy(device, dtype, vocab):
-    t = Twins(device, dtype)
-    losses, logits = (
-        t.poisoned(4, dtype=FP32),
-        t.random(4, -(-vocab // 128) * 128, scale=3, mean=10),
-    )
-    t.run(
-        "cross_entropy",
-        losses,
-        logits,
-        t.given([0, -1, vocab - 1, vocab // 2], np.int32),
-        vocab,
-        0.25,
-    )
-    np.testing.assert_allclose(t.arena.get(losses.device), losses.exact, rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(
-        t.arena.get(logits.device), logits.exact, rtol=TOLERANCE[dtype], atol=1e-6 / vocab
-    )
-    total = t.given([5], FP32)
-    t.run("total", total, losses, True)
-    t.check(total=total)
+    x, weight = t.rng.normal(size=(70, 64)), t.rng.normal(0, 0.4, (384, 64))
+    x[:, 0] = np.linspace(-100, 500, 70)
+    weight[:, 0] = -0.5
+    weight[300 - added :] = t.rng.normal(0, 0.02, (84 + added, 64))
+    targets = t.rng.integers(0, 300, 70)
+    losses, dx, dweight = train_head(t, t.given(x), t.given(weight), targets, 300, add=False)
+    assert (losses.exact.max() > 200) == bool(added)
+    assert_head(t, losses, dx, dweight)
 
 
 @dtypes
@@ -222,7 +192,7 @@ def test_adamw(device, dtype, size_of_gradient):
         t.given([0], FP32),
         t.poisoned(size),
     )
-    t.run("cast", params, master)
+    t.run("round_weights", params, master)
     t.check(params=params)
     grads, decayed = (
         t.given(t.rng.normal(size=size) * size_of_gradient, FP32),

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels import relu
-from kernels.library import causal_relu, causal_relu_backward
+from llmcupy.kernels.library import causal_relu, causal_relu_backward
+from llmcupy.kernels.relu import CudaRelu
 
 from ..helpers.harness import assert_close
 from ..helpers.library import (
@@ -82,11 +82,12 @@ def test_a_nan_stays_and_what_is_masked_does_not_count(arena, dtype):
         )
 
 
-def test_in_place_as_the_trainer_has_it(arena):
+def test_an_output_may_be_an_input(arena):
     scores, dweights = normal((2, 36, 36), (2, 36, 36), dtype=np.float32)
     weights, dscores = arena.put(scores), arena.put(dweights)
-    relu.forward(arena.device, weights, weights, 0.25, 0.5)
-    relu.backward(arena.device, dscores, dscores, weights, 0.25, 0.5)
+    ops = CudaRelu(arena.device)
+    ops.relu_backward(dscores, dscores, weights, 4, 0.5)
+    ops.relu_forward(weights, weights, 4, 0.5)
     assert_close(arena.get(weights), causal_relu(scores, temperature=4, alpha=0.5), 1e-5)
     assert_close(
         arena.get(dscores), causal_relu_backward(dweights, scores, temperature=4, alpha=0.5), 1e-5

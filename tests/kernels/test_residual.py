@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels import residual
-from kernels.library import residual_add, residual_add_backward
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.library import residual_add, residual_add_backward
+from llmcupy.kernels.residual import CudaResidual
 
 from ..helpers.harness import TOLERANCE, assert_close
 from ..helpers.library import (
@@ -102,8 +102,8 @@ def test_the_trainers_form(arena, dtype, add):
         arena.get(h) + arena.get(r) + arena.get(bias),
         arena.put(np.full(72, 3 if add else np.nan), "f4"),
     )
-    residual.forward(arena.device, h, r, final_bias=bias)
-    residual.backward(arena.device, dfinal_bias=dbias, dout=r, add=add)
+    CudaResidual(arena.device).residual_forward(h, r, bias)
+    CudaResidual(arena.device).residual_backward(dbias, r, add)
     assert_close(arena.get(h), expected, TOLERANCE[dtype])
     assert_close(arena.get(dbias), arena.get(r).sum(0) + 3 * add, 1e-5)
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels import reference, rotary
-from kernels.library import rotary_embedding, rotary_embedding_backward
-from kernels.runtime.device import BF16
-from model.activations import rotary_table
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.attention import by_head
+from llmcupy.kernels.library import rotary_embedding, rotary_embedding_backward
+from llmcupy.kernels.rotary import CudaRotary, Rotary, rotary_table
 
 from ..helpers.harness import TOLERANCE, assert_close
 from ..helpers.library import (
@@ -40,11 +40,11 @@ def model_angles(start, count, size):
 
 def test_the_models_form_is_a_case_of_the_general_one():
     (qkv,) = normal((2, 5, 3, 4, 6))
-    q, k, _ = reference.by_head(qkv).copy()
+    q, k, _ = by_head(qkv).copy()
     q_rot, k_rot = (np.concatenate([-x[..., 3:], x[..., :3]], -1) for x in (q, k))
     outs = rotary_embedding(np.stack([model_angles(0, 5, 6)] * 2), q, q_rot, k, k_rot)
-    reference.rotate(qkv, rotary_table(0, 5, 6), 1)
-    assert_close(outs, reference.by_head(qkv)[:2], 1e-12)
+    Rotary().rotary_forward(qkv, rotary_table(0, 5, 6))
+    assert_close(outs, by_head(qkv)[:2], 1e-12)
 
 
 def test_finite_differences():
@@ -78,12 +78,12 @@ def test_every_position_to_131072(arena, dtype):
 
 @pytest.mark.parametrize("dtype", [np.dtype("f4"), BF16])
 @pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 10), (2, 24), (17, 64)])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_models_form(arena, dtype, heads, size, sign):
+@pytest.mark.parametrize("way", ["rotary_forward", "rotary_backward"])
+def test_the_models_form(arena, dtype, heads, size, way):
     qkv, table = arena.put(*normal((2, 5, 3, heads, size)), dtype), rotary_table(131068, 5, size)
     expected = arena.get(qkv)
-    rotary.rotate_qkv(arena.device, qkv, arena.put(table, np.float32), sign)
-    reference.rotate(expected, table, sign)
+    getattr(CudaRotary(arena.device), way)(qkv, arena.put(table, np.float32))
+    getattr(Rotary(), way)(expected, table)
     assert_close(arena.get(qkv), expected, TOLERANCE[dtype])
     assert (arena.get(qkv)[:, :, 2] == expected[:, :, 2]).all()
 

@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.interface import Site
-from kernels.library import causal_attention, causal_attention_backward
-from kernels.runtime.device import BF16, ceil_div
-from kernels.skipping import USED
-from model.activations import rotary_table
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.kernels.fast.skipping import USED
+from llmcupy.kernels.forget import sums_shape
+from llmcupy.kernels.library import causal_attention, causal_attention_backward
+from llmcupy.kernels.rotary import rotary_table
+from llmcupy.kernels.runtime.device import ceil_div
 
-from ..formulas import FORMS, kind_of, random_documents, random_formula
+from ..formulas import FORMS, call_of, kind_of, random_documents, random_formula, random_rates
+from ..helpers.devices import breadth, hopper_on_the_shim, portable_on_the_shim
 from ..helpers.harness import Arena
 from ..helpers.library import on_device
 
@@ -19,11 +21,11 @@ WINDOW = "softmax(where(i - j < 64, s, -inf))"
 FADING = "relu(s - (i - j) / 16)**2 / (1 + sum)"
 
 
-def results(device, kind, qkv, skip, learned=None, documents=None, layer=1):
+def results(device, kind, qkv, skip, learned=None, documents=None, rates=None):
     """Every output and gradient, and the share of the tiles that were computed."""
     B, T, _, H, D = qkv.shape
     arena = Arena(device)
-    ops = CudaBackend(device, BF16)
+    ops = FastBackend(device)
     rng = np.random.default_rng(1)
     dout = arena.put(rng.normal(size=(B * T, H * D)), BF16)
     if documents is None:
@@ -33,20 +35,26 @@ def results(device, kind, qkv, skip, learned=None, documents=None, layer=1):
     learned = arena.put(learned, FP32) if kind.learn else None
     tiles = arena.put(np.full((B, H, ceil_div(T, 64), ceil_div(T, 64)), 255), np.uint8)
     counts = arena.put([0, 0], np.uint64)
-    site = Site(layer, 3, arena.put(documents, np.int32), None, tiles if skip else None, counts)
 
     qkv = arena.put(qkv, BF16)
     out, dqkv = arena.poisoned(dout.shape, BF16), arena.poisoned(qkv.shape, BF16)
     lse, dbias = arena.put(np.zeros((B, H, T)), FP32), arena.poisoned(3 * H * D, FP32)
     dlearned = arena.poisoned(learned.shape, FP32) if kind.learn else None
     table = arena.put(rotary_table(0, T, D), FP32)
-    ops.attention_forward(out, lse, qkv, kind, learned, site)
-    ops.attention_backward(
-        dqkv, dbias, dout, out, lse, qkv, table, kind, False, learned, dlearned, site
-    )
+    call = call_of(kind, learned=learned, dlearned=dlearned, rotary=table)
+    call = call._replace(documents=arena.put(documents, np.int32))
+    if kind.forget:
+        rates = arena.put(4 * random_rates(rng, B, T, H) if rates is None else rates, FP32)
+        sums, dsums = arena.poisoned(sums_shape(B, H, T), FP32), arena.poisoned((B, H, T), FP32)
+        ops.forget_forward(sums, rates, arena.put([0], np.int32))
+        call = call._replace(sums=sums, dsums=dsums)
+    if skip:
+        call = call._replace(tiles=tiles, counts=counts)
+    ops.attention_forward(out, lse, qkv, call)
+    ops.attention_backward(dqkv, dbias, dout, out, lse, qkv, call, False)
     arena.check_guards()
     computed, whole = arena.get(counts)
-    arrays = [arena.get(x) for x in (out, dqkv, lse, dbias, dlearned) if x is not None]
+    arrays = [arena.get(x) for x in (out, dqkv, lse, dbias, dlearned, call.dsums) if x is not None]
     return arrays, computed / whole if skip else 1
 
 
@@ -85,17 +93,19 @@ def fading(form, seed):
         "softmax(where(same_doc and i - j > 3, a * s, -inf))",  # some rows have no key
     ],
 )
+@hopper_on_the_shim
 def test_the_same_bits(tensor_cores, attention):
     assert share_with_the_same_bits(tensor_cores, attention, (1, 275, 1, 16)) < 1
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["softmax", *breadth("bare", "sum")])
+@portable_on_the_shim
 def test_the_same_bits_with_a_random_formula(tensor_cores, form):
     assert share_with_the_same_bits(tensor_cores, fading(form, 0), (1, 256, 1, 16)) < 1
 
 
 def test_a_window_computes_just_its_tiles(tensor_cores):
-    share = share_with_the_same_bits(tensor_cores, WINDOW, (1, 320, 1, 16))
+    share = share_with_the_same_bits(tensor_cores, WINDOW, (1, 300, 1, 16))
     assert share == (5 + 4) / 15
 
 
@@ -113,7 +123,7 @@ def test_the_backward_leaves_out_what_the_forward_found_dead(tensor_cores):
         qkv[:, :, 0, :, 0] = 20
         qkv[:, :192, 1, :, 0] = -20
 
-    share = share_with_the_same_bits(tensor_cores, FADING, (1, 320, 1, 16), hide_far_keys)
+    share = share_with_the_same_bits(tensor_cores, FADING, (1, 300, 1, 16), hide_far_keys)
     assert 15 / 45 + 2 * 6 / 45 <= share < 1
 
 
@@ -146,7 +156,7 @@ def test_documents_need_not_be_in_order(device):
 
 
 def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
-    monkeypatch.setattr("kernels.skipping.SHORT", 1)
+    monkeypatch.setattr("llmcupy.kernels.fast.skipping.SHORT", 1)
     attention = "softmax(where(h == 1 or i - j < 64, s, -inf))"
     assert share_with_the_same_bits(tensor_cores, attention, (1, 256, 2, 16)) == (10 + 7) / 20
     plan = tensor_cores.read(tensor_cores.buffers["plan"][-1]).view(np.int32)
@@ -158,8 +168,8 @@ def test_long_jobs_are_handed_out_first(tensor_cores, monkeypatch):
 
 
 def test_the_plan_counts_as_memory_that_grows_with_the_square(device):
-    ops = CudaBackend(device, BF16)
-    sizes = [ops.working_bytes(1, 320 * n, 1, 16) for n in range(3)]
+    ops = FastBackend(device)
+    sizes = [ops.working_bytes(1, 320 * n, 1, 16, 0) for n in range(3)]
     assert np.diff(sizes, 2) == 2 * 4 * 5**2  # a word for each of 5 x 5 tiles
 
 
@@ -182,7 +192,10 @@ def test_the_library_skips_unless_it_is_switched_off(arena, monkeypatch):
 @pytest.mark.parametrize(
     ("attention", "shape"),
     [
-        *((name, (2, 4100, 12, 64)) for name in ["alibi", "relu-alibi", "relu2-alibi"]),
+        *(
+            (name, (2, 4100, 12, 64))
+            for name in ["alibi", "relu-alibi", "relu2-alibi", "fox", "relu2-fox"]
+        ),
         ("relu2-alibi", (16, 1024, 12, 64)),
         ("relu2-alibi", (1, 20000, 12, 64)),
         ("relu(a * s - (i - j) * softplus(b) / 30)", (2, 2048, 6, 128)),

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kernels.runtime.device import BF16
-from kernels.sums import column_sums
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.sums import CudaSums
 
 from ..helpers.harness import assert_close
 
@@ -13,7 +13,7 @@ from ..helpers.harness import assert_close
 def test_column_sums(arena, dtype, rows, width, add):
     x = arena.put(np.random.default_rng(0).normal(size=(rows, width)), dtype)
     out = arena.put(np.full(width, 3 if add else np.nan), np.float32)
-    column_sums(arena.device, [out], x, add)
+    CudaSums(arena.device).column_sums(out, x, add)
     assert_close(arena.get(out), arena.get(x).sum(0) + 3 * add, 1e-5)
 
 

@@ -1,10 +1,9 @@
 """Checkpoints and other programs' models, in and out; and llm.c's published losses for GPT-2."""
 
 import json
-import re
 import subprocess
 import sys
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, make_dataclass, replace
 from itertools import islice
 from types import SimpleNamespace
 
@@ -13,29 +12,30 @@ import pytest
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
-from data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL, in_memory
-from data.download import fetch
-from data.loader import training_batch, validation_batches
-from data.shards import Tokens
-from data.tokenizer import NAMED, load_tokenizer
-from errors import Mistake
-from kernels import open_backend
-from model import parameters
-from model.config import Config
-from model.formats.checkpoint import (
+from llmcupy import Mistake
+from llmcupy.data.dataset import SHAKESPEARE_SHA256, SHAKESPEARE_URL
+from llmcupy.data.download import fetch
+from llmcupy.data.loader import training_batch, validation_batches
+from llmcupy.data.shards import Tokens, in_memory
+from llmcupy.data.tokenizer import NAMED, load_tokenizer
+from llmcupy.kernels.choice import open_backend
+from llmcupy.model import parameters
+from llmcupy.model.config import Config
+from llmcupy.model.formats.checkpoint import (
     Checkpoint,
     checkpoints,
-    is_whole,
     latest_checkpoint,
     prune_checkpoints,
     save_checkpoint,
 )
-from model.formats.files import ATTENTION_FIELDS, OPTION_FIELDS, SIZES, StoredModel
-from model.formats.huggingface import export_huggingface
-from model.formats.llmc import export_llmc
-from model.formats.load import load_model
-from model.gpt2 import GPT2, Scorer
-from model.optimizer import Trainer
+from llmcupy.model.formats.files import StoredModel
+from llmcupy.model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.llmc import export_llmc
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.model import Model, Scorer
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.step import Trainer
+from llmcupy.model.tensors import Tensor
 
 from ..helpers import ROOT
 from ..helpers.stored import CLASSIC, assert_same, random_model
@@ -46,15 +46,17 @@ FORMAT_2 = ROOT / "tests/fixtures/format2.safetensors"
 FORMAT_3 = ROOT / "tests/fixtures/format3.safetensors"
 IDS = np.array([[0, 1, 2, 1, 1, 0, 2]], np.int32)
 BATCH = IDS[:, :-1], IDS[:, 1:]
+RECIPE = Recipe(weight_decay=0.1)
 EXPORTS = [export_llmc, lambda model, path: export_huggingface(model, path, {})]
 
 
 def running(stored):
-    return GPT2(stored.config, open_backend("cpu"), stored.weights)
+    return Model(stored.config, open_backend("cpu"), stored.weights)
 
 
 def losses(stored):
-    return Scorer(running(stored), 1, 6).losses(*BATCH)
+    model = running(stored)
+    return Scorer(model, model.stream(1, 6)).losses(*BATCH)
 
 
 def train(trainer, step, batch=BATCH, lr=0.01):
@@ -64,15 +66,15 @@ def train(trainer, step, batch=BATCH, lr=0.01):
 
 def resume(path):
     checkpoint = Checkpoint(path)
-    trainer = Trainer(running(checkpoint.model()), 1, 6, 0.1)
-    checkpoint.restore(m=trainer.m, v=trainer.v)
+    trainer = Trainer(running(checkpoint.model()), 1, 6, RECIPE)
+    checkpoint.restore(**trainer.state())
     return checkpoint, trainer
 
 
 def save(folder, step, trainer, tokenizer=None, state=None):
     model = trainer.model
     return save_checkpoint(
-        folder, step, model.config, tokenizer, state, weights=model.master, m=trainer.m, v=trainer.v
+        folder, step, model.config, tokenizer, state, weights=model.master, **trainer.state()
     )
 
 
@@ -81,7 +83,7 @@ def save(folder, step, trainer, tokenizer=None, state=None):
 
 def test_a_checkpoint_goes_on_with_the_same_bits(tmp_path):
     config = replace(CLASSIC, attention="relu", temperature=3.0, alpha=0.25, rope=True)
-    unbroken = Trainer(running(random_model(config)), 1, 6, 0.1)
+    unbroken = Trainer(running(random_model(config)), 1, 6, RECIPE)
     train(unbroken, 0)
     path = save(tmp_path, 1, unbroken, NAMED["bytes"], {"best": [0, 1.5]})
     for name in (path, tmp_path):
@@ -128,31 +130,11 @@ def test_each_format_still_opens_and_means_the_same(path, config):
     )
 
 
-@pytest.mark.parametrize(
-    ("change", "version"),
-    [
-        ({}, "2"),
-        (WITH_SCALARS, "2"),
-        ({"attention": "softmax(where(i - j <= 3, s, -1e30))", "end_of_text": 2}, "2"),
-        ({"attention": "sigmoid(layer * s - inf)", "learn": (("layer", 1), ("inf", 2))}, "2"),
-        ({"rope": True, "rope_fraction": 0.0}, "3"),
-        ({"rope": True, "rope_fraction": 0.5}, "3"),
-        ({"rope": True, "rope_base": 500.0}, "3"),
-        ({"qk_norm": True}, "3"),
-        ({"mlp": "x * sigmoid(x)"}, "3"),
-        *(({"attention": name}, "3") for name in ("alibi", "relu-alibi", "relu2-alibi")),
-        *(({"attention": text}, "3") for text in ("s * layer", "s * (j % 2)", "s if j else 0")),
-        *(({"attention": text}, "3") for text in ("s / (1 + sum (s))", "s / (h + sum)")),
-        ({"attention": "softmax(s, sink=0)"}, "3"),
-    ],
-)
-def test_format_3_is_only_for_what_format_2_cannot_hold(tmp_path, change, version):
+@pytest.mark.parametrize("change", [{}, WITH_SCALARS, WITH_OPTIONS | {"rope": True}])
+def test_a_checkpoint_is_written_in_format_3(tmp_path, change):
     stored = random_model(replace(CLASSIC, **change))
     path = save_checkpoint(tmp_path, 1, stored.config, None, {}, weights=running(stored).master)
-    metadata = Checkpoint(path).file.metadata
-    assert metadata["llmcupy_format"] == version
-    if version == "2":  # whose readers refuse a key that they do not know
-        assert json.loads(metadata["config"]).keys() == {*SIZES, *ATTENTION_FIELDS}
+    assert Checkpoint(path).file.metadata["llmcupy_format"] == "3"
     assert_same(load_model(str(path)), stored)
 
 
@@ -186,6 +168,7 @@ def test_a_full_disk_or_a_kill_in_mid_write_leaves_the_last_checkpoint(tmp_path,
     code = f"""
 import os, resource, signal
 from pathlib import Path
+import clone
 from tests.model.test_formats import *
 trainer = resume(FORMAT_1)[1]
 if {killed}:
@@ -239,21 +222,18 @@ DAMAGES = {
 
 
 def three_checkpoints(folder):
-    trainer = Trainer(running(random_model(replace(CLASSIC, vocab=3))), 1, 6, 0.1)
+    trainer = Trainer(running(random_model(replace(CLASSIC, vocab=3))), 1, 6, RECIPE)
     train(trainer, 0)
     return [save(folder, step, trainer) for step in (1, 2, 3)]
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_checkpoint_names_the_newest_good_one(tmp_path, damage):
-    paths = three_checkpoints(tmp_path)
-    for index, advice in [(2, "step_000002"), (1, "step_000001"), (0, None)]:
-        assert is_whole(paths[index])
-        paths[index].write_bytes(DAMAGES[damage](paths[index].read_bytes()))
-        with pytest.raises(Mistake, match=r"step_000003.* (damaged|empty)") as refusal:
-            resume(paths[2])
-        named = re.search(r"newest good checkpoint .*(step_\d+)", str(refusal.value))
-        assert (named and named[1]) == advice
+def test_a_damaged_checkpoint_is_refused_and_points_to_an_earlier_one(tmp_path, damage):
+    *_, earlier, last = three_checkpoints(tmp_path)
+    last.write_bytes(DAMAGES[damage](last.read_bytes()))
+    with pytest.raises(Mistake, match=r"step_000003.* damaged.*an earlier checkpoint"):
+        resume(last)
+    resume(earlier)
 
 
 def test_the_weights_outlive_damage_to_the_optimizers_state(tmp_path):
@@ -271,7 +251,7 @@ def test_a_checkpoint_without_checksums_opens(tmp_path):
 
     metadata["config"] = json.dumps(asdict(CLASSIC) | {"layers": 10**9})
     save_file(load_file(path), tmp_path / "deep.safetensors", metadata)
-    with pytest.raises(Mistake, match="1000000000 layers"):
+    with pytest.raises(Mistake, match=r"layers.* 1000000000"):
         load_model(str(tmp_path / "deep.safetensors"))
 
 
@@ -333,7 +313,7 @@ def test_a_new_tensor_is_not_left_out_of_an_export(
     tmp_path, monkeypatch, export, name, is_declared
 ):
     if is_declared:  # as when someone adds a part to the block
-        table = parameters.tensors(CLASSIC) | {name: parameters.Tensor((8, 8), "matrix")}
+        table = parameters.tensors(CLASSIC) | {name: Tensor((8, 8))}
         monkeypatch.setattr(parameters, "tensors", lambda config: table)
     model = random_model()
     model.weights[name] = np.ones((8, 8), np.float32)
@@ -370,21 +350,26 @@ def test_an_export_does_not_replace_a_link_whose_file_is_away(tmp_path, export):
     assert (tmp_path / "out").is_symlink()
 
 
-def test_the_exports_know_every_setting_of_a_model():
-    """They would drop a new one without a word: teach them to write or refuse it."""
-    assert {field.name for field in fields(Config)} == {*SIZES, *ATTENTION_FIELDS, *OPTION_FIELDS}
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_new_field_of_config_is_refused_by_its_flag_unless_it_is_off(tmp_path, export):
+    Newer = make_dataclass("Newer", [("new_part", bool, False)], bases=(Config,), frozen=True)
+    with pytest.raises(Mistake, match="--new-part 1"):
+        export(random_model(Newer(**asdict(CLASSIC), new_part=True)), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+    export(random_model(Newer(**asdict(CLASSIC))), tmp_path / "out")
+    assert_same(load_model(str(tmp_path / "out")), random_model())
 
 
 def test_a_bad_model_file_is_refused_by_name(tmp_path):
     export_llmc(random_model(), path := tmp_path / "model.bin")
     good = path.read_bytes()
     for content, message in [
-        (b"", "empty"),
+        (b"", "not a model"),
         (good[:-4], "cut short"),
         (good[:20], "cut short"),
         (good[:4] + b"\1" + good[5:], "version 1"),
         (FORMAT_1.read_bytes()[:-4], "cut short"),
-        (b"\n<!DOCTYPE html>", "HTML"),
+        (b"\n<!DOCTYPE html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (b"PK\3\4", "PyTorch"),
         (np.array([20240520, 1] + [0] * 254, "<i4").tobytes(), "shards and text go to -i"),
@@ -415,7 +400,7 @@ def test_openais_weights_give_llmcs_published_losses():
     )
     val, rest = (Tokens("", [in_memory("", part)], 50257) for part in np.split(ids, [32768]))
     trainer, batches = (
-        Trainer(running(stored), 4, 64, 0.0),
+        Trainer(running(stored), 4, 64, Recipe(weight_decay=0.0)),
         list(islice(validation_batches(val, 4, 64), 10)),
     )
     scores = [

@@ -7,7 +7,7 @@ import shlex
 import numpy as np
 import pytest
 
-from kernels.library import causal_attention
+from llmcupy.kernels.library import causal_attention
 
 from ..helpers import ROOT
 

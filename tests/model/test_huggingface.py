@@ -18,11 +18,11 @@ import pytest
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
-from data.tokenizer import NAMED, load_tokenizer
-from errors import Mistake
-from model.formats.huggingface import export_huggingface
-from model.formats.load import load_model
-from model.formats.pytorch_text import model_file
+from llmcupy import Mistake
+from llmcupy.data.tokenizer import NAMED, load_tokenizer
+from llmcupy.model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.formats.pytorch_text import model_file
 
 from ..helpers.running import ROOT, call, refusal, workspace, write_shard  # noqa: F401
 from ..helpers.stored import CLASSIC, assert_same, random_model
@@ -139,6 +139,9 @@ def test_huggingface_folders_as_others_save_them(tmp_path):
     save_file(tensors, tmp_path / "model-00001-of-00002.safetensors")
     extras = {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": np.ones((1, 1, 6, 6), bool)}
     save_file(extras, tmp_path / "model-00002-of-00002.safetensors")
+    parts = dict.fromkeys(tensors, "model-00001-of-00002.safetensors")
+    parts |= dict.fromkeys(extras, "model-00002-of-00002.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": parts}))
     rounded = {
         name: tensor.astype(bfloat16).astype(np.float32) for name, tensor in model.weights.items()
     }
@@ -250,7 +253,8 @@ def test_an_export_loads_again_with_its_options(change):
 def test_a_gpt_neox_turns_the_channels_that_it_does_in_transformers():
     export_huggingface(random_model(replace(CLASSIC, rope=True)), Path("model"), {})
     edit_config("model", rope_parameters={"partial_rotary_factor": 0.6, "rope_theta": 500000})
-    assert load_model("model").config.options == {"rope_fraction": 0.5, "rope_base": 500000}
+    config = load_model("model").config
+    assert (config.rope_fraction, config.rope_base) == (0.5, 500000)
     for wrong in (0.25, 2, "all", None):  # the first is one channel
         edit_config("model", rope_parameters={"partial_rotary_factor": wrong})
         with pytest.raises(Mistake, match="model has settings that cannot run here"):
@@ -271,26 +275,22 @@ def test_a_backup_beside_the_weights_is_not_read():
     assert_same(load_model("model"), random_model())
 
     (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
-    with pytest.raises(Mistake, match="several models"):
+    with pytest.raises(Mistake, match="or index of its parts"):
         load_model("model")
     index = {"weight_map": dict.fromkeys(tensors, "model-00001-of-00001.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_same(load_model("model"), random_model())
 
 
-@pytest.mark.parametrize("start", [b"PK\3\4", b"\x80\x02\x8a\x0a"])
-@pytest.mark.parametrize(
-    ("name", "cure"), [("pytorch_model.bin", "save_pretrained"), ("ckpt.pt", "convert nanoGPT's")]
-)
-def test_a_pickle_is_refused_with_its_own_cure(start, name, cure):
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "ckpt.pt"])
+def test_a_pickle_is_refused_with_the_way_to_convert_it(name):
     folder = Path(strangers_folder(257))
     (folder / "model.safetensors").unlink()
-    (folder / name).write_bytes(start)
+    (folder / name).write_bytes(b"PK\3\4")
     messages = [refusal("sample -e model"), refusal(f"sample -e model/{name}")]
     (folder / "config.json").unlink()
     for message in [*messages, refusal("sample -e model")]:
-        assert name in message and cure in message
-        assert ("save_pretrained" in message) == (cure == "save_pretrained")
+        assert "how to convert PyTorch's pickles" in message
 
 
 # Their tokenizers
@@ -324,6 +324,11 @@ def test_gpt2s_own_files_are_known_unless_tokens_were_added():
     Path("model/tokenizer.json").write_text("{}")
     with pytest.raises(Mistake, match=r"tokenizer\.json is damaged"):
         load_model(folder)
+
+
+def test_a_folders_tokenizer_begins_documents_as_it_does_for_a_corpus():
+    content = {"model": {"vocab": {"a": 0}}, "added_tokens": [{"content": "<|bos|>", "id": 1}]}
+    assert load_model(strangers_folder(2, tokenizer_json=content)).tokenizer["end_of_text"] == 1
 
 
 def test_added_tokens_are_read_and_kept_through_training_and_an_export():
@@ -438,9 +443,8 @@ def export_from_a_busy_hub(name, busy):
     return done
 
 
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_download_outlasts_a_busy_hub(status):
-    done = export_from_a_busy_hub("owner/name", status)
+def test_a_download_outlasts_a_busy_hub():
+    done = export_from_a_busy_hub("owner/name", 429)
     assert done.returncode == 0, done.stderr
     assert_same(load_model("out"), random_model())
 

@@ -2,29 +2,33 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from kernels.reference import NumpyBackend, attention_weights
-from model import activations
-from model.config import DEFAULT_TEMPERATURE, Config
-from model.decoder import Decoder
-from model.gpt2 import Scorer
-from model.optimizer import Recipe, learning_rate
-from model.parameters import carry_learned, initial_weights, tensors
-from model.step import Trainer
+from llmcupy.kernels.attention import AttentionWeights, scores_of
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.rotary import rotary_table
+from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.model.decoder import Decoder
+from llmcupy.model.optimizer import Recipe, learning_rate
+from llmcupy.model.parameters import carry_weights, initial_weights, shapes, tensors
+from llmcupy.model.step import Trainer
 
-from ..formulas import randoms
+from ..formulas import call_of, randoms
 from ..helpers.models import (
+    DECAY,
     VARIANTS,
     check_finite_differences,
     exact_model,
+    limit_head_rows,
     random_batch,
     rough_weights,
     step,
     tiny,
     variants,
+    whole_logits,
     with_everything,
 )
 
@@ -38,19 +42,19 @@ with_formulas = pytest.mark.parametrize(
 
 @with_formulas
 def test_finite_differences_for_every_parameter(config, monkeypatch):
-    monkeypatch.setattr(activations, "HEAD_ROWS", 8)  # 21 rows: two whole chunks and a short one
-    check_finite_differences(config, random_batch(config, 3, 7), directions=3)
+    limit_head_rows(monkeypatch, 8)  # 21 rows: two whole chunks and a short one
+    check_finite_differences(
+        config, random_batch(config, 3, 7), directions=3 if config in VARIANTS else 1
+    )
 
 
 @variants
 def test_attention_follows_its_formula(config):
     T, H, D = 5, config.heads, config.head_size
-    ops, rng = NumpyBackend(np.float64), np.random.default_rng(0)
+    ops, rng = Backend(np.float64), np.random.default_rng(0)
     x, qkv, out = rng.normal(size=(T, 3 * H * D)), np.empty((1, T, 3, H, D)), np.empty((T, H * D))
-    ops.qkv_forward(
-        qkv, x, np.eye(3 * H * D), 0, activations.rotary_table(0, T, D) if config.rope else None
-    )
-    ops.attention_forward(out, None, qkv, config)
+    ops.qkv_forward(qkv, x, np.eye(3 * H * D), 0, rotary_table(0, T, D) if config.rope else None)
+    ops.attention_forward(out, None, qkv, call_of(config))
 
     def turned(x, t):
         angle = config.rope * t * 10000 ** (-2 * (np.arange(D) % (D // 2)) / D)
@@ -71,15 +75,9 @@ def test_attention_follows_its_formula(config):
 
 @with_formulas
 def test_a_prefix_and_the_cache_give_the_logits_of_the_whole_sequence(config):
-    model, (inputs, targets) = exact_model(config), random_batch(config, 1, 9)
-
-    def logits(length):
-        scorer = Scorer(model, 1, length)
-        scorer.losses(inputs[:, :length], targets[:, :length])
-        return scorer.acts.lnf @ model.params.wte[: config.vocab].T
-
-    whole, decoder = logits(9), Decoder(model, 9)
-    np.testing.assert_allclose(logits(4), whole[:4], atol=1e-12)
+    model, (inputs, _) = exact_model(config), random_batch(config, 1, 9)
+    whole, decoder = whole_logits(model, inputs[0]), Decoder(model, 9)
+    np.testing.assert_allclose(whole_logits(model, inputs[0, :4]), whole[:4], atol=1e-12)
     for end in (3, 4, 5, 8, 9):
         np.testing.assert_allclose(
             decoder.feed(inputs[0, decoder.length : end].tolist()), whole[end - 1], atol=1e-6
@@ -102,7 +100,7 @@ def test_each_name_means_its_own_weights(name, weigh):
     config = tiny(name, rope=False)
     q, k = np.random.default_rng(0).normal(size=(2, 2, 5, 6))
     learned = np.array([[2.0, 3.0], [100.0, 101.0]]) if config.learn else None
-    weights, _ = attention_weights(q, k, config, learned)
+    weights = AttentionWeights(scores_of(q, k), call_of(config, learned=learned)).w
     for head, i in np.ndindex(2, 5):
         s = k[head, : i + 1] @ q[head, i] / (math.sqrt(6) * 1.7)
         np.testing.assert_allclose(weights[head, i, : i + 1], weigh(s, i + 1, head))
@@ -114,7 +112,7 @@ def test_learned_scalars_count_in_the_norm_and_are_not_decayed():
     batch = random_batch(config, 2, 7)
     after = []
     for decay in (0.0, 0.5):
-        trainer = Trainer(exact_model(config), 2, 7, decay)
+        trainer = Trainer(exact_model(config), 2, 7, Recipe(decay))
         _, norm = step(trainer, *batch, 0, 0.01)
         assert norm == pytest.approx(np.linalg.norm(trainer.grads.flat), rel=1e-12)
         after.append(trainer.model.master.read()["h.1.learned"])
@@ -128,16 +126,16 @@ def test_a_loaded_model_keeps_scalars_by_name_and_starts_the_new_ones():
     old = tiny("consmax", rope=True)
     new = replace(old, attention="sigmoid(a * s + b)", learn=(("a", 1), ("b", -6)))
     weights = rough_weights(old)
-    a, b = carry_learned(weights, old, new)["h.1.learned"]
+    a, b = carry_weights(weights, old, new)["h.1.learned"]
     assert (a == 1).all() and (b == weights["h.1.learned"][0]).all()
     plain = tiny("softmax", rope=True)
-    assert carry_learned(weights, old, plain).keys() == tensors(plain).keys()
-    assert (carry_learned(rough_weights(plain), plain, new)["h.0.learned"][1] == -6).all()
+    assert carry_weights(weights, old, plain).keys() == tensors(plain).keys()
+    assert (carry_weights(rough_weights(plain), plain, new)["h.0.learned"][1] == -6).all()
 
 
 def test_micro_batches_add_up_to_the_whole_batch():
     batch = random_batch(VARIANTS[0], 6, 7)
-    whole, split = (Trainer(exact_model(VARIANTS[0]), size, 7, 0.1) for size in (6, 2))
+    whole, split = (Trainer(exact_model(VARIANTS[0]), size, 7, DECAY) for size in (6, 2))
     for number in range(2):
         assert step(split, *batch, number, 1e-2) == pytest.approx(
             step(whole, *batch, number, 1e-2), rel=1e-9
@@ -150,7 +148,7 @@ def test_adamw_clips_and_decays_only_matrices(settings):
     config = VARIANTS[0]
     beta1, beta2, clip = settings or (0.9, 0.95, 1)
     weights, batch = rough_weights(config), random_batch(config, 2, 7)
-    trainer = Trainer(exact_model(config), 2, 7, 0.3, recipe=Recipe(*settings))
+    trainer = Trainer(exact_model(config), 2, 7, Recipe(0.3, *settings))
     m, v = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
     for t in (1, 2, 3):
         _, norm = step(trainer, *batch, t - 1, 0.01)
@@ -168,13 +166,25 @@ def test_adamw_clips_and_decays_only_matrices(settings):
 
 
 def test_a_bucket_is_final_when_it_is_announced():
-    trainer, seen = Trainer(exact_model(VARIANTS[0]), 2, 7, 0.0), []
-    trainer.losses(*random_batch(VARIANTS[0], 2, 7))
-    trainer.model.head(trainer.acts, trainer.grads)
-    trainer.model.backward(
-        trainer.acts, trainer.grads, False, lambda bucket: seen.append(bucket.copy())
-    )
-    np.testing.assert_array_equal(np.concatenate(seen[::-1]), trainer.grads.flat)
+    seen = []
+    ranks = mock.Mock(ranks=1, rank=0, start=lambda bucket: seen.append(bucket.copy()))
+    trainer = Trainer(exact_model(VARIANTS[0]), 2, 7, DECAY, ranks)
+    step(trainer, *random_batch(VARIANTS[0], 2, 7))
+    *buckets, _loss = seen
+    np.testing.assert_array_equal(np.concatenate(buckets[::-1]), trainer.grads.flat)
+
+
+def test_the_tensors_have_llmcs_names_order_and_shapes():
+    layer = {"ln1w": (12,), "ln1b": (12,), "qkvw": (36, 12), "qkvb": (36,)}
+    layer |= {"attprojw": (12, 12), "attprojb": (12,), "ln2w": (12,), "ln2b": (12,)}
+    layer |= {"fcw": (48, 12), "fcb": (48,), "fcprojw": (12, 48), "fcprojb": (12,)}
+    for name, more in ("softmax", {}), ("consmax", {"learned": (2, 2)}):
+        expected = [("wte", (37, 12)), ("wpe", (9, 12))]
+        for number in range(2):
+            expected += [(f"h.{number}.{key}", shape) for key, shape in (layer | more).items()]
+        expected += [("lnfw", (12,)), ("lnfb", (12,))]
+        assert list(shapes(tiny(name, rope=False)).items()) == expected
+    assert "wpe" not in shapes(tiny("softmax", rope=True))
 
 
 def test_first_weights():

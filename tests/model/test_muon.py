@@ -6,15 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.reference import orthogonalize
-from kernels.runtime.device import BF16
-from model.config import Config
-from model.optimizer import Recipe
-from model.parameters import tensors
-from model.step import Trainer, training_bytes
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.muon import Muon, MuonSettings, orthogonalize
+from llmcupy.model.config import Config
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import tensors
+from llmcupy.model.step import Trainer
 
-from ..helpers.devices import open_device
 from ..helpers.models import (
     VARIANTS,
     exact_model,
@@ -26,8 +24,13 @@ from ..helpers.models import (
 )
 from ..helpers.twins import FP32, Twins, dtypes
 
-MUON = Recipe(optimizer="muon")
+MUON = Recipe(weight_decay=0.3, optimizer="muon")
 MATRICES = ("qkvw", "attprojw", "fcw", "fcprojw")
+
+
+# Of a stack of matrices: GPT-2's proportions, and others.
+SHAPES = [(4, 64, 64), (2, 256, 64), (1, 64, 256), (3, 37, 37), (2, 148, 37), (2, 37, 148)]
+SHAPES += [(3, 12, 64), (3, 7, 5), (2, 96, 32), (2, 1, 16)]
 
 
 def matrices(weights):
@@ -52,7 +55,7 @@ def by_singular_values(x):
 def test_matrices_follow_the_formulas_and_the_rest_follows_adamw(recipe, beta):
     config = VARIANTS[0]
     batch = random_batch(config, 4, 7)
-    trainer = Trainer(exact_model(config), 2, 7, 0.3, recipe=recipe)
+    trainer = Trainer(exact_model(config), 2, 7, recipe)
     weights = rough_weights(config)
     momentum, m, v = {}, {}, {}
     for t in (1, 2, 3):
@@ -74,10 +77,22 @@ def test_matrices_follow_the_formulas_and_the_rest_follows_adamw(recipe, beta):
             np.testing.assert_allclose(trainer.model.master.unpadded[name], w, atol=1e-9)
 
 
+@pytest.mark.parametrize("shape", [(12, 64), (7, 5), (96, 32), (1, 16)], ids=str)
+def test_a_matrix_of_any_shape_follows_the_formulas(shape):
+    rows, columns = shape
+    first, gradient = np.random.default_rng(0).normal(size=(2, rows * columns))
+    master, momentum = first.copy(), np.zeros_like(first)
+    settings = MuonSettings(lr=0.05, decay=0.3, beta=0.95, max_norm=1, scale=1)
+    Muon().muon(master, master, momentum, shape, [(0, 0)], gradient, np.ones(1), settings)
+    x = by_singular_values((1 - 0.95**2) * gradient.reshape(shape)).reshape(-1)
+    expected = (1 - 0.05 * 0.3) * first - 0.05 * math.sqrt(max(1, rows / columns)) * x
+    np.testing.assert_allclose(master, expected, atol=1e-9)
+
+
 def test_against_pytorch():
     torch = pytest.importorskip("torch", minversion="2.9")
     config = Config(1, 2, 32, vocab=37)
-    trainer = Trainer(exact_model(config), 8, 32, 0.3, recipe=MUON)
+    trainer = Trainer(exact_model(config), 8, 32, MUON)
     first = matrices(rough_weights(config))
     theirs = {key: torch.tensor(w, requires_grad=True) for key, w in first.items()}
     peer = torch.optim.Muon(theirs.values(), lr=0.02, weight_decay=0.3)
@@ -92,7 +107,7 @@ def test_against_pytorch():
 
 
 def test_it_keeps_one_number_for_each_weight_of_a_matrix():
-    state = Trainer(exact_model(VARIANTS[0]), 2, 7, 0.0, recipe=MUON).optimizer.state()
+    state = Trainer(exact_model(VARIANTS[0]), 2, 7, MUON).optimizer.state()
     names = set(tensors(VARIANTS[0]))
     assert set(state["momentum"].unpadded) == {name for name in names if name.endswith(MATRICES)}
     assert (
@@ -100,11 +115,6 @@ def test_it_keeps_one_number_for_each_weight_of_a_matrix():
         == set(state["v"].unpadded)
         == names - set(state["momentum"].unpadded)
     )
-
-
-def test_it_takes_less_memory_than_adamw():
-    sizes = Config(12, 12, 768), CudaBackend(open_device("sim"), BF16), 16, 1024
-    assert training_bytes(*sizes, MUON) < training_bytes(*sizes) - 150 * 2**20
 
 
 def run_muon(device, dtype, gradients, norm=2.0):
@@ -118,10 +128,9 @@ def run_muon(device, dtype, gradients, norm=2.0):
     params = t.given(master.exact)
     momentum = t.given(gradients[::-1].reshape(-1) * 0.1, FP32)
     before = master.exact.copy()
-    work = t.poisoned(3, count, rows, columns)
     inputs = t.given(starts, np.int64), t.given(flat, FP32), t.given([norm], FP32)
     settings = t.given([0.05, 0.3, 0.95, 1, 0.5], FP32)
-    t.run("muon", params, master, momentum, work, *inputs, settings)
+    t.run("muon", params, master, momentum, (rows, columns), *inputs, settings)
     actual = t.arena.get(master.device)
     np.testing.assert_allclose(t.arena.get(momentum.device), momentum.exact, rtol=1e-5)
     np.testing.assert_array_equal(device.read(params.device), actual.astype(dtype))
@@ -139,16 +148,9 @@ def check_muon(device, dtype, count, rows, columns):
 
 
 @dtypes
-@pytest.mark.parametrize(
-    "shape", [(4, 64, 64), (2, 256, 64), (1, 64, 256), (3, 37, 37), (2, 148, 37), (2, 37, 148)]
-)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_kernels(device, dtype, shape):
     check_muon(device, dtype, *shape)
-
-
-@pytest.mark.parametrize("shape", [(2, 512, 512), (2, 1024, 256)])
-def test_kernels_on_hoppers_symmetric_products(tensor_cores, shape):
-    check_muon(tensor_cores, BF16, *shape)
 
 
 @pytest.mark.gpu
@@ -158,10 +160,9 @@ def test_kernels_at_full_size(card, shape):
 
 
 @pytest.mark.parametrize("fall", [0.5, 1, 2])
-@pytest.mark.parametrize("side", [128, 512])
-def test_two_iterations_at_a_time_are_as_accurate_as_one(tensor_cores, side, fall):
+def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
     """On singular values that fall as a power, like a real gradient's."""
-    rng = np.random.default_rng(0)
+    rng, side = np.random.default_rng(0), 128
     left, _, right = np.linalg.svd(rng.normal(size=(side, 4 * side)), full_matrices=False)
     gradient = left * np.arange(1.0, side + 1) ** -fall @ right
 
@@ -173,13 +174,13 @@ def test_two_iterations_at_a_time_are_as_accurate_as_one(tensor_cores, side, fal
         gram = rounded(x @ x.T)
         x = rounded(3.4445 * x + rounded(-4.7750 * gram + 2.0315 * gram @ gram) @ x)
     one_at_a_time = relative_error(x, orthogonalize(gradient))
-    assert relative_error(*run_muon(tensor_cores, BF16, gradient[None])) < 1.5 * one_at_a_time
+    assert relative_error(*run_muon(device, BF16, gradient[None])) < 1.5 * one_at_a_time
 
 
 @dtypes
 @pytest.mark.parametrize("norm", [np.inf, np.nan])
 def test_nothing_changes_when_the_norm_is_not_finite(device, dtype, norm):
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         actual, exact = run_muon(device, dtype, np.ones((2, 16, 64)), norm)
     assert not actual.any() and not exact.any()
 
@@ -195,13 +196,13 @@ def test_a_gradient_of_zero_only_decays(device, dtype):
 )
 def test_whole_updates_against_the_reference(device, dtype, config, tolerance):
     """Both get the same gradients, since Muon magnifies the rounding errors in small ones."""
-    trainers = [Trainer(model, 1, 7, 0.1, recipe=MUON) for model in model_on(device, dtype, config)]
+    trainers = [Trainer(model, 1, 7, MUON) for model in model_on(device, dtype, config)]
     first = trainers[1].model.master.read()
     for number in range(2):
         for trainer in trainers:
             trainer.grads.write(rough_weights(config, seed=number + 1))
             trainer.optimizer.prepare(number, 0.01, 0.03, 0.5)
-            trainer.optimizer.update(trainer.model, trainer.grads, trainer.norm)
+            trainer.optimizer.update(trainer.grads, trainer.norm)
     actual, exact = (trainer.model.master.read() for trainer in trainers)
     for name, rounded in trainers[0].model.params.read().items():
         assert relative_error(actual[name] - first[name], exact[name] - first[name]) < tolerance

@@ -7,21 +7,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import api
-from kernels.reference import NumpyBackend, gelu_and_slope
-from model import decoder
-from model.activations import rotary_table
-from model.formats.files import StoredModel
-from model.formats.load import load_model
-from model.gpt2 import Scorer
-from model.sampling import Sampler
+from llmcupy import api
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.rotary import rotary_table
+from llmcupy.model import decoder
+from llmcupy.model.formats.files import StoredModel
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.sampling import Sampler
 
 from ..helpers import ROOT
 from ..helpers.models import (
     check_finite_differences,
     exact_model,
+    gelu_and_slope,
     random_batch,
     rough_weights,
+    scorer_of,
+    whole_logits,
     with_everything,
 )
 from ..helpers.running import TINY, call, logged, workspace  # noqa: F401
@@ -59,7 +61,7 @@ def test_only_the_first_pairs_turn():
 
 def test_with_no_positions_one_layer_sees_no_order():
     config = with_everything(attention="softmax", learn=(), layers=1, rope_fraction=0.0, width=6)
-    scorer = Scorer(exact_model(config), 2, 12)
+    scorer = scorer_of(exact_model(config), 2, 12)
     inputs = np.array([[*range(11), 5], [*reversed(range(11)), 5]])
     losses = scorer.losses(inputs, np.ones_like(inputs))
     assert losses[0, -1] == pytest.approx(losses[1, -1], rel=1e-12)
@@ -71,7 +73,7 @@ def test_qk_norm_forgets_the_lengths_of_q_and_k():
     for name in "h.0.qkvw", "h.0.qkvb":
         longer[name][: 2 * config.width] *= 7
     batch = random_batch(config, 2, 9)
-    losses = [Scorer(exact_model(config, w), 2, 9).losses(*batch) for w in (weights, longer)]
+    losses = [scorer_of(exact_model(config, w), 2, 9).losses(*batch) for w in (weights, longer)]
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
@@ -83,7 +85,7 @@ def test_each_activation_means_its_own_values():
 
 
 def test_an_end_of_text_begins_a_document():
-    model = api.Model(StoredModel(DOCUMENTS, rough_weights(DOCUMENTS), None), NumpyBackend())
+    model = api.Model(StoredModel(DOCUMENTS, rough_weights(DOCUMENTS), None), Backend())
     ids = [1, 2, 3, 4, 5, 3, 3, 6]
     documents = np.array([0, 0, 1, 1, 1, 2, 3, 3])
     assert ((model.attention(ids) > 0) == np.tril(documents[:, None] == documents)).all()
@@ -92,7 +94,7 @@ def test_an_end_of_text_begins_a_document():
 
 def test_each_layer_knows_its_number():
     config = with_everything(attention="layer + layers / 10", learn=())
-    model = api.Model(StoredModel(config, rough_weights(config), None), NumpyBackend())
+    model = api.Model(StoredModel(config, rough_weights(config), None), Backend())
     np.testing.assert_allclose(model.attention([1, 2])[:, 0, 1, 0], [0.2, 1.2], rtol=1e-6)
 
 
@@ -104,11 +106,8 @@ def test_documents_last_across_feeds_and_when_the_context_slides(monkeypatch):
 
     def checked_feed(tokens):
         seen[cache.length :] = tokens
-        scorer = Scorer(model, 1, len(seen))
-        scorer.losses(np.array([seen]), np.array([seen]))
         logits = feed(tokens)
-        whole = scorer.acts.lnf[-1] @ model.params.wte[: DOCUMENTS.vocab].T
-        np.testing.assert_allclose(logits, whole, atol=1e-6)
+        np.testing.assert_allclose(logits, whole_logits(model, seen)[-1], atol=1e-6)
         feeds.append(len(tokens))
         return logits
 

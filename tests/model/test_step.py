@@ -1,30 +1,25 @@
-"""The step as a whole: its memory, its end, its settings, and the types that hold its wiring."""
+"""The step as a whole: its memory, its resuming and its end."""
 
-import ast
 import gc
-import math
-import re
 import sys
+from itertools import product
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from errors import Mistake
-from kernels.cuda import CudaBackend
-from kernels.reference import NumpyBackend
-from kernels.runtime.collective import GradientSum, NcclSum
-from kernels.runtime.device import BF16
-from model import optimizer, parameters
-from model.activations import Activations, activation_bytes
-from model.config import Config
-from model.gpt2 import GPT2
-from model.muon import MuonSettings
-from model.optimizer import Recipe
-from model.step import Trainer, training_bytes
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.cuda import CUBLAS_BYTES
+from llmcupy.kernels.runtime.collective import GradientSum, NcclSum
+from llmcupy.model.config import Config
+from llmcupy.model.model import Model
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.parameters import tensors
+from llmcupy.model.step import Trainer, training_bytes
 
-from ..helpers import ROOT
-from ..helpers.devices import open_device
+from ..helpers.devices import DryRun, backend_on
 from ..helpers.models import (
     ONE_RANK,
     VARIANTS,
@@ -35,39 +30,43 @@ from ..helpers.models import (
     step,
 )
 
-
-def noting_sizes(ops):
-    """The list to which each buffer that `ops` makes from now on adds its bytes."""
-    sizes = []
-
-    def zeros(shape, dtype):
-        sizes.append(np.zeros(shape, dtype).nbytes)
-        return np.zeros(shape, dtype)
-
-    ops.zeros = zeros
-    return sizes
+SMALL_TABLES = 2**16  # bytes, such as the settings, which the room for cuBLASLt also covers
+MEASURED = Config(6, 2, 128, vocab=500)
+RECIPES = [Recipe(), Recipe(optimizer="muon", dropout=0.1), Recipe(fp8=True)]
 
 
-@pytest.mark.parametrize("recipe", [Recipe(), Recipe(optimizer="muon", dropout=0.1)])
-@pytest.mark.parametrize("rope", [False, True])
-@pytest.mark.parametrize("bf16", [False, True])
-def test_memory_is_what_is_allocated(bf16, rope, recipe):
-    config = Config(3, 2, 36, vocab=500, rope=rope)
-    ops = CudaBackend(open_device("sim"), BF16) if bf16 else NumpyBackend()
-    sizes = noting_sizes(ops)
-    Activations(config, ops, 8, 64, training=True)
-    assert activation_bytes(config, ops, 8, 64) == sum(sizes)
-    sizes.clear()
-    Trainer(GPT2(config, ops, parameters.initial_weights(config, 0)), 8, 64, 0.0, recipe=recipe)
-    working = ops.working_bytes(8, 64, 2, 36)
-    assert training_bytes(config, ops, 8, 64, recipe) == sum(sizes) + working
+def bytes_taken(ops, recipe):
+    """By a model, its Trainer, and the scratch memory of a step."""
+    ops.zeros = mock.Mock(wraps=ops.zeros)
+    trainer = Trainer(Model(MEASURED, ops, dict.fromkeys(tensors(MEASURED))), 2, 64, recipe)
+    trainer.micro_step(True, True)
+    buffers = [np.empty(*call.args) for call in ops.zeros.mock_calls]
+    buffers += [buffer for scratch in ops.device.buffers.values() for buffer in scratch]
+    return sum(buffer.nbytes for buffer in buffers)
 
 
-def test_a_model_that_no_machine_holds_is_counted_without_being_built():
-    assert training_bytes(Config(10**6, 64, 8192), NumpyBackend(), 1000, 10**7) > 10**20
+@pytest.mark.parametrize(
+    ("dtype", "recipe"), [*product([np.float32], RECIPES[:2]), *product([BF16], RECIPES)]
+)
+@pytest.mark.parametrize("hopper", [False, True])
+def test_the_count_of_memory_covers_what_is_allocated_and_little_more(hopper, dtype, recipe):
+    ops = backend_on(DryRun(hopper), dtype)
+    counted = training_bytes(MEASURED, ops, 2, 64, recipe) - CUBLAS_BYTES
+    taken = bytes_taken(ops, recipe)
+    assert taken <= counted + SMALL_TABLES < 1.1 * taken
 
 
-EVERYTHING = Recipe(optimizer="muon", dropout=0.2, seed=5)
+def test_muon_takes_less_memory_than_adamw():
+    adamw, muon = (bytes_taken(backend_on(DryRun(True), BF16), recipe) for recipe in RECIPES[:2])
+    assert muon < adamw
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_model_that_no_machine_holds_is_counted_without_being_built(recipe):
+    assert training_bytes(Config(1000, 64, 8192), Backend(), 1000, 10**7, recipe) > 10**17
+
+
+EVERYTHING = Recipe(weight_decay=0.1, optimizer="muon", dropout=0.2, seed=5)
 
 
 def test_muon_and_dropout_do_not_depend_on_how_a_step_is_cut_up():
@@ -75,7 +74,7 @@ def test_muon_and_dropout_do_not_depend_on_how_a_step_is_cut_up():
 
     def train(batch, comm=None):
         model = exact_model(config)
-        trainer = Trainer(model, batch, 7, 0.1, comm and GradientSum(model.ops, comm), EVERYTHING)
+        trainer = Trainer(model, batch, 7, EVERYTHING, comm and GradientSum(model.ops, comm))
         mine = slice(4 * comm.rank, 4 * comm.rank + 4) if comm else slice(8)
         for number in range(3):
             inputs, targets = random_batch(config, 8, 7, seed=number)
@@ -93,9 +92,7 @@ def check_resuming(device, dtype, config, seq):
     def train(trainer, numbers):
         return [step(trainer, *random_batch(config, 4, seq, n), n, 1e-2) for n in numbers]
 
-    first, resumed = (
-        Trainer(model_on(device, dtype, config)[0], 2, seq, 0.1, recipe=EVERYTHING) for _ in "12"
-    )
+    first, resumed = (Trainer(model_on(device, dtype, config)[0], 2, seq, EVERYTHING) for _ in "12")
     train(first, [0, 1])
     resumed.model.master.write(first.model.master.read())
     resumed.model.params.write(first.model.params.read())
@@ -140,10 +137,10 @@ def test_closing_frees_the_graphs_before_the_communicator(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     monkeypatch.setitem(sys.modules, "cupy.cuda", cuda)
     model = exact_model(VARIANTS[0])
-    model.ops.graph = Graph
+    model.ops.device.graph = Graph
     across_ranks = NcclSum(model.ops, ONE_RANK)
     across_ranks.start = across_ranks.finish = nothing
-    trainer = Trainer(model, 2, 7, 0.0, across_ranks)
+    trainer = Trainer(model, 2, 7, Recipe(), across_ranks)
     step(trainer, *random_batch(VARIANTS[0], 2, 7))
     gc.disable()  # the order must not depend on a collection
     try:
@@ -151,65 +148,3 @@ def test_closing_frees_the_graphs_before_the_communicator(monkeypatch):
     finally:
         gc.enable()
     assert events == ["graph"] * 4 + ["wait", "communicator"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("beta1", 1),
-        ("beta2", -0.1),
-        ("beta2", math.nan),
-        ("clip", -1),
-        ("clip", math.nan),
-        ("dropout", 1),
-        ("dropout", -0.1),
-        ("optimizer", "sgd"),
-    ],
-)
-def test_a_bad_setting_names_its_flag(name, value):
-    with pytest.raises(Mistake, match=f"--{name} must be"):
-        Recipe(**{name: value})
-
-
-def test_the_model_and_the_kernels_agree_on_the_settings():
-    for name, settings in [("adamw", optimizer.AdamWSettings), ("muon", MuonSettings)]:
-        source = (ROOT / f"kernels/src/{name}.cu").read_text()
-        assert f"float {', '.join(settings._fields)};" in source
-
-
-def test_mypy_refuses_misspelt_names_and_wrong_arguments(tmp_path):
-    """Every weight and shared buffer that model/block.py names gets a misspelling of its own."""
-    api = pytest.importorskip("mypy.api")
-    source = (ROOT / "model/block.py").read_text()
-    source, count = re.subn(r"(?<![\w.])((?:[pg]|stream)\.\w+)", r"\1_typo", source)
-    typos = set(re.findall(r"\.(\w+_typo)", re.sub(r'""".*?"""|#[^\n]*', "", source, flags=re.S)))
-    source += """
-def wrong(mlp: MLP, x: Array) -> None:
-    mlp.up.matmul_gelu_forward(mlp.gelu, "oops", None, x, 3.5)
-"""
-    (tmp_path / "block.py").write_text(source)
-    original = str(ROOT / "model/block.py")
-    options = ["--config-file", str(ROOT / "pyproject.toml"), "--follow-imports", "silent"]
-    options += ["--cache-dir", str(ROOT / "build/mypy-typos")]
-    report, _, _ = api.run(
-        [*options, "--shadow-file", original, str(tmp_path / "block.py"), original]
-    )
-    assert count > 80
-    assert set(re.findall(r'has no attribute "(\w+)"', report)) == typos, report
-    assert re.findall(r'Argument (\d) to "matmul_gelu_forward"', report) == ["2", "3", "5"]
-
-
-def test_no_call_in_the_model_has_more_than_six_positional_arguments_or_finds_by_id():
-    calls = [
-        (path, node)
-        for path in (ROOT / "model").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.Call)
-    ]
-    assert len(calls) > 300
-    for path, call in calls:
-        where = f"{path.name}:{call.lineno}"
-        starred = any(isinstance(argument, ast.Starred) for argument in call.args)
-        assert len(call.args) <= 6, where
-        assert path.parent.name == "formats" or not starred, where
-        assert ast.unparse(call.func) != "id", where

@@ -17,18 +17,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import api
-from data.tokenizer import NAMED, load_tokenizer
-from model import formula
-from model.config import Config
-from model.formats.architectures import GPT2, NEOX, rearrange, their_name
-from model.formats.files import fold_temperature
-from model.formats.hub import download
-from model.formats.huggingface import export_huggingface
-from model.formats.load import load_model
-from model.step import Trainer
+from llmcupy import api
+from llmcupy.data.tokenizer import NAMED, load_tokenizer
+from llmcupy.kernels.formula import values
+from llmcupy.kernels.formula.parser import parse
+from llmcupy.model.config import Config
+from llmcupy.model.formats.architectures import rearrange, their_name
+from llmcupy.model.formats.files import fold_temperature
+from llmcupy.model.formats.hub import download
+from llmcupy.model.formats.huggingface import BY_MODEL_TYPE, export_huggingface
+from llmcupy.model.formats.load import load_model
+from llmcupy.model.optimizer import Recipe
+from llmcupy.model.step import Trainer
 
-from ..formulas import GALLERY, attention_of, randoms
+from ..formulas import FORGETTING, GALLERY, attention_of, randoms
 from ..helpers.models import exact_model, step
 from ..helpers.running import ROOT, call, logged, write_shard
 from ..helpers.stored import assert_same, on_cpu, random_model
@@ -51,6 +53,7 @@ OURS = "LlmcupyForCausalLM"
 CHARACTERS = {"name": "characters", "vocab": 4, "characters": "a é\n"}
 NO_POSITIONS = {"rope": True, "rope_fraction": 0.0}
 PARTIAL = {"rope": True, "width": 16, "rope_fraction": 0.5, "rope_base": 30.0}
+PARTS = {"kv_shift": True, "value_residual": True, "attention_gate": True}
 # Random models: the class that should run each, its tokenizer, and how it differs from BASE.
 RANDOM = {
     "gpt2": ("GPT2LMHeadModel", NAMED["bytes"], {}),
@@ -67,6 +70,9 @@ RANDOM = {
     "silu": ("GPT2LMHeadModel", None, {"mlp": "x * sigmoid(x)"}),
     "qk_norm": (OURS, None, {"qk_norm": True, "mlp": "relu2"} | PARTIAL),
     "activation": (OURS, None, {"mlp": "where(x > 0, sqrt(x + 1) - 1, tanh(x) / 4)"}),
+    **{name: (OURS, None, {name: True}) for name in PARTS},
+    "parts": (OURS, None, PARTS | {"attention": "relu2-fox", "qk_norm": True, "rope": True}),
+    "parts_by_document": (OURS, None, PARTS | {"attention": "softmax(s + log(same_doc) - forget)"}),
     "no_score": (OURS, None, {"attention": "1 / n"}),
     "every_op": (OURS, None, {"attention": EVERY_OP, "learn": (("a", 1.0),)}),
 }
@@ -79,6 +85,9 @@ AWKWARD = {
     "ties": {"attention": "(max(a, 1) * s + min(1, a * a) + abs(a - 1) + relu(a - 1)) / n"}
     | LEARN_A,
     "no_key": {"attention": "softmax(a * s + log(j < i))"} | LEARN_A,
+    "infinite_sink": {"attention": "softmax(s, sink=-a / h)"} | LEARN_A,
+    "infinite_mask": {"attention": "sigmoid(s + a * log(same_doc))"} | LEARN_A,
+    "overflow": {"attention": "1 / (1 + exp(-s + (i - j) * 30 * a))"} | LEARN_A,
     "masked_rows": {"attention": "softmax(where(i - j >= 3, s, -1e30))"},
     "large_sink": {"attention": "softmax(1000 + s, sink=1000 + a * h - layer)"} | LEARN_A,
 }
@@ -87,7 +96,7 @@ AWKWARD |= {
     f"gallery_{number}": attention_of(re.sub(r"\b[12]\d\d\b", "3", text))
     for number, text in enumerate(GALLERY)
 }
-AWKWARD |= {name: attention_of(name) for name in randoms(range(8))}
+AWKWARD |= {name: attention_of(name) for name in randoms([*range(8), FORGETTING, FORGETTING + 1])}
 RANDOM |= {name: (OURS, None, AWKWARD[name] | {"rope": name < "n"}) for name in AWKWARD}
 # Each head's comparison is a tie for many keys, so that one wrong bit picks others.
 TIES = "where(h < 1, i / 7 * 7 <= i - j / n * n + j, sqrt(i + j) * sqrt(i + j) < i + j) * (j < a)"
@@ -128,8 +137,9 @@ def export_random_models(folder):
 
 def export_for_questions(folder):
     for rope in (False, True):
-        attention = "exp(s - j / 2 + 3 * same_doc) / sum"
-        model = random_model(replace(BASE, attention=attention, rope=rope, end_of_text=END))
+        attention = "exp(s - j / 2 + 3 * same_doc - forget) / sum"
+        config = replace(BASE, attention=attention, rope=rope, end_of_text=END, **PARTS)
+        model = random_model(config)
         export_huggingface(model, folder / f"places{rope}", {})
         yield f"places{rope}", {"question": "positions", "folder": f"places{rope}", "ids": [IDS]}
     for name, attention in {"stock": "softmax", "ours": "softmax(s + 0)"}.items():
@@ -206,9 +216,9 @@ def test_an_export_has_the_models_logits_and_attention(folder, name):
 def test_an_export_has_the_trainers_gradients(folder, name):
     theirs = answers(folder, name)
     config, weights, *_ = model = stored_model(name)
-    trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, 0.0)
+    trainer = Trainer(exact_model(config, weights), 1, len(IDS) - 1, Recipe())
     step(trainer, np.array([IDS[:-1]], np.int32), np.array([IDS[1:]], np.int32))
-    kind = NEOX if RANDOM[name][0] == NEOX.class_name else GPT2
+    (kind,) = (kind for kind in BY_MODEL_TYPE.values() if kind.class_name == RANDOM[name][0])
     gradients = {
         part: rearrange(part, theirs[kind.prefix + their_name(part, kind)], config, kind, True)
         for part in weights
@@ -260,7 +270,7 @@ def test_one_export_uses_every_operation_of_the_language():
     def operations(node):
         return {node.op}.union(*map(operations, node.args))
 
-    assert operations(formula.parse(EVERY_OP, ("a",)).body) >= formula.values.MEANINGS.keys()
+    assert operations(parse(EVERY_OP, ("a",)).body) >= values.MEANINGS.keys()
 
 
 @pytest.mark.parametrize("name", RANDOM)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from model.formats.huggingface import export_huggingface
+from llmcupy.model.formats.huggingface import export_huggingface
 
 from ..helpers.stored import CLASSIC, on_cpu, random_model
 

@@ -5,10 +5,12 @@ import shlex
 
 import pytest
 
-import formula
-from kernels import attention as launchers
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
+from llmcupy.kernels import attention, gelu
+from llmcupy.kernels.cuda import CudaBackend
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.kernels.formula import code, tree
+from llmcupy.kernels.formula.derivatives import derivative
+from llmcupy.kernels.formula.names import NAMED
 
 from ..helpers import ROOT
 from ..helpers.running import TINY, call, refusal, workspace  # noqa: F401
@@ -16,7 +18,7 @@ from ..helpers.running import TINY, call, refusal, workspace  # noqa: F401
 PAGE = (ROOT / "docs/attention.md").read_text(encoding="utf-8")
 GALLERY = PAGE.partition("## The gallery")[2].partition("\n## ")[0]
 LINES = re.findall(r"^    python train.py (.*?)(?: --separator .*)?$", GALLERY, re.MULTILINE)
-LINES += [f"--attention {name}" for name in formula.NAMED]
+LINES += [f"--attention {name}" for name in NAMED]
 JUMPS = ['--attention "(s > 0) / n" --mlp "x if x > 1 else 0"', "-r 1 --mlp relu --rope 0"]
 SMALL = "check --width 8 --heads 1 -t 40 --device cpu"
 SPARSE = ["--attention", "relu(a * s)**2 * (i - j < 9) / (1 + sum)", "--learn", "a=1"]
@@ -24,9 +26,9 @@ SPARSE = ["--attention", "relu(a * s)**2 * (i - j < 9) / (1 + sum)", "--learn", 
 
 def run_on(device, monkeypatch):
     def open_backend(_, dtype, *others):
-        return CudaBackend(device, "float32" if dtype == "fp32" else BF16)
+        return CudaBackend(device) if dtype == "fp32" else FastBackend(device)
 
-    monkeypatch.setattr("run.models.open_backend", open_backend)
+    monkeypatch.setattr("llmcupy.run.models.open_backend", open_backend)
 
 
 @pytest.mark.parametrize("line", LINES + JUMPS)
@@ -42,7 +44,7 @@ def test_no_false_alarm_on_a_card(line):
 
 def test_the_kernels_pass_in_both_types(tensor_cores, monkeypatch):
     run_on(tensor_cores, monkeypatch)
-    shown = call("check -t 140", *SPARSE).stdout
+    shown = call("check -t 70", *SPARSE).stdout
     assert shown.count(": right") == 3 and "fp32, plain" in shown and "bf16" in shown
 
 
@@ -54,14 +56,19 @@ def test_a_stored_model_brings_its_settings():
 
 @pytest.mark.parametrize(
     ("flags", "first"),
-    [("-r 1", "h.1.qkvb"), ("--attention consmax", "h.1.qkvb"), ("--mlp relu2", "h.1.fcb")],
+    [
+        ("--attention relu2", "h.1.qkvb"),
+        ("--attention consmax", "h.1.qkvb"),
+        ("--mlp relu2", "h.1.fcb"),
+    ],
 )
 def test_a_halved_slope_in_numpy_is_found_where_it_starts(flags, first, monkeypatch):
     def halved(node, leaf):
-        return formula.tree.times(formula.tree.number(0.5), right(node, leaf))
+        return tree.times(tree.number(0.5), right(node, leaf))
 
-    right = formula.slope
-    monkeypatch.setattr(formula, "slope", halved)
+    right = derivative
+    for module in (attention, gelu):
+        monkeypatch.setattr(module, "derivative", halved)
     wrong = re.findall(r"^    (\S+): the backward", call(f"{SMALL} {flags}", status=1).stdout, re.M)
     assert wrong[0] == first and wrong[-1] == "wte"
 
@@ -70,10 +77,10 @@ def test_a_halved_slope_in_numpy_is_found_where_it_starts(flags, first, monkeypa
 def test_a_halved_slope_in_the_kernels_is_found_there_alone(device, dtype, monkeypatch):
     def halved(parsed):
         defines = right(parsed)
-        return defines | {"SLOPE_FACTOR": defines["SLOPE_FACTOR"] + " / 2"}
+        return defines | {"GRAD_FACTOR": defines["GRAD_FACTOR"] + " / 2"}
 
-    right = launchers.formula_defines
-    monkeypatch.setattr(launchers, "formula_defines", halved)
+    right = code.defines
+    monkeypatch.setattr(code, "defines", halved)
     run_on(device, monkeypatch)
     shown = call(f"check -t 70 --dtype {dtype}", status=1).stdout
     assert ": right" in shown and "attention_backward: dqkv" in shown

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-import api
-from model.sampling import Sampler
-from run.length import trained_length
+from llmcupy import api
+from llmcupy.model.sampling import Sampler
+from llmcupy.run.record import trained_length
 
 from ..helpers.running import (
     ROOT,
@@ -32,20 +32,21 @@ def windows(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", ["run", "run/best", "last", "best.safetensors", "export"])
-def test_eval_and_sample_keep_to_the_length_of_training(name, windows):
+def test_eval_and_sample_keep_to_the_length_of_training(windows):
     Path("val.txt").write_text("the cat sat on a dog\n" * 9)
     call(f"{WITH_1024_POSITIONS} -j val.txt -o run")
     shutil.copy("run/step_000020.safetensors", "last")
     shutil.copy("run/best/step_000020.safetensors", "best.safetensors")
     call("export -e run --format hf -o export")
 
-    loss = call(f"eval -e {name} -j val.txt --device cpu").stdout.split()[1]
-    assert float(loss.rstrip(",")) == pytest.approx(logged("run", "val_loss")[-1][1], abs=1e-5)
-    call(f"sample -e {name} -g 24 --device cpu")
-    call(f"sample -e {name} -g 24 --device cpu -t 20")
-    api.load(name, "cpu").generate("a", 24)
-    assert windows == [16, 20, 16]
+    for name in ["run", "run/best", "last", "best.safetensors", "export"]:
+        windows.clear()
+        loss = call(f"eval -e {name} -j val.txt --device cpu").stdout.split()[1]
+        assert float(loss.rstrip(",")) == pytest.approx(logged("run", "val_loss")[-1][1], abs=1e-5)
+        call(f"sample -e {name} -g 24 --device cpu")
+        call(f"sample -e {name} -g 24 --device cpu -t 20")
+        api.load(name, "cpu").generate("a", 24)
+        assert windows == [16, 20, 16]
 
 
 @pytest.mark.parametrize("release", ["05678d2", "7805087"])
@@ -64,7 +65,7 @@ def test_a_sample_in_training_keeps_to_its_length(windows):
 
 @pytest.mark.parametrize("flags", ["", "--rope 0", "--attention softmax(s+log(same_doc))"])
 def test_each_token_is_predicted_from_the_whole_window(flags):
-    call(f"{TINY} -x 100 --separator dog {flags} -o run")
+    call(f"{TINY} -x 30 --separator dog {flags} -o run")
     model = api.load("run", "cpu")
     for seq in (None, 5) if "rope" in flags else (None, 5, 24):
         text = [256, 116, 104, 256, 99]

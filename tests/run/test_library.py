@@ -13,16 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import train
-from cli.flags import parse
-from errors import Mistake
-from kernels.reference import NumpyBackend
-from run import start
-from run.folder import RunFolder, read_metrics
-from run.ranks import Ranks
-from run.run import carry_out
-from run.session import Report, Session
-from run.settings import Given, Settings
+from llmcupy import Mistake, api
+from llmcupy.kernels.runtime.host import Host
+from llmcupy.run.folder import read_metrics
+from llmcupy.run.settings import keywords
 
 from ..helpers.running import (
     FOR_GPU,
@@ -30,36 +24,16 @@ from ..helpers.running import (
     TINY,
     assert_same_run,
     call,
+    flags_in,
     logged,
     refusal,
-    saved_steps,
     workspace,  # noqa: F401
 )
 
 
-def trained(line=TINY, report=None, **settings):
+def trained(line=TINY, **settings):
     """The run's folder."""
-    with Session(report or Report()):
-        return carry_out(train.train, parse(line.split())[1] | settings)
-
-
-class Listener(Report):
-    """Keeps what it hears, and asks for a stop once it has heard of step `last`."""
-
-    def __init__(self, last=None):
-        self.last = last
-        self.notes, self.records, self.stops = [], [], []
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def record(self, record):
-        self.records.append(record)
-        if "loss" in record and record["step"] == self.last:
-            self.stops.append(EOFError())
-
-    def signals(self):
-        return nullcontext(self.stops)
+    return api.train(**flags_in(line) | settings).folder
 
 
 @pytest.mark.parametrize(
@@ -77,10 +51,6 @@ class Listener(Report):
 )
 def test_a_wrong_value_is_refused_however_it_comes(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
-        Settings(**{name: value})
-    with pytest.raises(ValueError, match=f"{name} must be"):
-        setattr(Settings(), name, value)
-    with pytest.raises(ValueError, match=f"{name} must be"):
         trained(**{name: value})
 
     call(f"{TINY} -x 1 --save 0 -o run")
@@ -92,8 +62,8 @@ def test_a_wrong_value_is_refused_however_it_comes(name, value):
 
 
 def test_keywords_take_the_types_of_python_and_numpy():
-    given = Given(dict(batch=np.int64(2), rope=True, clip=1, output=Path("run"), val_data=None))
-    assert json.dumps(given) == '{"batch": 2, "rope": 1, "clip": 1.0, "output": "run"}'
+    given = keywords(batch=np.int64(2), rope=1, clip=1, output=Path("run"), val_data=None)
+    assert json.dumps(given.flags) == '{"batch": 2, "rope": true, "clip": 1.0, "output": "run"}'
     assert given.words["batch"] == "-b 2"
     with pytest.raises(Mistake, match="batch_size is no setting"):
         trained(batch_size=4)
@@ -110,43 +80,25 @@ def test_a_run_is_silent_handles_no_signal_and_gives_the_bits_of_the_command(cap
         assert_same_run(trained(line), "command")
     assert capfd.readouterr() == ("", "")
 
-    listener = Listener()
-    folder = trained(line, listener)
-    assert listener.records == read_metrics(folder)
-    assert any("Leaving out" in note for note in listener.notes)
-
-
-def test_a_report_can_stop_a_run_which_then_resumes():
-    with pytest.raises(EOFError):
-        trained(report=Listener(last=2), steps=9, output="run")
-    assert saved_steps("run") == [4]
-    trained(resume=True, output="run")
-    assert_same_run("run", trained(steps=9))
-
 
 def test_runs_in_threads_keep_apart():
     def work(seed):
-        listener = Listener()
-        return trained(report=listener, steps=8, seed=seed), listener
+        rows = []
+        return trained(callback=rows.append, steps=8, seed=seed), rows
 
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(work, [1, 2]))
-    for seed, (folder, listener) in enumerate(results, 1):
-        assert listener.records == read_metrics(folder)
+    for seed, (folder, rows) in enumerate(results, 1):
+        assert rows == read_metrics(folder)
         assert logged(folder) == logged(trained(steps=8, seed=seed))
 
 
-def test_set_up_alone_checks_a_run_and_leaves_nothing():
-    given = parse(f"{TINY} -o run".split())[1]
-    with RunFolder() as folder:
-        assert start.set_up(given, Ranks(), folder).settings.steps == 70
-    assert not Path("run").exists()
-
-
-@pytest.mark.parametrize("ending", [None, FloatingPointError, EOFError, MemoryError, Mistake])
+@pytest.mark.parametrize(
+    "ending", [None, False, FloatingPointError, ZeroDivisionError, MemoryError, Mistake]
+)
 def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatch):
     arrays, alive_at_close = [], []
-    zeros = NumpyBackend.zeros
+    zeros = Host.zeros
 
     def watched_zeros(ops, *arguments):
         array = zeros(ops, *arguments)
@@ -164,10 +116,14 @@ def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatc
     def close(ops):
         alive_at_close.append(sum(array() is not None for array in arrays))
 
-    monkeypatch.setattr(NumpyBackend, "zeros", watched_zeros)
-    monkeypatch.setattr(NumpyBackend, "graph", graph)
-    monkeypatch.setattr(NumpyBackend, "close", close)
-    settings = {FloatingPointError: {"learning_rate": 1e30}, EOFError: {"report": Listener(last=1)}}
+    monkeypatch.setattr(Host, "zeros", watched_zeros)
+    monkeypatch.setattr(Host, "graph", graph)
+    monkeypatch.setattr(Host, "close", close)
+    settings = {
+        False: {"callback": lambda row: row["step"] > 1},  # a stop, and no error
+        FloatingPointError: {"learning_rate": 1e30},
+        ZeroDivisionError: {"callback": lambda row: 1 / (row["step"] - 1) > 9},
+    }
     gc.disable()
     try:
         with pytest.raises(ending) if ending else nullcontext():
@@ -178,7 +134,9 @@ def test_no_array_outlives_a_run_even_while_its_error_is_kept(ending, monkeypatc
 
 
 def test_the_loop_is_imported_without_the_terminal():
-    script = "import sys, api, train; assert not {'cli', 'matplotlib'} & set(sys.modules)"
+    script = (
+        "import sys, api, train; assert not {'llmcupy.run.cli', 'matplotlib'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 

@@ -2,11 +2,9 @@
 
 import errno
 import io
-import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -15,12 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import train
-from cli import plots, progress
-from kernels import open_backend
-from model.step import Trainer
-from run import models
-from run.folder import RunFolder, resume_flags
+from llmcupy import train
+from llmcupy.kernels.backend import Backend
+from llmcupy.model.step import Trainer
+from llmcupy.run import models
+from llmcupy.run.cli import plots, terminal
+from llmcupy.run.folder import RunFolder, resume_flags
+from llmcupy.run.run import Run
 
 from ..helpers.running import (
     FOR_GPU,
@@ -63,9 +62,9 @@ def at_step(monkeypatch):
 
 @posix
 def test_a_closed_terminal_ends_in_a_checkpoint():
-    screen, terminal = os.openpty()
-    with started(f"{TINY} -x 100000 -v 2 -o run", stdout=terminal, stderr=terminal) as process:
-        os.close(terminal)
+    screen, end = os.openpty()
+    with started(f"{TINY} -x 100000 -v 2 -o run", stdout=end, stderr=end) as process:
+        os.close(end)
         wait_for_step(process, "run", 2)
         os.close(screen)
         wait_for_step(process, "run", len(logged("run")) + 20)  # printing fails, and ends nothing
@@ -114,16 +113,6 @@ def test_the_hint_has_the_quotes_of_the_system(monkeypatch):
     assert resume_flags(path) == '-y 1 -o "my run"'
 
 
-def test_on_windows_the_plotter_has_a_process_group_of_its_own(monkeypatch):
-    def start(command, **options):
-        raise NotImplementedError(options["creationflags"])
-
-    monkeypatch.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 512, raising=False)
-    monkeypatch.setattr(subprocess, "Popen", start)
-    with pytest.raises(NotImplementedError, match="512"), plots.live(Path()):
-        pass
-
-
 @pytest.mark.parametrize(("shard", "step"), [("train.bin", 3), ("val.bin", 5)])
 def test_a_shard_that_is_cut_ends_in_a_checkpoint(at_step, shard, step):
     def write_shards():
@@ -155,7 +144,7 @@ def test_there_is_no_advice_to_go_on_from_a_checkpoint_that_was_never_written(mo
     def full(*arguments, **groups):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("model.formats.checkpoint.save_checkpoint", full)
+    monkeypatch.setattr("llmcupy.model.formats.checkpoint.save_checkpoint", full)
     assert call(f"{TINY} -x 2 -o run", status=1).stderr.endswith("the disk is full\n")
 
 
@@ -169,12 +158,12 @@ def test_ctrl_c_twice_during_a_validation_keeps_the_weights(when, monkeypatch):
             assert saved_steps("run") == ([8] if when == 8 else [])
             signal.raise_signal(signal.SIGINT)
             assert "Ctrl-C again" in sys.stderr.getvalue()
-            later = progress.time.monotonic() + 2
+            later = terminal.time.monotonic() + 2
             impatient.setattr("time.monotonic", lambda: later)
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as impatient:
-        before_each_call(impatient, train.Run, "validate", press_twice)
+        before_each_call(impatient, Run, "validate", press_twice)
         call(f"{line} -o run", status=130)
     assert saved_steps("run") == [when]
     call(f"{line} -o run")
@@ -184,7 +173,7 @@ def test_ctrl_c_twice_during_a_validation_keeps_the_weights(when, monkeypatch):
 
 def test_weights_that_fail_validation_push_out_no_checkpoint(monkeypatch):
     call(f"{TINY} -x 2 -nk 1 -o run")
-    monkeypatch.setattr("run.scores.mean_loss", lambda *arguments: (np.nan, 1))
+    monkeypatch.setattr("llmcupy.run.scores.mean_loss", lambda *arguments: (np.nan, 1))
     call(f"{TINY} -x 4 -y 1 -o run", status=1)
     assert 2 in saved_steps("run")
 
@@ -204,8 +193,10 @@ def test_a_damaged_checkpoint_is_not_resumed_and_pushes_out_no_good_one():
         file.seek(-40_000, os.SEEK_END)
         file.write(bytes(32 << 10))
     before = contents("run")
-    assert "step_000002" in refusal(f"{TINY} -y 1 -o run -x 6 -nk 1")
+    assert "step_000004" in refusal(f"{TINY} -y 1 -o run -x 6 -nk 1")
     assert contents("run") == before
+    Path("run/step_000004.safetensors").rename("damaged")
+    assert "going on from step 2" in call(f"{TINY} -y 1 -o run").stderr
 
 
 def test_the_best_weights_know_their_own_loss():
@@ -248,7 +239,8 @@ def test_a_resumed_run_keeps_its_dtype_and_kernels(monkeypatch):
 
     def recording(device, dtype, head_size, portable, local_rank):
         asked.append((dtype, portable))
-        return open_backend("cpu")
+        monkeypatch.setattr(Backend, "description", "a GPU" if device == "cuda" else "CPU")
+        return Backend()
 
     monkeypatch.setattr(models, "open_backend", recording)
     call(f"{TINY} -x 1 -o plain")
@@ -262,9 +254,7 @@ def test_a_resumed_run_keeps_its_dtype_and_kernels(monkeypatch):
 def test_a_run_that_changes_its_hardware_says_so(monkeypatch):
     call(f"{TINY} -x 1 -o run")
     assert "the run was on" not in call(f"{TINY} -x 2 -y 1 -o run").stderr
-    other = open_backend("cpu")
-    other.description = "another machine"
-    monkeypatch.setattr(models, "open_backend", lambda *arguments: other)
+    monkeypatch.setattr(Backend, "description", "another machine")
     assert "and goes on on another machine" in call(f"{TINY} -x 3 -y 1 -o run").stderr
 
 
@@ -291,32 +281,11 @@ def test_a_resumed_run_is_not_told_to_change_its_step():
 
 
 def test_a_long_log_is_drawn_with_few_points(monkeypatch):
-    Path("settings.json").write_text('{"attention": "softmax"}')
-    lines = [json.dumps({"step": step, "loss": step % 2}) + "\n" for step in range(20_000)]
-    Path("metrics.jsonl").write_text("".join(lines))
+    rows = [{"step": step, "loss": step % 2} for step in range(20_000)]
     figure, (panel,) = plots.new_figure(["step"], "loss")
     monkeypatch.setattr(plots, "new_figure", lambda *labels: (figure, [panel]))
-    plots.draw_run(Path())
+    plots.draw_run(Path(), rows, "softmax")
     assert list(panel.lines[0].get_ydata()) == [0.5] * plots.MAX_POINTS
-
-
-def test_the_plotter_rests_between_slow_drawings(monkeypatch):
-    clock = SimpleNamespace(now=0)
-    drawings = []
-
-    def request_each_second(descriptor, size):
-        clock.now += 1
-        return b"\n" if clock.now < 100 else b""
-
-    def draw_for_two_seconds(folder):
-        drawings.append(clock.now)
-        clock.now += 2
-
-    monkeypatch.setattr(plots, "os", SimpleNamespace(read=request_each_second))
-    monkeypatch.setattr(plots, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(plots, "draw_run", draw_for_two_seconds)
-    plots.serve(Path())
-    assert drawings == [1, 41, 81, 100]
 
 
 @pytest.mark.parametrize(
@@ -332,8 +301,26 @@ def test_damage_in_best_stops_no_run(damage):
     np.testing.assert_equal(tensors("run/best"), tensors("unbroken/best"))
 
 
+def test_drawing_takes_a_small_share_of_a_run(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    drawings = []
+
+    def take_twenty_seconds(*arguments):
+        clock.now += 20
+
+    def draw_for_a_second(*arguments):
+        drawings.append(clock.now)
+        clock.now += 1
+
+    before_each_call(monkeypatch, Trainer, "start_step", take_twenty_seconds)
+    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(plots, "draw_run", draw_for_a_second)
+    call(f"{TINY} -x 8 -v 1", pictures=True)
+    assert drawings == [20, 81, 142, 163]
+
+
 def test_a_run_in_fp8_on_the_cpu_goes_on_from_its_folder_alone(monkeypatch):
-    monkeypatch.setattr("run.start.gpu_count", lambda: 0)
+    monkeypatch.setattr("llmcupy.run.plan.gpu_count", lambda: 0)
     call(f"{TINY} --dtype fp8 -x 3 -o unbroken")
     call(f"{TINY} --dtype fp8 -x 1 -o run")
     call("-x 3 -y 1 -o run")

@@ -11,9 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cli import plots
-from model.step import Trainer
-from run import folder, saving
+from llmcupy.model.step import Trainer
+from llmcupy.run import folder, saving
 
 from ..helpers.running import (
     ROOT,
@@ -68,18 +67,18 @@ def test_settings_beside_a_copied_checkpoint_stay():
     assert "dark" in Path("out/settings.json").read_text()
 
 
-def test_a_picture_that_the_user_put_into_a_run_stays(capsys):
+def test_a_picture_that_the_user_put_into_a_run_stays():
     call(f"{TINY} -x 1 -o run")
     Path("run/loss.png").write_text("mine")
-    plots.try_to_draw(Path("run"))
-    assert Path("run/loss.png").read_text() == "mine" and "not ours" in capsys.readouterr().err
+    assert "not ours" in call(f"{TINY} -x 2 -y 1 -o run", pictures=True).stderr
+    assert Path("run/loss.png").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", ["curves.png", "curves.svg", "curves.pdf"])
 def test_compare_replaces_only_its_own_picture(name):
     call(f"{TINY} -x 1 -o run")
     for _ in range(2):
-        call(f"compare run -o {name}")
+        call(f"compare run -o {name}", pictures=True)
     Path(name).write_text("mine")
     assert name in refusal(f"compare run -o {name}") and Path(name).read_text() == "mine"
 
@@ -132,11 +131,13 @@ def test_an_interim_checkpoint_comes_every_ten_minutes(flags, on_disk, kept, mon
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 KILLED_AT_STEP_5 = """
-import os, run.run, run.saving
-run.saving.INTERIM_SECONDS = 0
-rates = run.run.Run.learning_rates
-run.run.Run.learning_rates = lambda own, step: os.kill(os.getpid(), 9) if step == 5 else rates(own, step)
-"""  # noqa: E501
+import os
+from llmcupy.run import saving
+from llmcupy.run.run import Run
+saving.INTERIM_SECONDS = 0
+rates = Run.learning_rates
+Run.learning_rates = lambda run, n: os.kill(os.getpid(), 9) if n == 5 else rates(run, n)
+"""
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")

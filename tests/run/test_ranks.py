@@ -19,6 +19,7 @@ from ..helpers.running import (
     launch,
     logged,
     refusal,
+    save_task,
     saved_steps,
     started,
     wait_for_step,
@@ -54,7 +55,7 @@ def pids():
 @needs_mpi
 def test_two_ranks_then_three_then_one_match_one_process():
     call(f"{LINE} -x 20 -o single")
-    shown = launch(f"{LINE} -x 8 -s 4 -g 2 --prompt Once -o run", ranks(2), whole=True)
+    shown = launch(f"{LINE} -x 8 -s 4 -g 2 --prompt Once -o run", ranks(2))
     assert shown.stdout.count("step 8: validation") == shown.stderr.count("x 2 ranks") == 1
     assert shown.stdout.count("Once") == 2
     launch(f"{LINE} -x 16 -y 1 -o run", ranks(3))
@@ -68,6 +69,18 @@ def test_muon_and_dropout_on_two_ranks_match_one_process():
     call(f"{line} -o single")
     launch(f"{line} -o run", ranks(2))
     assert_close_runs("run", "single")
+
+
+@needs_mpi
+def test_a_task_on_two_ranks_matches_one_process():
+    save_task("train.npz", 40)
+    save_task("val.npz", 9)
+    line = f"{TINY} -i train.npz -j val.npz -t 12 -d 96 -m -1 -x 4 -v 2"
+    call(f"{line} -o single")
+    launch(f"{line} -o run", ranks(2))
+    assert_close_runs("run", "single")
+    assert logged("run", "val_accuracy") == logged("single", "val_accuracy")
+    assert dict(logged("run", "norm")) == pytest.approx(dict(logged("single", "norm")), rel=1e-4)
 
 
 @needs_mpi
@@ -95,12 +108,12 @@ def test_sigterm_gives_one_whole_checkpoint(whom):
 
 @needs_mpi
 def test_a_killed_rank_ends_the_others_and_the_run_goes_on():
-    with started(f"{LINE} -x 100000 -n 4 -o run", ranks(3)) as process:
+    with started(f"{LINE} -x 100000 -n 4 -o run", ranks(2)) as process:
         wait_for_step(process, "run", 5)
         os.kill(pids()[1], signal.SIGKILL)
         assert finish(process, None).returncode != 0
     steps = saved_steps("run")[-1] + 4
-    launch(f"{LINE} -x {steps} -y 1 -o run", ranks(2))
+    call(f"{LINE} -x {steps} -y 1 -o run")
     call(f"{LINE} -x {steps} -o single")
     assert_close_runs("run", "single")
 
@@ -163,9 +176,9 @@ def test_a_command_typed_in_the_shell_of_srun_is_one_process(monkeypatch):
 @needs_mpi
 def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trainers():
     script = """if True:
-        from run import ranks
-        from data import loader
-        from model.step import Trainer
+        from llmcupy.run import ranks
+        from llmcupy.data import loader
+        from llmcupy.model.step import Trainer
         ranks.PATIENCE = 0  # rank 0 is later than that, as it saves first
         batches = loader.validation_batches
         calls = []
@@ -186,14 +199,15 @@ def test_a_failed_read_on_one_rank_ends_in_a_checkpoint_and_all_close_their_trai
 def test_the_other_ranks_wait_for_a_slow_checkpoint():
     script = """if True:
         import signal, time
-        from run import ranks, saving
+        from llmcupy.run import ranks, saving
+        from llmcupy.run.run import Run
         ranks.PATIENCE = 0.01
         save = saving.Saver.save
         def slow(saver, step, interim=False):
             time.sleep(1 if saver.writes else 0)
             save(saver, step)
         saving.Saver.save = slow
-        train.Run.validate = lambda run, step: signal.raise_signal(signal.SIGTERM)
+        Run.validate = lambda run, step: signal.raise_signal(signal.SIGTERM)
     """
     shown = launch(f"{LINE} -x 50 -o run", ranks(2), before=script, status=128 + signal.SIGTERM)
     assert saved_steps("run") == [1] and "rank 1:" not in shown.stderr
@@ -203,10 +217,8 @@ def test_the_other_ranks_wait_for_a_slow_checkpoint():
 def test_ranks_on_different_hardware_are_refused():
     script = """if True:
         from mpi4py import MPI
-        from run import models
-        ops = models.open_backend("cpu")
-        ops.description = f"card {MPI.COMM_WORLD.rank}"
-        models.open_backend = lambda *arguments: ops
+        from llmcupy.kernels.backend import Backend
+        Backend.description = f"card {MPI.COMM_WORLD.rank}"
     """
     shown = launch(f"{LINE} -x 1 -o run", ranks(2), before=script, status=2)
     assert shown.stderr.count("would drift apart (card 0; card 1)") == 1
@@ -228,7 +240,7 @@ def test_two_ranks_on_one_gpu_match_one_process(dtype, rtol):
 # the loopback socket. Each rank notes which kind of sum it was given.
 AS_TWO_HOSTS = """if True:
     import os, signal, socket
-    from kernels.runtime.collective import GradientSum
+    from llmcupy.kernels.runtime.collective import GradientSum
     signal.alarm(170)  # ends a rank that hangs
     host = f"host{os.getpid()}"
     socket.gethostname = lambda: host

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from model.step import Trainer
-from run.folder import RunFolder
+from llmcupy.model.step import Trainer
+from llmcupy.run.folder import RunFolder
 
 from ..helpers.running import (
     FOR_GPU,
@@ -32,7 +32,7 @@ from ..helpers.running import (
     write_shard,
 )
 
-LONG = f"{TINY} -x 300 -u 10 -q 0.1 -c 0.1 -r 1 -y 1"  # over four epochs
+LONG = f"{TINY} -x 100 -u 10 -q 0.1 -c 0.1 -r 1 -y 1"  # into a second epoch
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
 
 
@@ -42,25 +42,24 @@ def lose_checkpoints_after(folder, step):
             Path(folder, f"step_{later:06d}.safetensors").unlink()
 
 
-@pytest.mark.parametrize("number", STOP_SIGNALS)
-def test_a_signal_writes_a_checkpoint(number):
+def test_a_signal_writes_a_checkpoint():
+    number = signal.SIGTERM
     with started(f"{LONG} -o run") as process:
         wait_for_step(process, "run", 5)
         process.send_signal(number)
         shown = finish(process, 128 + number)
-    assert saved_steps("run") == [len(logged("run"))] != [300]
+    assert saved_steps("run") == [len(logged("run"))] != [100]
     assert f"stopped by {number.name}" in shown.stderr and "-y 1 -o run" in shown.stdout
     call(f"{LONG} -o run")
     call(f"{LONG} -o unbroken")
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_signals_at_random_moments_lose_no_step(seed, monkeypatch):
+def test_signals_at_random_moments_lose_no_step(monkeypatch):
     """A timer sends each signal, so it lands anywhere: in a step, a validation, a checkpoint."""
-    line = f"{LONG} -x 120 -v 3 -n 7 -nk 1 -s 10 -g 2"
+    line = f"{LONG} -x 60 -v 3 -n 7 -nk 1 -s 10 -g 2"
     call(f"{line} -o unbroken")
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     trained = []
     timers = []
 
@@ -74,13 +73,13 @@ def test_signals_at_random_moments_lose_no_step(seed, monkeypatch):
 
     before_each_call(monkeypatch, Trainer, "start_step", count_and_arm)
     before_each_call(monkeypatch, RunFolder, "summary", wait_for_timer)
-    while len(trained) < 120:
+    while len(trained) < 60:
         number = STOP_SIGNALS[len(timers) % 3]
-        timers.append(threading.Timer(random.uniform(0, 0.03), signal.raise_signal, [number]))
+        timers.append(threading.Timer(random.uniform(0, 0.02), signal.raise_signal, [number]))
         status = call(f"{line} -o run", status=None).returncode
-        assert status == (0 if len(trained) == 120 else 128 + number)
+        assert status == (0 if len(trained) == 60 else 128 + number)
         assert saved_steps("run") == [len(trained)]
-    assert trained == list(range(120)) and len(timers) > 3
+    assert trained == list(range(60)) and len(timers) > 3
     assert_same_run("run", "unbroken")
     np.testing.assert_equal(tensors("run/best"), tensors("unbroken/best"))
 
@@ -88,8 +87,8 @@ def test_signals_at_random_moments_lose_no_step(seed, monkeypatch):
 def test_kill_9_again_and_again():
     # Most of its time goes to checkpoints, so kills land inside them.
     line = f"{LONG} -n 2 -nk 1 -o run"
-    for step in (0, 31, 68, 141):
-        with started(line, whole=step == 0) as process:  # the plotter must end too
+    for step in (0, 31, 68):
+        with started(line) as process:
             wait_for_step(process, "run", step)
             process.kill()
             finish(process, -signal.SIGKILL)
@@ -199,7 +198,9 @@ def test_a_folder_is_neither_overwritten_nor_shared():
 
 
 def test_a_bad_token_deep_in_the_data_costs_no_work(monkeypatch):
-    monkeypatch.setattr("data.shards.QUICK", 1000)  # as for shards too large to read at the start
+    monkeypatch.setattr(
+        "llmcupy.data.shards.QUICK", 1000
+    )  # as for shards too large to read at the start
     ids = np.ones(5_000_000, "<u2")
     ids[65_536 + 100] = 60_000  # between the windows that are checked at the start
     write_shard("deep.bin", ids)

@@ -2,10 +2,9 @@
 
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
-from model.config import Config
-from run.utilisation import peak_tokens_per_s
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.model.config import Config
+from llmcupy.run.utilisation import peak_tokens_per_s
 
 from ..helpers.running import TINY, call, logged, workspace  # noqa: F401
 
@@ -14,7 +13,7 @@ WINDOW = "softmax(where(layer == 0 or i - j < 9, s, -inf))"
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp8"])
 def test_a_run_logs_its_share_of_tiles_and_keeps_its_losses(device, dtype, monkeypatch):
-    monkeypatch.setattr("run.models.open_backend", lambda *arguments: CudaBackend(device, BF16))
+    monkeypatch.setattr("llmcupy.run.models.open_backend", lambda *arguments: FastBackend(device))
     line = f"{TINY} --heads 1 -b 1 -t 192 -x 2 -m 1 --dtype {dtype} --attention"
     assert "92% of the tiles" in call(line, WINDOW, "-o", "sparse").stderr
     assert logged("sparse", "tiles") == [(0, 0.9167), (1, 0.9167)]  # 6 and 5, of 6 a layer

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
+from llmcupy.kernels.arrays import BF16
+from llmcupy.kernels.fast.backend import FastBackend
 
 from ..helpers.running import (
     FOR_GPU,
@@ -35,8 +35,8 @@ def offline(monkeypatch, tmp_path):
         raise OSError("no network")
 
     monkeypatch.setenv("LLMCUPY_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("data.download.from_url", unreachable)
-    monkeypatch.setattr("data.download.from_hub", unreachable)
+    monkeypatch.setattr("llmcupy.data.download.from_url", unreachable)
+    monkeypatch.setattr("llmcupy.data.download.from_hub", unreachable)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -177,7 +177,7 @@ def test_the_best_weights_are_kept_when_a_run_overfits():
 
 def test_the_best_weights_of_a_bf16_run_keep_learned_scalars_unrounded(monkeypatch):
     """With the CUDA sources on the host, and heads of 64 for the kernels of bf16."""
-    monkeypatch.setattr("run.models.open_backend", lambda *arguments: CudaBackend(Sim(), BF16))
+    monkeypatch.setattr("llmcupy.run.models.open_backend", lambda *arguments: FastBackend(Sim()))
     formula = "--attention sigmoid(a*s+b) --learn a=1.001,b=-2.003"
     call(f"{TINY} --layers 1 --heads 1 --width 64 -b 1 -m 1 -x 1 -l 1e-3 {formula} -o run")
     assert saved_steps("run/best") == [1]

@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import api
-from cli import plots
-from data import shards
-from kernels.cuda import CudaBackend
-from kernels.runtime.device import BF16
-from run import scores, watch
-from run.folder import read_metrics
+from llmcupy import api
+from llmcupy.data import shards
+from llmcupy.kernels.fast.backend import FastBackend
+from llmcupy.run import scores, watch
+from llmcupy.run.cli import plots
+from llmcupy.run.folder import read_metrics
 
 from ..helpers.running import (  # noqa: F401
     TINY,
@@ -78,7 +77,7 @@ def test_it_can_start_on_resuming_and_all_readers_cope():
     assert_same_run("run", "plain")
     assert logged("run", "layer") == [(4, 0), (4, 1), (6, 0), (6, 1)]
     assert "(all alike)" in call("compare run plain").stdout
-    plots.draw_run(Path("run"))
+    plots.draw_run(Path("run"), read_metrics(Path("run")), "ReLU")
     assert Path("run/watch.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -107,7 +106,7 @@ def test_both_on_the_kernels(device, monkeypatch):
     call(f"{line} --watch 1 -o cpu", *LEARNING)
     expected = falls(call(scoring).stdout)
 
-    monkeypatch.setattr("run.models.open_backend", lambda *arguments: CudaBackend(device, BF16))
+    monkeypatch.setattr("llmcupy.run.models.open_backend", lambda *arguments: FastBackend(device))
     np.testing.assert_allclose(falls(call(scoring).stdout), expected, atol=2e-3)
     call(f"{line} --dtype fp8 --watch 1 -o run", *LEARNING)
     call(f"{line} --dtype fp8 -o plain", *LEARNING)
@@ -128,10 +127,10 @@ def test_recall_of_a_model_that_copies_from_128_tokens_back(monkeypatch):
     monkeypatch.setattr(scores, "result", lines.append)
     ids = np.arange(1200)
     ids[::50] = 0
-    tokens = shards.Tokens("ids", [shards.Shard("ids", len(ids), lambda: ids)], len(ids))
+    tokens = shards.Tokens("ids", [shards.in_memory("ids", ids)], len(ids))
     model = SimpleNamespace(config=SimpleNamespace(end_of_text=0))
-    acts = SimpleNamespace(inputs=np.zeros((4, 400)))
-    scores.report_recall(SimpleNamespace(model=model, acts=acts, losses=losses), tokens)
+    stream = SimpleNamespace(inputs=np.zeros((4, 400)))
+    scores.report_recall(SimpleNamespace(model=model, stream=stream, losses=losses), tokens)
     assert "18 passages" in lines[0]
     assert falls("\n".join(lines)).tolist() == [[64, 0, 0], [128, 2, 0], [256, 0, 0], [336, 0, 0]]
 

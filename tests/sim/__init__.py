@@ -14,9 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kernels.fp8.reference import decode
-from kernels.runtime.compiler import SOURCES, read_sources
-from kernels.runtime.device import Device
+from llmcupy.kernels.runtime.compiler import SOURCES, read_sources
+from llmcupy.kernels.runtime.device import Device
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "sim"
@@ -105,30 +104,17 @@ class Sim(Device):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         return np.full(size, 0xFF, np.uint8).view(dtype).reshape(shape)  # NaN, or -1
 
-    def zeros(self, shape, dtype):
-        return np.zeros(shape, dtype)
-
-    def address(self, array):
-        return array.ctypes.data
-
-    def write(self, out, values):
-        out[...] = np.reshape(values, out.shape)
-
-    def read(self, array):
-        return array.copy()
-
     def memory(self):
         return 2**40, 2**40
 
-    def matmul(self, out, a, b, bias=None, add=False, scale=1.0, plus=None, fp8=None):
-        if fp8:
-            a, b = decode(fp8[0]), decode(fp8[1]).T
-        product = np.float32(scale) * (a.astype(np.float32) @ b.astype(np.float32))
-        if plus is not None:
-            factor, array = plus
-            product += np.float32(factor) * array.astype(np.float32)
-        if bias is not None:
-            product += bias.astype(np.float32)
-        if add:
-            product += out.astype(np.float32)
-        out[...] = product
+    def matmul(self, out, a, b, bias=None, add=False, scale=1.0, plus=None):
+        """It sums in fp32, and rounds once."""
+
+        def wide(x):
+            return x.astype(np.float32) if isinstance(x, np.ndarray) else x
+
+        result = wide(out)
+        super().matmul(
+            result, wide(a), wide(b), wide(bias), add, scale, plus and (plus[0], wide(plus[1]))
+        )
+        out[...] = result

@@ -27,9 +27,11 @@ inline u32 subtract_pairs(u32 a, u32 b) {
 }
 u16 float_to_half(float x);
 float half_to_float(u16 x);
-inline float fast_reciprocal(float x) { return 1 / x; }
-inline float fast_exp2(float x) { return exp2f(x); }
-inline float fast_log2(float x) { return log2f(x); }
+// These three have .ftz: a subnormal argument or result becomes a 0 of the same sign.
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
+inline float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float fast_exp2(float x) { return flushed(exp2f(x)); }
+inline float fast_log2(float x) { return log2f(flushed(x)); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline u32 dynamic_shared() { return 0; }
 

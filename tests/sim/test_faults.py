@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from kernels.runtime import compiler
+from llmcupy.kernels.runtime import compiler
 
 from ..helpers import ROOT
 from . import Sim
@@ -46,6 +46,7 @@ def test_a_fault_is_reported(which, message):
 
 
 def test_a_misaligned_load_ends_the_process():
-    script = f"from {__name__} import launch; launch({len(CASES) - 1})"
+    script = "import clone; from llmcupy.tests.sim.test_faults import launch; "
+    script += f"launch({len(CASES) - 1})"
     status = subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode
     assert -status in (signal.SIGILL, signal.SIGTRAP)

@@ -32,7 +32,7 @@ constexpr int across(int i) { return i / 4 * 8 + i % 2 - 8 * side_of(i); }
 
 // The place of a Block's element i. Its offset is added as a float, which spares a conversion.
 template <bool ROWS_ARE_KEYS>
-INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T) {
+INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T, const Stage& stage) {
     const int row_tile = ROWS_ARE_KEYS ? key_tile : query_tile;
     const int column_tile = ROWS_ARE_KEYS ? query_tile : key_tile;
     const float row = 64 * row_tile + row_of(i);
@@ -40,14 +40,42 @@ INLINE Place place_of(Place at, int i, int query_tile, int key_tile, int T) {
     at.i = ROWS_ARE_KEYS ? column : row;
     at.j = ROWS_ARE_KEYS ? row : column;
     const float below = 64 * (row_tile - column_tile) + row_of(0) - column_of(0);
-    at.distance = (ROWS_ARE_KEYS ? -1 : 1) * (below - float(across(i)));
+    // The diagonal's distance must be +0. Negating it would turn the sign of 1 / (i - j).
+    at.distance = ROWS_ARE_KEYS ? float(across(i)) - below : below - float(across(i));
     if constexpr (DOCUMENTS) {
         auto document = [&](int t) { return at.documents[RAGGED ? min(t, T - 1) : t]; };
         at.same_doc =
             document(64 * row_tile + row_of(i)) == document(64 * column_tile + column_of(i));
     }
+    if constexpr (FORGETS) {
+        const auto two =
+            load<4>(shared_pointer<float>(stage.stats + STAT_BYTES + 8 * column_of(i & ~1)));
+        const RunningSum other = {two[i % 2 * 2], two[i % 2 * 2 + 1]},
+                         own = at.own_sums[side_of(i)];
+        at.forget = ROWS_ARE_KEYS ? difference(other, own) : difference(own, other);
+    }
     return at;
 }
+
+// What all of a job's elements share, for the rows of one tile.
+INLINE Place place_of_job(const Job& job, int tile, const float* learned, const int* documents,
+                          const float* sums, int layer, int layers, int T, int H, float scale) {
+    sums += (i64(job.batch) * H + job.head) * ceil_div(T, 64) * 128;
+    Place at = place_of_head(job.head, H, layer, layers, scale, learned,
+                             documents + i64(job.batch) * T, sums);
+    UNROLL for (int side = 0; side < 2 && FORGETS; side++) {
+        at.own_sums[side] = at.sums[64 * tile + row_of(2 * side)];
+    }
+    return at;
+}
+
+// Pair p of a Block of derivatives, times df. Beside a sum(G) they have it already.
+INLINE Pair times_df(const Block& dx, int p, Pair df) {
+    return OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df;
+}
+
+// Adds a pair's gradients to a row's sum, rounding alike whether or not the kernel skips.
+INLINE void add_pair(float& sum, Pair x) { sum = __fadd_rn(sum, __fadd_rn(x[0], x[1])); }
 
 INLINE Place place_of_query(Place at, int position) {
     at.i = position;
@@ -69,36 +97,40 @@ INLINE bool is_past(int i) {
 
 // A softmax keeps one number a row for its backward. For softmax(s) that is the log-sum-exp, in
 // units of log 2. A formula's F may be as large as 1e30, beside which a float would lose the log of
-// the sum: so there it is the row's peak, and attention_dq finds the sum again.
-constexpr bool KEEPS_PEAK = FORM == SOFTMAX && !NUMERATOR_IS_X;
-constexpr float TO_LOG2 = KEEPS_PEAK ? LOG2E : 1;
+// the sum: so there it is the row's maximum, and attention_dq finds the sum again.
+constexpr bool KEEPS_MAX = FORM == SOFTMAX && !NUMERATOR_IS_X;
+constexpr float TO_LOG2 = KEEPS_MAX ? LOG2E : 1;
 
 // F from its numerator, in the units of that number.
 INLINE float level(float value, const Place& at) {
-    return KEEPS_PEAK ? value : value * (numerator_factor(at) * LOG2E);
+    return KEEPS_MAX ? value : value * (numerator_factor(at) * LOG2E);
 }
 
-INLINE float sink_level(const Place& at) { return clamped(offset(at) * (KEEPS_PEAK ? 1 : LOG2E)); }
+INLINE float sink_level(const Place& at) { return clamped(offset(at) * (KEEPS_MAX ? 1 : LOG2E)); }
 
-// A softmax's weight times a slope, which may be infinite where a key is hidden. `divided` says
-// that the weight is final: then a key that has all of it has no gradient either, as in
+// A softmax's weight times a derivative, which may be infinite where a key is hidden. `divided`
+// says that the weight is final: then a key that has all of it has no gradient either, as in
 // finish_total.
-INLINE float weighted(float weight, float slope, bool divided) {
+INLINE float weighted(float weight, float grad, bool divided) {
     const bool none = weight == 0 || (divided && weight == 1);
-    return none && !SLOPE_IS_TAME ? 0 : weight * slope;
+    return none && !GRAD_IS_TAME ? 0 : weight * grad;
 }
 
-// What attention_dq notes on each query for attention_dkv, as one Single each.
-enum Note {
-    WEIGHT,    // softmax: what the forward kept; else what turns a numerator into a weight
-    EXPECTED,  // E, the weights' mean of dw; outside a softmax, times the next note
-    FACTOR     // softmax: log2 of the sum, if KEEPS_PEAK; else the slope's factor over the divisor
+// The statistics that attention_dq leaves on each query for attention_dkv, as one Single each.
+enum Stat {
+    // In a softmax, the row's log-sum-exp or maximum. Else what turns a numerator into a weight.
+    WEIGHT,
+    // dy . y, as in FlashAttention's backward. Outside a softmax it is already times FACTOR.
+    DELTA,
+    // In a softmax that KEEPS_MAX, log2 of the row's sum. Else 1 / the row's divisor, times
+    // grad_factor unless the formula FORGETS.
+    FACTOR
 };
-static_assert(NOTES == 3);
+static_assert(STATS == 3);
 
-// Where in a tile's 64 notes a query's stands: the four of a thread's next eight elements lie side
-// by side.
-INLINE int note_at(int query) {
+// Where in a tile's 64 statistics a query's stands: the four of a thread's next eight elements lie
+// side by side.
+INLINE int stat_at(int query) {
     return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 

@@ -46,7 +46,8 @@ find_extremes(u32* extremes /* B, tiles, H, 4 */, const bf16* qkv /* B, T, 3, H,
 }
 
 struct Limits : Place {
-    float i_low, i_high, j_low, j_high, same_low, same_high, s_limit, diagonal_limit;
+    float i_low, i_high, j_low, j_high, same_low, same_high, forget_low, forget_high, s_limit,
+        diagonal_limit;
 };
 
 // With room for the rounding of the score and of the squares, which may even have underflowed.
@@ -58,8 +59,8 @@ INLINE float score_limit(u32 q_squared, u32 k_squared, float scale) {
 // A thread takes a tile.
 KERNEL(THREADS)
 judge_tiles(u8* states /* B, H, tiles, tiles */, const u32* extremes /* B, tiles, H, 4 */,
-            const float* learned /* LEARNED, H */, int layer, int layers, int B, int H, int tiles,
-            float scale) {
+            const float* learned /* LEARNED, H */, const float* sums /* B, H, tiles*64, 2 */,
+            int layer, int layers, int B, int H, int tiles, float scale) {
     const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
     const u32 row = index / tiles;
     const int key_tile = index - i64(row) * tiles;
@@ -78,7 +79,8 @@ judge_tiles(u8* states /* B, H, tiles, tiles */, const u32* extremes /* B, tiles
     const auto queries = of(query_tile), keys = of(key_tile);
     const u32 first_of_queries = ~queries[NOT_FIRST_DOCUMENT];
     const u32 first_of_keys = ~keys[NOT_FIRST_DOCUMENT];
-    Limits at = {place_of_head(head, H, layer, layers, scale, learned, nullptr)};
+    Limits at = {place_of_head(head, H, layer, layers, scale, learned, nullptr,
+                               sums + i64(row / tiles) * tiles * 128)};
     at.i_low = 64 * query_tile;
     at.i_high = at.i_low + 63;
     at.j_low = 64 * key_tile;
@@ -87,6 +89,14 @@ judge_tiles(u8* states /* B, H, tiles, tiles */, const u32* extremes /* B, tiles
         first_of_keys == queries[LAST_DOCUMENT] && first_of_queries == keys[LAST_DOCUMENT];
     at.same_high =
         first_of_keys <= queries[LAST_DOCUMENT] && first_of_queries <= keys[LAST_DOCUMENT];
+    if constexpr (FORGETS) {  // the sums only grow, so the corners bound it, but for rounding
+        const RunningSum *of_queries = at.sums + 64 * query_tile,
+                         *of_keys = at.sums + 64 * key_tile;
+        const float slack = 0x1p-44f * of_queries[63][0];
+        at.forget_low =
+            language::relu(difference(of_queries[0], of_keys[63]) * (1 - 0x1p-20f) - slack);
+        at.forget_high = difference(of_queries[63], of_keys[0]) * (1 + 0x1p-20f) + slack;
+    }
     at.s_limit = score_limit(queries[Q_SQUARED], keys[K_SQUARED], scale);
     at.diagonal_limit = score_limit(queries[Q_SQUARED], queries[K_SQUARED], scale);
 

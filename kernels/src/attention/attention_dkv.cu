@@ -3,25 +3,27 @@
 //     dv[j] = sum over i of f[i,j] / Z[i] dy[i]
 //     dk[j] = sum over i of df[i,j] df/dx q[i]
 //
-// The scores come out transposed, keys down and queries across, which is how both products want
-// them. What belongs to a query comes from attention_dq's notes.
+// The scores come out transposed, keys down and queries across, which is how both matmuls want
+// them. What belongs to a query comes from attention_dq's statistics.
 // More defines: WANT_DK and WANT_DV. Past D = 64 the registers hold only one of the two at a time.
 #include "attention.cuh"
 
-// The notes on the two queries of a Block's pair p.
-INLINE Pair note(const Stage& stage, int p, Note which) {
+// The statistics on the two queries of a Block's pair p.
+INLINE Pair stat(const Stage& stage, int p, Stat which) {
     const int four = 64 * which + p / 4 * 16 + lane() % 4 * 4;
-    return load<2>(shared_pointer<Pair>(stage.notes + four * sizeof(Single)))[p / 2 % 2];
+    return load<2>(shared_pointer<Pair>(stage.stats + four * sizeof(Single)))[p / 2 % 2];
 }
 
 KERNEL(THREADS, 1)
 attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H, D */,
-              const float* notes /* B, H, tiles, NOTES, 64 */, TILES dout /* B, T, H*D */,
+              const float* stats /* B, H, tiles, STATS, 64 */, TILES dout /* B, T, H*D */,
               TILES qkv /* B, T, 3*H*D */, const float* __restrict__ rotary /* T, D/2, 2 */,
+              const float* norms /* B, T, 2, H */, float* dsums /* B, H, T */,
               const float* __restrict__ learned /* LEARNED, H */,
-              const float* norms /* B, T, 2, H */, const int* __restrict__ documents /* B, T */,
-              int layer, int layers, int* plan, const int* __restrict__ jobs /* count, 4 */,
-              int count, int B, int T, int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
+              const int* __restrict__ documents /* B, T */,
+              const float* __restrict__ sums /* B, H, tiles*64, 2 */, int layer, int layers,
+              int* plan, const int* __restrict__ jobs /* count, 4 */, int count, int B, int T,
+              int H, int tiles, float scale, u8* codes /* B*T, 3*H*D */,
               u8* transposed /* 3*H*D, B*T */, const float* fp8_scale /* 4 */,
               float* amax /* 1 */) {
     const Fp8 fp8 = {codes, transposed, fp8_scale, amax, i64(B) * T, 3 * H * D};
@@ -29,19 +31,22 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
         if (tile < 0) return stage.fetch_own(qkv, job, tile == -1 ? K : V, H);
         stage.fetch(0, qkv, job, tile);
         stage.fetch(1, dout, job, tile);
-        stage.fetch_notes(notes + ((i64(job.batch) * H + job.head) * tiles + tile) * NOTES * 64);
+        const i64 index = (i64(job.batch) * H + job.head) * tiles + tile;
+        stage.fetch_floats(stage.stats, stats + index * STATS * 64, STAT_BYTES);
+        stage.fetch_sums(sums, job, tile, H, tiles);
     };
     constexpr int OWN_STEPS = 1 + WANT_DK;
     for_each_job<OWN_STEPS>(
         jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
-            const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                             documents + i64(job.batch) * T);
+            const Place head =
+                place_of_job(job, tile, learned, documents, sums, layer, layers, T, H, scale);
             HeadOperand v, k;
             if constexpr (WANT_DK) stream.take_own(v);
             stream.take_own(k);
             stream.skip_to_own();  // earlier queries do not see these keys
 
             HeadBlock dk = {}, dv = {};
+            float dforget[2] = {};
             for (int step = stream.own.begin; step < stream.own.end; step++) {
                 const int query_tile = stream.tile_at(step);
                 const bool is_edge = stream.is_edge(step);
@@ -54,22 +59,27 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 await<WANT_DK>(x);
                 if (step > stream.own.begin) stream.give_back();
 
-                // f, and the slopes. Softmax's f = exp(F) comes out over Z, and enters its slope.
+                // f, and the derivatives. Softmax's f = exp(F) comes out over Z, and enters its
+                // derivative.
                 if constexpr (OWN_TERM && WANT_DK) await<0>(dw);
-                auto place = [&](int i) { return place_of<true>(head, i, query_tile, tile, T); };
-                Block f, dx;
+                auto place = [&](int i) {
+                    return place_of<true>(head, i, query_tile, tile, T, stage);
+                };
+                Block f, dx[GRADS];
                 UNROLL for (int i = 0; i < 32; i++) {
                     const Place at = place(i);
                     f[i] = numerator(x[i], at);
-                    dx[i] = slope(x[i], at);
-                    if constexpr (OWN_TERM && WANT_DK) {
-                        dx[i] *= dw[i] * note(stage, i / 2, FACTOR)[i % 2];
-                        dx[i] -= term_slope(x[i], at) * note(stage, i / 2, EXPECTED)[i % 2];
+                    UNROLL for (int n = 0; n < GRADS; n++) {
+                        dx[n][i] = grad(n, x[i], at);
+                        if constexpr (OWN_TERM && WANT_DK) {
+                            dx[n][i] *= dw[i] * stat(stage, i / 2, FACTOR)[i % 2];
+                            dx[n][i] -= term_grad(n, x[i], at) * stat(stage, i / 2, DELTA)[i % 2];
+                        }
                     }
                     if constexpr (FORM == SOFTMAX) {
                         float power =
-                            (level(f[i], at) - note(stage, i / 2, WEIGHT)[i % 2]) * TO_LOG2;
-                        if (KEEPS_PEAK) power -= note(stage, i / 2, FACTOR)[i % 2];
+                            (level(f[i], at) - stat(stage, i / 2, WEIGHT)[i % 2]) * TO_LOG2;
+                        if (KEEPS_MAX) power -= stat(stage, i / 2, FACTOR)[i % 2];
                         f[i] = fast_exp2(power);
                     }
                 }
@@ -78,7 +88,7 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 // sequence.
                 auto hide = [&](auto keep) {
                     mask(f, keep);
-                    if (FORM != SOFTMAX) mask(dx, keep);
+                    UNROLL for (int n = 0; n < GRADS && FORM != SOFTMAX; n++) mask(dx[n], keep);
                 };
                 if (MASKED && is_edge) hide([&](int i) { return visible(place(i)); });
                 if (query_tile == tile) hide(is_past<true>);
@@ -86,7 +96,7 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                     hide([&](int i) { return 64 * query_tile + column_of(i) < T; });
                 }
                 UNROLL for (int i = 0; i < 32 && FORM == SOFTMAX; i++) {
-                    dx[i] = weighted(f[i], dx[i], true);
+                    UNROLL for (Block& each : dx) each[i] = weighted(f[i], each[i], true);
                 }
 
                 // w = f / Z, and dv += w dy.
@@ -94,21 +104,22 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
                 if constexpr (WANT_DV) {
                     UNROLL for (int p = 0; p < 16; p++) {
                         Pair w = formula_pair(f, p);
-                        if (FORM != SOFTMAX) w = w * note(stage, p, WEIGHT);
+                        if (FORM != SOFTMAX) w = w * stat(stage, p, WEIGHT);
                         rounded_w[p] = rounded(w);
                     }
                     start_sum(dv, rounded_w, dy);
                 }
 
-                // dx = df times the slope, and dk += dx q.
+                // dx = df times the derivative, and dk += dx q.
                 if constexpr (WANT_DK) {
                     await<WANT_DV>(dw);
                     UNROLL for (int p = 0; p < 16; p++) {
                         Pair df = pair_at(dw, p);
-                        if (FORM != SOFTMAX) df = df * note(stage, p, FACTOR);
-                        if (FORM != BARE) df = df - note(stage, p, EXPECTED);
-                        rounded_dx[p] =
-                            rounded(OWN_TERM ? pair_at(dx, p) : formula_pair(dx, p) * df);
+                        if (FORM != SOFTMAX) df = df * stat(stage, p, FACTOR);
+                        if (FORM != BARE) df = df - stat(stage, p, DELTA);
+                        rounded_dx[p] = rounded(times_df(dx[0], p, df));
+                        if (FORGETS)
+                            add_pair(dforget[side_of(2 * p)], times_df(dx[GRADS - 1], p, df));
                     }
                     start_sum(dk, rounded_dx, q);
                     if (D > 64) await<0>(dk);  // the next scores need these registers
@@ -126,7 +137,14 @@ attention_dkv(bf16* dqkv /* B, T, 3, H, D */, float* bias_sums /* B, tiles, 3, H
             if constexpr (WANT_DK) await<0>(dk);
             stream.give_back();
             if constexpr (WANT_DK) {
-                if (FORM == SOFTMAX) scale_rows(dk, {slope_factor(head), slope_factor(head)});
+                UNROLL for (int side = 0; side < 2 && FORGETS; side++) {
+                    const float sum = __fmul_rn(warp_reduce<4>(dforget[side]), forget_factor(head));
+                    const int t = 64 * tile + row_of(2 * side);
+                    if (t < T && lane() % 4 == 0)
+                        dsums[(i64(job.batch) * H + job.head) * T + t] -= sum;
+                }
+                if (FORM == SOFTMAX || FORGETS)
+                    scale_rows(dk, {grad_factor(head), grad_factor(head)});
                 if constexpr (QK_NORM) back_through_norm(dk, k, norms, job, tile, K, T, H);
                 if (rotary) rotation.turn(dk[0], -1);
                 write_gradient(dqkv, fp8, bias_sums, dk, job, tile, K, T, H);

@@ -1,10 +1,12 @@
+// FlashAttention's forward (Dao et al., 2022; on Hopper as in Shah et al., 2024), for any formula.
+//
 // y[i] = sum over j <= i of f[i,j] v[j] / Z[i], for 64 queries at a time. f is the formula's
 // numerator, and the divisor Z is known only at the end of a row, so it scales the finished row.
 #include "attention.cuh"
 
-// Softmax's numerators are exp(F - peak), with the highest F of the row so far as the peak. When
-// that grows, what has been summed shrinks to match. Returns whether any of them may be above 0.
-INLINE bool exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total)[2],
+// The online softmax: its numerators are exp(F - the row's maximum so far). When that maximum
+// grows, what has been summed shrinks to match. Returns whether any numerator may be above 0.
+INLINE bool exponentiate(Block& f, HeadBlock& y, float (&row_max)[2], float (&total)[2],
                          const Place& head) {
     float highest[2] = {f[0], f[2]};
     UNROLL for (int i = 1; i < 32; i++) highest[side_of(i)] = fmaxf(highest[side_of(i)], f[i]);
@@ -12,13 +14,13 @@ INLINE bool exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total
     bool used = false;
     UNROLL for (int side = 0; side < 2; side++) {
         const float of_row = level(warp_reduce<4>(highest[side], Max()), head);
-        const float new_peak = fmaxf(peak[side], of_row);
-        shrink[side] = fast_exp2((peak[side] - new_peak) * TO_LOG2);
-        used |= (of_row - new_peak) * TO_LOG2 >= -UNDERFLOW * LOG2E;
-        peak[side] = new_peak;
+        const float new_max = fmaxf(row_max[side], of_row);
+        shrink[side] = fast_exp2((row_max[side] - new_max) * TO_LOG2);
+        used |= (of_row - new_max) * TO_LOG2 >= -UNDERFLOW * LOG2E;
+        row_max[side] = new_max;
     }
     UNROLL for (int i = 0; i < 32; i++) {
-        f[i] = fast_exp2((level(f[i], head) - peak[side_of(i)]) * TO_LOG2);
+        f[i] = fast_exp2((level(f[i], head) - row_max[side_of(i)]) * TO_LOG2);
     }
     // In one expression, so that it rounds alike whether or not the kernel skips.
     UNROLL for (int i = 0; i < 32; i++) {
@@ -29,20 +31,23 @@ INLINE bool exponentiate(Block& f, HeadBlock& y, float (&peak)[2], float (&total
     return used;
 }
 
-// Outside a softmax: whether any of this thread's numerators, terms or slopes is not 0.
+// Outside a softmax: whether any of this thread's numerators, terms or derivatives is not 0.
 template <class PlaceOf>
 INLINE bool is_used(const Block& x, const Block& f, PlaceOf place) {
     u32 bits = 0;
-    Block slopes;
+    Block grads;
     UNROLL for (int i = 0; i < 32; i++) {
-        slopes[i] = slope(x[i], place(i));
-        float others[2 * LEARNED + 2] = {term(x[i], place(i)), term_slope(x[i], place(i))};
-        learned_slopes(others + 2, x[i], place(i));
-        learned_term_slopes(others + 2 + LEARNED, x[i], place(i));
+        grads[i] = grad(0, x[i], place(i));
+        float others[2 * LEARNED + 2] = {term(x[i], place(i)), term_grad(0, x[i], place(i))};
+        if (GRADS == 2)
+            bits |= __float_as_uint(grad(1, x[i], place(i))) |
+                    __float_as_uint(term_grad(1, x[i], place(i)));
+        learned_grads(others + 2, x[i], place(i));
+        learned_term_grads(others + 2 + LEARNED, x[i], place(i));
         UNROLL for (float other : others) bits |= __float_as_uint(other);
     }
     UNROLL for (int p = 0; p < 16; p++) {
-        bits |= bits_of(formula_pair(f, p)) | bits_of(formula_pair(slopes, p));
+        bits |= bits_of(formula_pair(f, p)) | bits_of(formula_pair(grads, p));
     }
     return bits << 1;  // without the sign, as -0 is 0 too
 }
@@ -62,22 +67,25 @@ KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                   TILES qkv /* B, T, 3*H*D */, u8* states /* B, H, tiles, tiles */,
                   const float* __restrict__ learned /* LEARNED, H */,
-                  const int* __restrict__ documents /* B, T */, int layer, int layers, int* plan,
-                  const int* __restrict__ jobs /* count, 4 */, int count, int B, int T, int H,
-                  int tiles, float scale) {
+                  const int* __restrict__ documents /* B, T */,
+                  const float* __restrict__ sums /* B, H, tiles*64, 2 */, int layer, int layers,
+                  int* plan, const int* __restrict__ jobs /* count, 4 */, int count, int B, int T,
+                  int H, int tiles, float scale) {
     auto fetch = [&](Stage& stage, const Job& job, int tile) {
         if (tile < 0) return stage.fetch_own(qkv, job);
         stage.fetch(0, qkv, job, tile, K, H);
         stage.fetch(1, qkv, job, tile, V, H);
+        stage.fetch_sums(sums, job, tile, H, tiles);
     };
     for_each_job<1>(jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
-        const Place head = place_of_head(job.head, H, layer, layers, scale, learned,
-                                         documents + i64(job.batch) * T);
+        const Place head =
+            place_of_job(job, tile, learned, documents, sums, layer, layers, T, H, scale);
         HeadOperand q;
         stream.take_own(q);
         HeadBlock y = {};
+        if (HOPPER) pin(y);  // zeros that are written inside the loop would serialise its wgmma
         // This thread's share of each row's sum. A softmax's starts with a quarter of the sink.
-        float peak[2] = {sink_level(head), sink_level(head)};
+        float row_max[2] = {sink_level(head), sink_level(head)};
         constexpr float QUARTER = FORM == SOFTMAX ? 0.25f : 0;
         float total[2] = {QUARTER, QUARTER};
 
@@ -86,7 +94,8 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
         for (int step = stream.own.begin; step < stream.own.end; step++) {
             const int key_tile = stream.tile_at(step);
             const bool is_edge = stream.is_edge(step);
-            const u32 k = stream.take().address;
+            const Stage stage = stream.take();
+            const u32 k = stage.address;
             const u32 v = k + HEAD_BYTES;
 
             // f = numerator(q . k). The wait also ends the last step's use of its stage.
@@ -94,7 +103,7 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
             start_scores(x, q, k);
             await<0>(x, y);
             if (step > stream.own.begin) stream.give_back();
-            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T); };
+            auto place = [&](int i) { return place_of<false>(head, i, tile, key_tile, T, stage); };
             UNROLL for (int i = 0; i < 32; i++) {
                 f[i] = numerator(x[i], place(i));
                 g[i] = term(x[i], place(i));
@@ -107,7 +116,7 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                 mask(f, is_past<false>, FORM == SOFTMAX ? -INF : 0);
                 mask(g, is_past<false>);
             }
-            if constexpr (FORM == SOFTMAX) used = exponentiate(f, y, peak, total, head);
+            if constexpr (FORM == SOFTMAX) used = exponentiate(f, y, row_max, total, head);
             if (SKIPS && used) row_of_states[key_tile] = USED | (is_edge ? EDGE : 0);
             if constexpr (FORM == SUM && !PACKED) {
                 UNROLL for (int i = 0; i < 32; i++) total[side_of(i)] += OWN_TERM ? g[i] : f[i];
@@ -132,7 +141,7 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                 const float sum = warp_reduce<4>(total[side]);
                 float divisor;
                 if constexpr (FORM == SOFTMAX) {
-                    divisor = peak[side] + (KEEPS_PEAK ? 0 : fast_log2(sum));
+                    divisor = row_max[side] + (KEEPS_MAX ? 0 : fast_log2(sum));
                     factor[side] = __fdividef(1, sum);
                 } else {
                     divisor = fast_reciprocal(offset(head) + (OWN_TERM ? 1 : factor[side]) * sum);

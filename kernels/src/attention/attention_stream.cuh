@@ -1,9 +1,9 @@
 // How the three fused attention kernels get their data. In each, a warpgroup keeps 64 rows of one
-// head in registers while the other side of the product streams through shared memory, 64 rows a
+// head in registers while the other side of the matmul streams through shared memory, 64 rows a
 // step, so nothing T x T is ever stored.
 //
 // On Hopper a block stays on its multiprocessor and works through a list of jobs with GROUPS
-// warpgroups, which share the stream. One more thread keeps the copy engine STAGES steps ahead,
+// consumer warpgroups, which share the stream. A producer thread keeps TMA STAGES steps ahead,
 // into the next job too, since at T = 1024 a job is too short to pay for a cold start. Elsewhere a
 // block is one warpgroup with one job, and loads one step ahead.
 //
@@ -13,7 +13,7 @@
 // A head is PANELS tiles wide. Where D is no multiple of 64, the last tile has spare columns, which
 // no score reads and no output gets.
 //
-// Defines: HOPPER; D, the head size; GROUPS; STAGES; STAGE_BYTES; NOTES, the numbers on each query;
+// Defines: HOPPER; D, the head size; GROUPS; STAGES; STAGE_BYTES; STATS, the numbers on each query;
 // SHARED_BYTES; SKIPS.
 #pragma once
 #include "attention_jobs.cuh"
@@ -22,13 +22,14 @@
 constexpr int PANELS = ceil_div(D, 64);
 constexpr int HEAD_BYTES = PANELS * TILE_BYTES;
 constexpr int THREADS = 128 * (GROUPS + HOPPER);
-constexpr int NOTE_BYTES = NOTES * 64 * sizeof(float);
+constexpr int STAT_BYTES = STATS * 64 * sizeof(float);
+constexpr int SUM_BYTES = FORGETS * 64 * 2 * sizeof(float);  // the running sums follow them
 
-// Shared memory: the stages, a tile for each warpgroup's output, each stage's notes, the barriers,
-// and for each stage the turn of the job that starts with it.
+// Shared memory: the stages, a tile for each warpgroup's output, each stage's statistics, the
+// barriers, and for each stage the turn of the job that starts with it.
 constexpr int OUTPUTS_AT = STAGES * STAGE_BYTES;
-constexpr int NOTES_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
-constexpr int BARRIERS_AT = NOTES_AT + STAGES * NOTE_BYTES;
+constexpr int STATS_AT = OUTPUTS_AT + GROUPS * TILE_BYTES;
+constexpr int BARRIERS_AT = STATS_AT + STAGES * (STAT_BYTES + SUM_BYTES);
 constexpr int TURNS_AT = BARRIERS_AT + Ring::BYTES;
 
 static_assert(D % 16 == 0, "a tensor-core product is 16 deep");
@@ -42,8 +43,8 @@ typedef Block HeadBlock[PANELS];
 
 // One step's data in shared memory, and the ways to ask for it.
 struct Stage {
-    u32 address, notes, barrier;
-    int bytes = 0;  // asked of the copy engine so far
+    u32 address, stats, barrier;
+    int bytes = 0;  // asked of TMA so far
 
     // 64 rows of a head, from `part` of a tensor in which each part has `heads` heads.
     INLINE void fetch(int slot, const Tiles& from, const Job& job, int tile, int part = 0,
@@ -57,7 +58,7 @@ struct Stage {
                 bytes += TILE_BYTES;
                 continue;
             }
-            // Without a copy engine, each thread copies one chunk of four rows.
+            // Without TMA, each thread copies one chunk of four rows.
             const int chunk = threadIdx.x % 8;
             if (D % 64 && 64 * panel + 8 * chunk >= D) continue;
 #pragma unroll(D > 112 ? 1 : 4)  // the widest heads have no registers to spare for addresses
@@ -76,13 +77,17 @@ struct Stage {
             fetch(group, from, job, job.first + group, part, heads);
         }
     }
-    INLINE void fetch_notes(const float* from) {
+    INLINE void fetch_floats(u32 to, const float* from, int size) {
         if constexpr (HOPPER) {
-            tma_load_bytes(notes, from, NOTE_BYTES, barrier);
-            bytes += NOTE_BYTES;
-        } else if (threadIdx.x < NOTE_BYTES / 16) {
-            copy_async(notes + 16 * threadIdx.x, from + 4 * threadIdx.x, true);
+            tma_load_bytes(to, from, size, barrier);
+            bytes += size;
+        } else if (threadIdx.x < size / 16) {
+            copy_async(to + 16 * threadIdx.x, from + 4 * threadIdx.x, true);
         }
+    }
+    INLINE void fetch_sums(const float* sums, const Job& job, int tile, int H, int tiles) {
+        const u32 index = (job.batch * H + job.head) * tiles + tile;
+        if (FORGETS) fetch_floats(stats + STAT_BYTES, sums + i64(index) * 128, SUM_BYTES);
     }
 };
 
@@ -105,8 +110,8 @@ struct Stream {
 
     static INLINE Stage stage_at(const Ring& ring) {
         const u32 address = dynamic_shared() + ring.stage * STAGE_BYTES;
-        const u32 notes = dynamic_shared() + NOTES_AT + ring.stage * NOTE_BYTES;
-        return {address, notes, ring.full()};
+        const u32 stats = dynamic_shared() + STATS_AT + ring.stage * (STAT_BYTES + SUM_BYTES);
+        return {address, stats, ring.full()};
     }
     static INLINE int* turn_at(const Ring& ring) {
         return shared_pointer<int>(dynamic_shared() + TURNS_AT + ring.stage * sizeof(int));
@@ -125,7 +130,7 @@ struct Stream {
         if (!HOPPER && step < steps) load_step();
         return stage;
     }
-    // Lets the copy engine refill the oldest stage that was taken.
+    // Lets TMA refill the oldest stage that was taken.
     INLINE void give_back() {
         if constexpr (HOPPER) {
             __syncwarp();
@@ -160,7 +165,7 @@ struct Stream {
     INLINE void skip_to_own() {
         if (SKIPS || ORDER != FIRST) skip_to(own.begin);
     }
-    // The loading thread takes the next turn, and passes it on with the stage that it fills next.
+    // The producer takes the next turn, and passes it on with the stage that it fills next.
     INLINE int take_turn(const Plan& plan) {
         const int turn = atomicAdd(&plan.turns(), 1);
         ahead.wait_until_empty();
@@ -210,11 +215,12 @@ INLINE void for_each_job(const int* list, const Plan& plan, Fetch fetch, Work wo
         if (threadIdx.x == 0) ring.init(4 * GROUPS);
         __syncthreads();
         if (stream.group == GROUPS) {
-            // The last warpgroup only loads, and leaves its registers to the others.
+            // The producer only loads, and leaves its registers to the consumers.
             release_registers<GROUPS == 2 ? 40 : 32>();
             const bool loads = threadIdx.x == 128 * GROUPS;
             for (int turn = blockIdx.x; loads && start(SKIPS ? stream.take_turn(plan) : turn);
                  turn += gridDim.x) {
+#pragma unroll 1
                 while (stream.step < stream.steps) stream.load_step();
             }
         } else {

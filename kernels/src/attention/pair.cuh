@@ -1,8 +1,8 @@
 // A Pair is two neighbouring elements of a Block, for the last steps before they join an Operand.
 //
 // As a rule it is two floats. If PACKED it is already rounded, to two bf16 in one word, so that one
-// instruction works on both. That pays where the formula and its slope end in a ReLU, which the
-// rounding then applies at no cost.
+// instruction works on both. That pays where the formula and its derivative end in a ReLU, which
+// the rounding then applies at no cost.
 #pragma once
 #include "tiles.cuh"
 
@@ -17,7 +17,7 @@ INLINE Pair operator*(Pair a, Pair b) { return {multiply_pairs(a.word, b.word)};
 INLINE Pair operator-(Pair a, Pair b) { return {subtract_pairs(a.word, b.word)}; }
 INLINE u32 rounded(Pair x) { return x.word; }
 INLINE u32 bits_of(Pair x) { return x.word; }
-// Pair p of a Block of the formula's values or slopes.
+// Pair p of a Block of the formula's values or derivatives.
 INLINE Pair formula_pair(const Block& x, int p) { return {pack_relu(x[2 * p], x[2 * p + 1])}; }
 #else
 typedef float Single;

@@ -46,6 +46,29 @@ qk_norm_forward(floatX* qkv /* tokens, 3, H, D */, float* norms /* tokens, 2, H 
     });
 }
 
+// The same with rotary.cu's work, in bf16, where each lane has one pack of the head.
+KERNEL(THREADS)
+rotary_qk_norm(floatX* qkv /* tokens, 3, H, D */, float* norms /* tokens, 2, H */,
+               const float* table /* T, D/2, 2 */, int T, i64 tokens, int H) {
+    for_own_head(tokens, H, [&](i64 at, i64 head, bool exists) {
+        const int d = min(int(threadIdx.x % TEAM * VEC), D - VEC);
+        const int partner = d < D / 2 ? d + D / 2 : d - D / 2;
+        const auto x = load<VEC>(qkv + at + d), other = load<VEC>(qkv + at + partner);
+        const u32 position = u32(head / (2 * H)) % T;
+        const auto angles = load<2 * VEC>(table + i64(position) * D + 2 * min(d, partner));
+        const float inverse = rsqrtf(mean_product(qkv + at, qkv + at) + EPSILON);
+        Pack<float, VEC> turned;
+        UNROLL for (int i = 0; i < VEC; i++) {
+            const float sin = d < partner ? -angles[2 * i + 1] : angles[2 * i + 1];
+            turned[i] = (x[i] * angles[2 * i] + other[i] * sin) * inverse;
+        }
+        __syncwarp();  // all lanes have read their partner's pack
+        if (!exists || threadIdx.x % TEAM * VEC >= D) return;
+        store(qkv + at + d, turned);
+        norms[head] = inverse;
+    });
+}
+
 // The part of the gradient that lies along the head itself changes only its length, and is lost.
 KERNEL(THREADS)
 qk_norm_backward(floatX* dqkv /* tokens, 3, H, D */, const floatX* qkv /* tokens, 3, H, D */,

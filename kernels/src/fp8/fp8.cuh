@@ -34,7 +34,7 @@ INLINE void raise_amax(float* amax, float known, float highest) {
     }
 }
 
-// A matrix in FP8, as interface.py describes it. Its rows and columns are multiples of 16.
+// A matrix in FP8, as arrays.py describes it. Its rows and columns are multiples of 16.
 struct Fp8 {
     u8 *codes, *transposed;
     const float* scale;

@@ -1,19 +1,20 @@
-// The FP8 products that end in GELU or its backward, and in the cast for the next product. A patch
+// The FP8 matmuls that end in GELU or its backward, and in the cast for the next matmul. A patch
 // is rounded to bf16 in the warpgroup's four output tiles. From there it is cast, as fp8.cu casts
 // tiles from global memory.
-// Defines: HIDDEN, the MLP's width; those of product.cuh.
+// Defines: HIDDEN, the MLP's width; those of matmul.cuh.
 #include "fp8.cuh"
 #include "gelu.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 // Puts a Block in its output tile.
-INLINE void set_down(const float* sums, int block) {
+INLINE void stage_block(const float* sums, int block) {
     Operand rounded;
     round_to(rounded, sums);
     store_operand(output_tile(block), rounded);
 }
 
-// Casts a published patch, or GELU of it. Each warp takes one of the output tiles.
+// Casts a patch that is in the output tiles, or GELU of it. Each warp takes one of the output
+// tiles.
 template <bool E5M2, bool GELU>
 INLINE auto cast_patch(const Fp8& out, int row, int column) {
     row += warp() / ACROSS * 64;
@@ -42,20 +43,20 @@ matmul_gelu_fp8(u8* codes /* rows, HIDDEN */, u8* transposed /* HIDDEN, rows */,
                 const float* weight_scale /* 4 */, int rows) {
     const Fp8 out = {codes, transposed, scale, amax, rows, HIDDEN};
     const float factor = x_scale[0] * weight_scale[0];
-    auto free_tiles = [](int, int) { publish(); };
+    auto free_tiles = [](int, int) { sync_outputs(); };
     auto finish = [&](float* sums, int block, int, int column, int) {
         UNROLL for (int i = 0; i < 32; i++) sums[i] *= factor;
         add_bias<HIDDEN>(sums, bias, column);
-        set_down(sums, block);
+        stage_block(sums, block);
     };
     auto store_and_cast = [&](int row, int column) {
-        publish();
+        sync_outputs();
         for (int b = 0; leader() && b < BLOCKS; b++) {
             tma_store(hidden, row + b / ACROSS * 64, column + b % ACROSS * 64, output_tile(b));
         }
         cast_patch<false, true>(out, row, column);
     };
-    product<AllJobs<HIDDEN>, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
+    persistent_matmul<HIDDEN, false, E4M3>(x, weight, rows, free_tiles, finish, store_and_cast);
 }
 
 // dout weight', times GELU's slope at `hidden`, in e5m2: the gradient of `hidden`. Its column sums
@@ -79,11 +80,11 @@ matmul_gelu_backward_fp8(u8* codes /* rows, HIDDEN */, u8* transposed /* HIDDEN,
             sums[2 * p] *= factor * gelu<true>(low_of(x[p])).slope;
             sums[2 * p + 1] *= factor * gelu<true>(high_of(x[p])).slope;
         }
-        set_down(sums, block);
+        stage_block(sums, block);
     };
     auto cast_and_sum = [&](int row, int column) {
-        publish();
+        sync_outputs();
         cast_patch<true, false>(out, row, column).store_sums(bias_sums);
     };
-    product<AllJobs<HIDDEN>, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
+    persistent_matmul<HIDDEN, false, E5M2>(dout, weight, rows, fetch_hiddens, finish, cast_and_sum);
 }

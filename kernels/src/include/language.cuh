@@ -47,7 +47,8 @@ INLINE float min(float a, float b) { return -max(-a, -b); }
 INLINE float relu(float x) { return max(x, 0); }
 // A ReLU that ends a body. If PACKED, pair.cuh applies it as it rounds.
 INLINE float last_relu(float x) { return PACKED ? x : relu(x); }
-// These two start alike, as one is the other's slope. Past 30 they are 1 and x, to fp32's last bit.
+// These two start alike, as one is the other's derivative. Past 30 they are 1 and x, to fp32's last
+// bit.
 INLINE float sigmoid(float x) {
     const float e = exp(min(x, 30));
     return divide(e, 1 + e);

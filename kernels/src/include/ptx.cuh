@@ -209,8 +209,8 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
         : "memory");
 }
 
-// TMA, the copy engine, moves a tile between global and shared memory when one thread asks it to.
-// A load counts its bytes on a barrier.
+// TMA, Hopper's copy engine, moves a tile between global and shared memory when one thread asks it
+// to. A load counts its bytes on a barrier.
 INLINE void tma_load(u32 to, const Tiles& from, int batch, int row, int column, u32 barrier) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -246,10 +246,10 @@ template <int N>
 INLINE void tma_store_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory");
 }
-// Puts a thread's own accesses to shared memory before the copy engine's later ones.
+// Puts a thread's own accesses to shared memory before TMA's later ones.
 INLINE void tma_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// wgmma is a warpgroup's product of 64 rows, 16 deep, and runs in the background. Products are
+// wgmma is a warpgroup's product of 64 rows, 16 deep, and runs in the background. Matmuls are
 // started between `begin` and `commit`, as a group; `wait` lets all but the last N groups finish.
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,8 +1,8 @@
 // The vocabulary of the tensor-core kernels. They work on squares of 64 x 64, each of which belongs
 // to a warpgroup: four warps, with 16 rows each. A square takes one of three forms:
 //   tile     bf16 in shared memory, known by its address
-//   Block    fp32 in registers, 32 elements a thread: the result of a product
-//   Operand  bf16 in registers: the left side of a product. Pair p has elements 2p and 2p + 1.
+//   Block    fp32 in registers, 32 elements a thread: the result of a matmul
+//   Operand  bf16 in registers: the left side of a matmul. Pair p has elements 2p and 2p + 1.
 //
 // Defines: HOPPER, for wgmma in place of mma; STAGES, the length of the Ring.
 #pragma once
@@ -65,7 +65,7 @@ INLINE u64 deeper(u64 operand, int k) {
 }
 
 // d = a b if DEEP_ROWS, else a times b transposed; plus d if `add`. b is a tile. The depth, up to
-// 64, is taken in steps of 16. On Hopper the product is still under way until `await`.
+// 64, is taken in steps of 16. On Hopper the matmul is still under way until `await`.
 template <bool DEEP_ROWS>
 INLINE void multiply(Block& d, const Operand& a, u32 b, bool add, int depth = 64) {
     if constexpr (HOPPER) {
@@ -98,7 +98,7 @@ INLINE void pin(T (&values)[N]) {
     UNROLL for (int i = 0; i < N; i++) pin(values[i]);
 }
 
-// Waits for all but the LATER last groups of products, among which are those into `results`.
+// Waits for all but the LATER last groups of matmuls, among which are those into `results`.
 template <int LATER, class... Results>
 INLINE void await(Results&... results) {
     if constexpr (HOPPER) {
@@ -150,7 +150,7 @@ INLINE void sum_columns(float* sums, u32 tile, int columns = 64) {
     if (lane() < 8 && (columns >= 64 || 2 * pair < columns)) store(sums + 2 * pair, sum);
 }
 
-// A place in a ring of stages: buffers in shared memory that Hopper's copy engine fills and
+// A place in a ring of stages: buffers in shared memory that Hopper's TMA fills and
 // warpgroups empty. Each stage has two mbarriers, one for "full" and one for "empty".
 struct Ring {
     static constexpr int BYTES = 16 * STAGES;  // of the barriers

@@ -1,0 +1,1 @@
+"""The fast path: in bf16, fused kernels take the place of the unfused step."""

@@ -1,0 +1,1 @@
+"""The terminal over run/: flags, subcommands, progress and signals, tables and plots."""
