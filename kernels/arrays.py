@@ -8,7 +8,7 @@ overwritten, or added to where `add` is true.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -48,6 +48,22 @@ class Fp8:
 
 
 Operand = Array | Fp8  # of a matmul
+
+
+class Gradient(NamedTuple):
+    """Where a kernel leaves the gradient of a matmul's output, and with it that of the bias."""
+
+    values: Operand  # (N, outputs)
+    dbias: Array
+    add: bool
+
+    def third(self, index: int, heads: int) -> Gradient:
+        """Of qkv's: the columns of q, k or v, by head."""
+        dbias = self.dbias.reshape(3, heads, -1)[index]
+        if isinstance(self.values, Fp8):
+            columns = slice(index * dbias.size, (index + 1) * dbias.size)
+            return Gradient(self.values.T[columns].T, dbias, self.add)
+        return Gradient(self.values.reshape(-1, 3, *dbias.shape)[:, index], dbias, self.add)
 
 
 def store(gradient: Array, value: Array, add: bool) -> None:

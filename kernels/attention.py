@@ -31,6 +31,8 @@ class Attention(NamedTuple):
     documents: Array | None = None  # (B, T) int32: equal for the tokens of one document
     sums: Array | None = None  # the running sums of forget.py, if the formula reads `forget`
     dsums: Array | None = None  # (B, H, T)
+    log_gains: Array | None = None  # (N, H): each head's output is multiplied by exp of this
+    dlog_gains: Array | None = None
     # What q and k came through, and the backward goes back through.
     rotary: Array | None = None
     norms: Array | None = None  # of QK-norm
@@ -52,6 +54,11 @@ def by_head(packed: Array) -> Array:
     """(..., T, n, H, D) seen as n tensors (..., H, T, D)."""
     *batch, T, n, H, D = range(packed.ndim)
     return packed.transpose(n, *batch, H, T, D)
+
+
+def thirds(qkv: Array) -> Array:
+    """(B, T, 3, H, D) seen as three tensors (N, H, D)."""
+    return qkv.reshape(-1, *qkv.shape[2:]).swapaxes(0, 1)
 
 
 def scores_of(q: Array, k: Array) -> Array:

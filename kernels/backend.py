@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from llmcupy.kernels.adamw import AdamW
-from llmcupy.kernels.arrays import Array, Fp8, Operand
-from llmcupy.kernels.attention import Attention, Formulas, by_head
+from llmcupy.kernels.arrays import Array, Fp8, Gradient, Operand
+from llmcupy.kernels.attention import Attention, Formulas, by_head, thirds
 from llmcupy.kernels.dropout import Dropout
-from llmcupy.kernels.elementwise import Elementwise
+from llmcupy.kernels.elementwise import Elementwise, Expression
 from llmcupy.kernels.embedding import Embedding
 from llmcupy.kernels.forget import Forget
 from llmcupy.kernels.fp8 import Fp8Casts
@@ -125,13 +125,6 @@ class Backend(
         self.column_sums(dbias, slope, add)
         return slope
 
-    def bias_backward(
-        self, dbias: Array, dout: Array, add: bool, fp8: Fp8 | None = None
-    ) -> Operand:
-        """The column sums of dout, which is also the result."""
-        self.column_sums(dbias, dout, add)
-        return dout
-
     def qkv_forward(
         self, qkv: Array, x: Operand, weight: Operand, bias: Array, rotary: Array | None
     ) -> None:
@@ -140,8 +133,12 @@ class Backend(
         if rotary is not None:
             self.rotary_forward(qkv, rotary)
 
-    def rotary_qk_norm_forward(self, qkv: Array, rotary: Array | None, norms: Array | None) -> None:
-        """Each of the two that is given. A rotation keeps a head's length, so it can go first."""
+    def rotary_qk_norm_forward(
+        self, qkv: Array, q_from: Array, rotary: Array | None, norms: Array | None
+    ) -> None:
+        """Take q from another qkv, if it is another. Then each of the two steps that is given."""
+        if q_from is not qkv:
+            self.copy(thirds(qkv)[0], thirds(q_from)[0])
         if rotary is not None:
             self.rotary_forward(qkv, rotary)
         if norms is not None:
@@ -168,6 +165,14 @@ class Backend(
             y = out.reshape(B, T, H, D)[b].swapaxes(0, 1)
             _, weights = self.attention_weights(q, k, attention.of_sequence(b))
             self.matmul(y, weights, v)
+        self.scale_heads(out, attention)
+
+    def scale_heads(self, y: Array, attention: Attention) -> None:
+        """Multiply each head's output, or its gradient, by its gain, if there are gains."""
+        if attention.log_gains is not None:
+            y = y.reshape(*attention.log_gains.shape, -1)
+            operands = {"y": y, "g": attention.log_gains[..., None]}
+            self.elementwise_forward(y, Expression("y * exp(g)", operands), {})
 
     def attention_backward(
         self,
@@ -180,9 +185,16 @@ class Backend(
         attention: Attention,
         add: bool,
         fp8: Fp8 | None = None,
+        dq_to: Gradient | None = None,
     ) -> Operand:
-        """Back through attention, QK-norm, the rotation and qkv's bias. The result is (N, 3C)."""
+        """Back through attention, QK-norm, the rotation and qkv's bias. The result is (N, 3C).
+        With `dq_to`, q's gradient goes there in its place. With gains, dout is overwritten."""
         B, T, _, H, D = qkv.shape
+        if attention.dlog_gains is not None:
+            by_heads = {"y": out.reshape(-1, H, D), "dy": dout.reshape(-1, H, D)}
+            dlog_gains = attention.dlog_gains[..., None]  # which sums over a head's channels
+            self.elementwise_forward(dlog_gains, Expression("y * dy", by_heads), {})
+            self.scale_heads(dout, attention)
         names = len(attention.formula.learned)
         dlearned = self.device.scratch("dlearned", (B, names, H), self.wide)
         for b in range(B):
@@ -212,4 +224,6 @@ class Backend(
             self.rotary_backward(dqkv, attention.rotary)
         if dbias is not None:
             self.column_sums(dbias, dqkv.reshape(B * T, -1), add)
+        if dq_to is not None:
+            self.copy(dq_to.third(0, H), thirds(dqkv)[0])
         return dqkv.reshape(B * T, -1)

@@ -2,27 +2,32 @@
 
 The result is (N, H, D). An operand is (N, H, D) or (N, H, 1), or the same for all tokens: (H, D) or
 (H, 1). Its rows may lie apart, as those of k do in qkv. `previous(x)` is x at the token before.
+A result may overwrite an operand, unless the formula has `previous`.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from llmcupy.kernels.arrays import Array, store
+from llmcupy.kernels.arrays import Array, Fp8, Gradient, Operand, store
 from llmcupy.kernels.formula import code
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.parser import Reader
 from llmcupy.kernels.formula.tree import ZERO, Node, plus, times, variable
 from llmcupy.kernels.formula.values import evaluate_at_once
-from llmcupy.kernels.runtime.device import Launcher, ceil_div, pack_size
+from llmcupy.kernels.runtime.device import Launcher, ceil_div, fp8_arguments, pack_size
 from llmcupy.kernels.sums import sum_columns
 
 Arrays = Mapping[str, Array]
+Target = Array | Gradient  # of a result
 THREADS = 128
-SLAB = 32  # rows that one thread takes
-IN_FLIGHT = 8  # loads that it starts before it waits for one
+SLAB = 16  # rows that one thread takes: as many FP8 codes as make one store
+IN_FLIGHT = 12  # loads that it starts before it waits for one
+CAST_LOADS = 4  # of those, how many give up their registers to a cast
+# The bits of the kernel's Kind.
+GIVEN, BY_TOKEN, BY_CHANNEL, IS_FLOAT, IS_FP8, ADDS, IS_LATE = (1 << bit for bit in range(7))
 
 
 def current(k: int) -> Node:
@@ -47,30 +52,39 @@ class Expression(NamedTuple):
 
 
 class Output(NamedTuple):
-    """It gets its value's sum over the axes that it lacks."""
+    """An array gets its value's sum over the axes that it lacks."""
 
-    array: Array
+    to: Operand
     value: Node
     for_previous: Node = ZERO  # which is added to the previous token's row
-    add: bool = False
+    add: bool = False  # only for a sum
+
+
+def outputs_for(target: Target, value: Node, for_previous: Node = ZERO) -> list[Output]:
+    if not isinstance(target, Gradient):
+        return [Output(target, value, for_previous)]
+    dbias = Output(target.dbias, value, for_previous, target.add)
+    return [Output(target.values, value, for_previous), dbias]
 
 
 class Elementwise:
-    def elementwise_forward(
-        self, out: Array, expression: Expression, kept: Arrays, before: Arrays
-    ) -> None:
-        """`out` may be an operand. `kept` gets copies of operands, for the backward of one that is
-        overwritten. `before` has an operand's row before its first, in sampling."""
+    cast: Callable[..., None]  # the back end's
+
+    def elementwise_forward(self, out: Target, expression: Expression, before: Arrays) -> None:
+        """`before` has an operand's row before its first, in sampling."""
         names = list(expression.operands)
-        outputs = [Output(out, expression.tree())]
-        outputs += [Output(copy, current(names.index(name))) for name, copy in kept.items()]
-        edges = {names.index(name): row for name, row in before.items()}
-        self.evaluate(outputs, list(expression.operands.values()), expression.follows, edges)
+        rows = {names.index(name): row for name, row in before.items()}
+        inputs = list(expression.operands.values())
+        self.evaluate(outputs_for(out, expression.tree()), inputs, expression.follows, rows)
 
     def elementwise_backward(
-        self, gradients: Arrays, dout: Array, expression: Expression, added: Collection[str]
+        self,
+        gradients: Mapping[str, Target],
+        dout: Array,
+        expression: Expression,
+        added: Collection[str],
     ) -> None:
-        """The gradients that are named, of which one may be dout. It adds to those in `added`."""
+        """The gradients that are named. It adds to those in `added`."""
         tree = expression.tree()
         inputs = [*expression.operands.values(), dout]
         outer = current(len(inputs) - 1)
@@ -78,16 +92,17 @@ class Elementwise:
         for name, gradient in gradients.items():
             k = list(expression.operands).index(name)
             own, earlier = (times(outer, derivative(tree, leaf(k))) for leaf in (current, previous))
-            add = name in added
-            if add and gradient.shape == dout.shape:  # as an input, it is loaded with the rest
-                own = plus(own, current(len(inputs)))
+            if isinstance(gradient, Gradient) or name not in added:
+                outputs += outputs_for(gradient, own, earlier)
+            elif gradient.shape == dout.shape:  # as an input, it is loaded with the rest
+                outputs.append(Output(gradient, plus(own, current(len(inputs))), earlier))
                 inputs.append(gradient)
-                add = False
-            outputs.append(Output(gradient, own, earlier, add))
+            else:
+                outputs.append(Output(gradient, own, earlier, add=True))
         self.evaluate(outputs, inputs, expression.follows, {})
 
-    def copy(self, out: Array, x: Array) -> None:
-        self.evaluate([Output(out, current(0))], [x], None, {})
+    def copy(self, out: Target, x: Array) -> None:
+        self.evaluate(outputs_for(out, current(0)), [x], None, {})
 
     def evaluate(
         self,
@@ -96,9 +111,9 @@ class Elementwise:
         follows: Array | None,
         before: Mapping[int, Array],
     ) -> None:
-        shape = np.broadcast_shapes(outputs[0].array.shape, *(x.shape for x in inputs))
+        shape = shape_of(outputs, inputs)
         has_previous = np.zeros(shape[0], bool) if follows is None else follows > 0
-        variables = {"s": outputs[0].array}  # which gives the results' type
+        variables = {"s": inputs[0]}  # which gives the results' type
         for k, x in enumerate(inputs):
             variables[current(k).name] = x.copy()  # as an output may overwrite it
             if x.ndim == 3:
@@ -106,13 +121,21 @@ class Elementwise:
                 variables[previous(k).name] = np.where(has_previous[:, None, None], earlier, 0)
 
         for out in outputs:
-            value = evaluate_at_once(out.value, variables, ()) + np.zeros(shape, out.array.dtype)
+            value = evaluate_at_once(out.value, variables, ()) + np.zeros(shape, inputs[0].dtype)
             if out.for_previous != ZERO:
                 share = evaluate_at_once(out.for_previous, variables, ())
                 value[:-1] += np.where(has_previous[:, None, None], share, 0)[1:]
-            value = value.sum(0) if out.array.ndim == 2 else value
-            value = value.sum(-1, keepdims=True) if out.array.shape[-1] == 1 else value
-            store(out.array, value, out.add)
+            if isinstance(out.to, Fp8):
+                self.cast(out.to, value.reshape(out.to.shape))
+                continue
+            value = value.sum(0) if out.to.ndim == 2 else value
+            value = value.sum(-1, keepdims=True) if out.to.shape[-1] == 1 else value
+            store(out.to, value, out.add)
+
+
+def shape_of(outputs: list[Output], inputs: list[Array]) -> tuple[int, ...]:
+    arrays = [out.to for out in outputs if not isinstance(out.to, Fp8)] + inputs
+    return np.broadcast_shapes(*(array.shape for array in arrays))
 
 
 class CudaElementwise(Launcher, Elementwise):
@@ -123,69 +146,64 @@ class CudaElementwise(Launcher, Elementwise):
         follows: Array | None,
         before: Mapping[int, Array],
     ) -> None:
-        arrays = [*inputs, *(out.array for out in outputs)]
-        N, H, D = np.broadcast_shapes(*(array.shape for array in arrays))
-        nodes = [node for out in outputs for node in (out.value, out.for_previous)]
-        if not N:
-            return
+        device = self.device
+        N, H, D = shape_of(outputs, inputs)
+        outputs = sorted(outputs, key=lambda out: not isinstance(out.to, Fp8))
+        fp8 = outputs[0].to if isinstance(outputs[0].to, Fp8) else None
+        arrays = inputs + [out.to for out in outputs if not isinstance(out.to, Fp8)]
 
-        def by_slab(view: int) -> Array:
-            shape = ceil_div(N, SLAB), *arrays[view].shape[-2:]
-            return self.device.scratch(f"slabs of view {view}", shape, np.float32)
+        # Where all have one value for each head, a team takes the heads as one head's channels.
+        heads, size = (1, H) if D == 1 else (H, D)
+        by_channel = sorted((x for x in arrays if x.shape[-1] == D), key=lambda x: x.itemsize)
+        vec = pack_size(device, size, *by_channel)
+        team = min(32, 1 << (size // vec - 1).bit_length())  # a power of two
+        blocks = ceil_div(N, SLAB * THREADS // team)
 
-        # The row before a slab is another thread's. If that may overwrite it, it is copied first.
-        edges: list[Array | None] = [None] * len(arrays)
-        written = [self.device.address(out.array) for out in outputs]
-        for k, x in enumerate(inputs):
-            is_at_risk = self.device.address(x) in written or k in before
-            if is_at_risk and any(node.uses(previous(k)) for node in nodes):
-                edge = edges[k] = by_slab(k)
-                self.copy(edge[1:], x[SLAB - 1 : -1 : SLAB])
-                if k in before:
-                    self.copy(edge[:1], before[k])
-        views = list(arrays)
-        for view, out in enumerate(outputs, len(inputs)):
-            edges[view] = by_slab(view) if out.for_previous != ZERO else None
-            views[view] = by_slab(view) if out.array.ndim == 2 else out.array
+        table = []  # each view's address, stride and Kind
 
-        # Each view's address and stride, and its Kind.
-        table = np.zeros((2 * len(views), 2), np.int64)
-        kinds = [0] * len(table)
-        for k, (array, like) in enumerate(zip([*views, *edges], arrays * 2, strict=True)):
-            if array is not None:
-                table[k] = self.device.address(array), array.strides[0] // array.itemsize
-                kinds[k] = (
-                    1 + 2 * (like.ndim == 3) + 4 * (like.shape[-1] == D) + 8 * (array.itemsize == 4)
-                )
-        for view, out in enumerate(outputs, len(inputs)):
-            kinds[view] += 16 * (out.add and out.array.ndim == 3)
+        def view(x: Array | None, kind: int) -> None:
+            if x is None:
+                return table.append((0, 0, 0))
+            kind |= GIVEN | BY_CHANNEL * (x.shape[-1] == D) | IS_FLOAT * (x.itemsize == 4)
+            table.append((device.address(x), x.strides[0] // x.itemsize, kind))
+
+        partial_sums = []
+        for x in inputs:
+            view(x, BY_TOKEN * (x.ndim == 3))
+        for number, (to, _, for_previous, add) in enumerate(outputs):
+            late = IS_LATE * (for_previous != ZERO)
+            if isinstance(to, Fp8):
+                view(to.codes, BY_TOKEN | IS_FP8 | late)
+            elif to.ndim == 3:
+                view(to, BY_TOKEN | ADDS * add | late)
+            else:
+                of_blocks = device.scratch(f"sums {number}", (blocks, *to.shape), np.float32)
+                partial_sums.append(([to], of_blocks.reshape(blocks, -1), add))
+                view(of_blocks, late)
+        for k in range(len(inputs)):
+            view(before.get(k), 0)
+        for more in fp8_arguments(fp8)[1:]:
+            view(more, 0)
+        views, kinds = np.hsplit(np.array(table, np.int64), [2])
 
         narrowest = min(arrays, key=lambda array: array.itemsize)
-        by_channel = sorted((x for x in arrays if x.shape[-1] == D), key=lambda x: x.itemsize)
-        vec = pack_size(self.device, D, *by_channel)
-        team = min(32, 1 << (D // vec - 1).bit_length())  # a power of two
-        loads = sum(x.shape == (N, H, D) for x in inputs) or 1
-        ahead = 1 << max(IN_FLIGHT // loads, 1).bit_length() - 1
-        sizes = {"THREADS": THREADS, "D": D, "VEC": vec, "TEAM": team, "SLAB": SLAB, "AHEAD": ahead}
+        loads = sum(x.shape == (N, H, D) for x in inputs)
+        in_flight = IN_FLIGHT - (CAST_LOADS if fp8 else 0)
+        sizes = {"THREADS": THREADS, "D": size, "VEC": vec, "TEAM": team, "SLAB": SLAB}
+        sizes |= {"AHEAD": max(in_flight // max(loads, 2), 1)}
         sizes |= {"INPUTS": len(inputs), "OUTPUTS": len(outputs)}
-        formula = {"KINDS": str(kinds)[1:-1], "FORMULA": code.filling_out(nodes, None)}
+        nodes = [node for out in outputs for node in (out.value, out.for_previous)]
+        formula = {
+            "KINDS": ",".join(map(str, kinds.flat)),
+            "FORMULA": code.filling_out(nodes, None),
+        }
         types = {"floatX": narrowest.dtype, "FAST": narrowest.itemsize == 2, "PACKED": False}
-        module = self.device.module("elementwise", **types, **sizes, **formula)
-        blocks = ceil_div(ceil_div(N, SLAB) * H * team, THREADS)
-        traffic = sum(array.nbytes for array in arrays)
+        module = device.module("elementwise", **types, **sizes, **formula)
+        traffic = sum(array.nbytes for array in arrays) + (2 * fp8.codes.size if fp8 else 0)
         label = f"elementwise, {len(inputs)} in, {len(outputs)} out, {traffic >> 20} MiB"
+        arguments = views, follows, N, heads
         module.launch(
-            "elementwise", blocks, THREADS, table, follows, N, H, traffic=traffic, label=label
+            "elementwise", blocks * heads, THREADS, *arguments, traffic=traffic, label=label
         )
-
-        # Add up the slabs' sums, and give each slab's last row what the next slab owes it.
-        for view, out in enumerate(outputs, len(inputs)):
-            if out.array.ndim == 2:
-                sum_columns(
-                    self.device, [out.array], views[view].reshape(-1, out.array.size), out.add
-                )
-            elif (owed := edges[view]) is not None:
-                rows = out.array[SLAB - 1 : -1 : SLAB]
-                self.evaluate(
-                    [Output(rows, plus(current(0), current(1)))], [rows, owed[1:]], None, {}
-                )
+        for sums in partial_sums:
+            sum_columns(device, *sums)

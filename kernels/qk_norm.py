@@ -31,7 +31,7 @@ class CudaQkNorm(Launcher, QkNorm):
     def qk_norm_backward(self, dqkv: Array, qkv: Array, norms: Array) -> None:
         self.launch_qk_norm("qk_norm_backward", dqkv, qkv, norms)
 
-    def launch_qk_norm(self, kernel: str, qkv: Array, *others: Array | int) -> None:
+    def launch_qk_norm(self, kernel: str, qkv: Array, *others: Array | int | None) -> None:
         B, T, _, H, D = qkv.shape
         vec = pack_size(self.device, D, qkv)
         lanes = min(32, 1 << (D // vec - 1).bit_length())  # a power of two

@@ -1,5 +1,6 @@
 """Column sums, for the gradients of biases and for the loss."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,10 +26,12 @@ class CudaSums(Launcher, Sums):
 def sum_columns(device: Device, outs: Sequence[Array | None], x: Array, add: bool) -> None:
     """x is one to three matrices (rows, width). Each one's rows are summed into its fp32 output.
 
-    An output of None is skipped. With `add`, the sums are added to what the outputs hold.
+    An output of None is skipped, and a shorter one gets the first columns.
+    With `add`, the sums are added to what the outputs hold.
     """
-    rows, width = x.shape[-2:]
-    vec = pack_size(device, width, x)
+    rows, stride = x.shape[-2:]
+    width = max(out.size for out in outs if out is not None)
+    vec = pack_size(device, math.gcd(width, stride), x)
     module = device.module("sums", floatX=x.dtype, VEC=vec, ACROSS=ACROSS, DOWN=DOWN)
     blocks = ceil_div(width, ACROSS * vec)
 
@@ -36,10 +39,10 @@ def sum_columns(device: Device, outs: Sequence[Array | None], x: Array, add: boo
     slabs = min(rows // 1024, ceil_div(4 * device.multiprocessors, max(blocks, 1)))
     if slabs > 1 and len(outs) == 1:
         partial = device.scratch("slab sums", (slabs, width), np.float32)
-        first_pass = partial, None, None, x, 1, rows, width, slabs, False
+        first_pass = partial, None, None, x, 1, rows, width, stride, slabs, False
         module.launch("column_sums", (blocks, slabs), THREADS, *first_pass)
         return sum_columns(device, outs, partial, add)
 
     three_outs = [*outs, None, None][:3]
-    arguments = *three_outs, x, len(outs), rows, width, 1, add
+    arguments = *three_outs, x, len(outs), rows, width, stride, 1, add
     module.launch("column_sums", (blocks, 1, len(outs)), THREADS, *arguments)

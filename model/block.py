@@ -8,6 +8,7 @@ The weights have llm.c's names: they end in w for a gain or a matrix, and in b f
 import importlib
 import math
 import pkgutil
+from functools import partial
 
 from llmcupy.kernels import attention
 from llmcupy.kernels.arrays import Array, Fp8, Operand
@@ -15,7 +16,8 @@ from llmcupy.kernels.dropout import NO_DROPOUT
 from llmcupy.kernels.formula.tiles import can_skip
 from llmcupy.kernels.layernorm import Branch, Norm
 from llmcupy.model import parts
-from llmcupy.model.linear import Linear, Part
+from llmcupy.model.linear import Linear
+from llmcupy.model.place import Detour, Part, Reader
 from llmcupy.model.stream import Stream, Weight
 from llmcupy.model.tensors import Tensor
 
@@ -80,7 +82,8 @@ class Attention:
         self.past = None  # in sampling, the keys and values so far
         if stream.cache is not None:
             self.past = stream.cached(stream.unique_name(), stream.capacity, 2, H, D)
-        self.parts: dict[str, list[Part]] = {"q": [], "k": [], "v": []}  # which work in place
+        self.detour = Detour(stream)  # of q, k and v through optional parts
+        self.readers: list[Reader] = []
         self.dqkv = stream.room(B, T, 3, H, D)
         self.dx = stream.shared("dnormed", N, C)
 
@@ -107,49 +110,40 @@ class Attention:
         scalars = self.stream.weight("learned", tensor)
         self.call = self.call._replace(learned=scalars.value, dlearned=scalars.gradient)
 
-    def parts_on(self, packed: Array) -> list[tuple[Part, Array]]:
-        """Each optional part, with the columns of qkv or dqkv that it works on."""
-        columns = packed.reshape(self.stream.rows, 3, -1)
-        return [
-            (part, columns[:, "qkv".index(name)])
-            for name in self.parts
-            for part in self.parts[name]
-        ]
+    def add_reader(self, reader: Reader) -> None:
+        self.to_qkv.keep_input()
+        self.readers.append(reader)
 
     def forward(self, x: Operand) -> Array:
-        ops = self.stream.ops
-        call = self.call
-        # The matmul also rotates q and k, unless a part must see them first.
-        parts = self.parts_on(self.qkv)
-        rotary_first, rotary_last = (None, call.rotary) if parts else (call.rotary, None)
-        ops.qkv_forward(self.qkv, *self.to_qkv.take(x), self.qkv_bias.value, rotary_first)
-        for part, columns in parts:
-            if part.forward(columns) is not columns:
-                raise ValueError("a part on q, k or v must work in place")
-        ops.rotary_qk_norm_forward(self.qkv, rotary_last, call.norms)
+        ops, call = self.stream.ops, self.call
+        for reader in self.readers:
+            reader.forward(self.to_qkv.input)
+        x, weight = self.to_qkv.take(x)
+        if self.detour.is_taken:
+            self.detour.forward(self.qkv, x, weight, self.qkv_bias.value, call)
+        else:
+            ops.qkv_forward(self.qkv, x, weight, self.qkv_bias.value, call.rotary)
+            if call.norms is not None:
+                ops.qk_norm_forward(self.qkv, call.norms)
         if self.past is None:
             ops.attention_forward(self.y, self.lse, self.qkv, call)
         else:
             ops.attention_cached(self.y, self.past, self.qkv, self.stream.start, call)
+            ops.scale_heads(self.y, call)
         return self.projection.forward(self.out, self.y)
 
     def backward(self, dout: Array) -> Array:
         dy = self.projection.backward(self.dx, dout)  # dx is free until the last matmul
-        parts = self.parts_on(self.dqkv)
-        dqkv = self.stream.ops.attention_backward(
-            dqkv=self.dqkv,
-            dbias=None if parts else self.qkv_bias.gradient,
-            dout=dy,
-            out=self.y,
-            lse=self.lse,
-            qkv=self.qkv,
-            attention=self.call,
-            add=self.stream.add,
-            fp8=None if parts else self.to_qkv.fp8_gradient,
-        )
-        for part, columns in reversed(parts):
-            part.backward(columns)
-        return self.to_qkv.backward(self.dx, dqkv, self.qkv_bias.gradient if parts else None)
+        dbias, fp8 = self.qkv_bias.gradient, self.to_qkv.fp8_gradient
+        inputs = dy, self.y, self.lse, self.qkv, self.call, self.stream.add
+        if self.detour.is_taken:
+            dqkv = self.detour.backward(self.dqkv, dbias, inputs, fp8)
+        else:
+            dqkv = self.stream.ops.attention_backward(self.dqkv, dbias, *inputs, fp8)
+        self.to_qkv.backward(self.dx, dqkv)
+        for reader in self.readers:
+            reader.backward(self.dx)
+        return self.dx
 
 
 class MLP:
@@ -203,7 +197,7 @@ class Block:
         attention = self.attention
         places = {
             "attention_input": attention.to_qkv.insert,
-            **{name: parts.append for name, parts in attention.parts.items()},
+            **{name: partial(attention.detour.insert, name) for name in "qkv"},
             "attention_output": attention.projection.insert,
             "mlp_input": self.mlp.up.insert,
         }

@@ -1,17 +1,9 @@
 """A matmul with its weight. It owns its precision: in an FP8 step it casts what it is given."""
 
-from typing import Protocol
-
 from llmcupy.kernels.arrays import Array, Fp8, Operand
+from llmcupy.model.place import Part, Place
 from llmcupy.model.stream import Stream
 from llmcupy.model.tensors import Tensor
-
-
-class Part(Protocol):
-    """An optional step of the block, on arrays (N, C). Each method returns its result."""
-
-    def forward(self, x: Array, /) -> Array: ...
-    def backward(self, dout: Array, /) -> Array: ...
 
 
 class Linear:
@@ -30,7 +22,8 @@ class Linear:
         fp8 = fp8 and inputs % 16 == outputs % 16 == 0
         tensor = Tensor((outputs, inputs), 0, deviation, "matrix", matrices, fp8=fp8)
         self.stream = stream
-        self.parts: list[Part] = []  # which x goes through on its way here
+        self.place = Place(stream)  # of optional parts, which x goes through on its way here
+        self.keeps_input = False
         self.weight = stream.weight(name, tensor)
         self.fp8 = (
             stream.fp8.operands(self.weight.name, stream.rows) if stream.fp8 and fp8 else None
@@ -46,15 +39,23 @@ class Linear:
         if self.fp8:
             stream.fleeting.add(id(self.input))
 
-    def insert(self, part: Part) -> None:
-        if self.fp8 and not self.parts:  # the part's backward will read x
+    def keep_input(self) -> None:
+        """For something else that reads x, also in its backward."""
+        if self.fp8 and not self.keeps_input:
             self.input = self.stream.new(*self.input.shape)
-        self.parts.append(part)
+        self.keeps_input = True
+
+    def insert(self, part: Part) -> None:
+        if not self.place.parts:
+            self.keep_input()
+            self.changed = self.stream.new(*self.input.shape)
+            self.dchanged = self.stream.shared("dchanged", *self.input.shape)
+        self.place.insert(part)
 
     @property
     def fp8_input(self) -> Fp8 | None:
         """Where the kernel that makes x can write it in FP8, and so spare a cast."""
-        return self.fp8.x if self.fp8 and self.stream.training and not self.parts else None
+        return self.fp8.x if self.fp8 and self.stream.training and not self.keeps_input else None
 
     @property
     def fp8_gradient(self) -> Fp8 | None:
@@ -73,9 +74,9 @@ class Linear:
             raise ValueError(
                 f"{self.weight.name} reads another Linear's input, which FP8 does not keep"
             )
-        for part in self.parts:
+        if self.place.parts:
             assert not isinstance(x, Fp8)
-            x = part.forward(x)
+            x = self.place.forward(self.changed, x)
         fp8 = self.fp8 if self.stream.training else None
         self.x = self.cast(x, fp8.x if fp8 else None)
         self.w: Operand = fp8.weight if fp8 else self.weight.value
@@ -92,12 +93,9 @@ class Linear:
         self.stream.ops.matmul(self.weight.gradient, dout.T, self.x, add=self.stream.add)
         return dout
 
-    def backward(self, dx: Array, dout: Operand, dbias: Array | None = None) -> Array:
-        """`dbias` gets the column sums of dout."""
-        if dbias is not None:
-            assert not isinstance(dout, Fp8)
-            dout = self.stream.ops.bias_backward(dbias, dout, self.stream.add, self.fp8_gradient)
-        self.stream.ops.matmul(dx, self.weight_backward(dout), self.w)
-        for part in reversed(self.parts):
-            dx = part.backward(dx)
+    def backward(self, dx: Array, dout: Operand) -> Array:
+        dinput = self.dchanged if self.place.parts else dx
+        self.stream.ops.matmul(dinput, self.weight_backward(dout), self.w)
+        if self.place.parts:
+            self.place.backward(dx, dinput)
         return dx

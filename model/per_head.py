@@ -6,7 +6,7 @@ from llmcupy.model.tensors import Tensor
 
 
 class PerHead:
-    """z = x @ weight.T / sqrt(C), which starts at 0. It only reads x, and adds to x's gradient.
+    """z = x @ weight.T / sqrt(C), which starts at 0. The backward adds to x's gradient.
 
     The division lets AdamW's one rate serve this weight too.
     """
@@ -25,10 +25,9 @@ class PerHead:
     def forward(self, x: Array) -> Array:
         self.x = x
         self.stream.ops.matmul(self.padded, x, self.weight.value.T, scale=self.scale)
-        return x
+        return self.z
 
-    def backward(self, dx: Array) -> Array:
+    def backward(self, dx: Array) -> None:
         matmul = self.stream.ops.matmul
         matmul(self.weight.gradient, self.dpadded.T, self.x, add=self.stream.add, scale=self.scale)
         matmul(dx, self.dpadded, self.weight.value, add=True, scale=self.scale)
-        return dx

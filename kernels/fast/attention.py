@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from llmcupy.kernels.arrays import Array, Fp8
+from llmcupy.kernels.arrays import Array, Fp8, Gradient
 from llmcupy.kernels.attention import Attention, formula_arguments, with_formula
 from llmcupy.kernels.fast import skipping
 from llmcupy.kernels.fast.jobs import job_list
@@ -66,6 +66,7 @@ def launch(
     memory = {"STAGES": stages, "STAGE_BYTES": stage_bytes, "STATS": STATS, "SHARED_BYTES": shared}
     options = {"FAST": True, "PACKED": packed, "ORDER": order, "SKIPS": skips, "FP8": bool(fp8)}
     options["QK_NORM"] = attention.norms is not None
+    options["GAINS"] = attention.log_gains is not None and name != "dkv"
     module = with_formula(device, kernel, attention, **shape, **memory, **options, **defines)
     sizes = len(jobs), B, T, H, tiles, 1 / (math.sqrt(D) * attention.temperature)
     arguments = *arrays, *formula_arguments(attention), plan, jobs, *sizes
@@ -80,7 +81,8 @@ def launch(
 def forward(device: Device, out: Array, lse: Array, qkv: Array, attention: Attention) -> None:
     if skipping.skips(attention):
         skipping.judge(device, qkv, attention)
-    launch(device, "forward", qkv, attention, (out, lse, qkv, attention.tiles), cost=(2, 4))
+    arrays = out, lse, qkv, attention.tiles, attention.log_gains
+    launch(device, "forward", qkv, attention, arrays, cost=(2, 4))
 
 
 def backward(
@@ -94,6 +96,7 @@ def backward(
     attention: Attention,
     add: bool,
     fp8: Fp8 | None,
+    dq_to: Gradient | None,
 ) -> None:
     B, T, _, H, D = qkv.shape
     tiles = ceil_div(T, TILE)
@@ -102,13 +105,20 @@ def backward(
     scalars = len(attention.formula.learned) * H
     learned_sums = device.scratch("learned sums", (B * tiles * 4, scalars), np.float32)
     stats = device.scratch("stats", (B, H, tiles, STATS, TILE), np.float32)
-    shared = dqkv, bias_sums, stats, dout, qkv, attention.rotary, attention.norms, attention.dsums
+    shared = bias_sums, stats, dout, qkv, attention.rotary, attention.norms, attention.dsums
 
-    launch(device, "dq", qkv, attention, (learned_sums, out, lse, *shared), (3, 6), fp8)
+    dq, dq_fp8 = dqkv, fp8
+    if dq_to is not None:
+        dbias = dq_to.dbias[: H * D]
+        dq, dq_fp8 = (dqkv, dq_to.values) if isinstance(dq_to.values, Fp8) else (dq_to.values, None)
+    gains = attention.log_gains, attention.dlog_gains, dout
+    launch(
+        device, "dq", qkv, attention, (learned_sums, *gains, out, lse, dq, *shared), (3, 6), dq_fp8
+    )
     # Wide heads take one launch for dk and one for dv.
     for dk, dv in [(True, True)] if D <= TILE else [(True, False), (False, True)]:
         cost = 1 + 2 * dk + dv, 3 + 2 * dk + dv
-        launch(device, "dkv", qkv, attention, shared, cost, fp8, WANT_DK=dk, WANT_DV=dv)
+        launch(device, "dkv", qkv, attention, (dqkv, *shared), cost, fp8, WANT_DK=dk, WANT_DV=dv)
     if dbias is not None:
         sum_columns(device, [dbias], bias_sums, add)
     if attention.dlearned is not None:

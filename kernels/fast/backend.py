@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from llmcupy.kernels.arrays import BF16, Array, Fp8, Operand
-from llmcupy.kernels.attention import Attention
+from llmcupy.kernels.arrays import BF16, Array, Fp8, Gradient, Operand
+from llmcupy.kernels.attention import Attention, thirds
 from llmcupy.kernels.cuda import CUBLAS_BYTES, CudaBackend
 from llmcupy.kernels.fast import attention as flash
 from llmcupy.kernels.fast import embedding, matmul
@@ -114,18 +114,6 @@ class FastBackend(CudaBackend):
         self.column_sums(dbias, sums, add)
         return fp8 or slope
 
-    def bias_backward(
-        self, dbias: Array, dout: Array, add: bool, fp8: Fp8 | None = None
-    ) -> Operand:
-        if not fp8:
-            return super().bias_backward(dbias, dout, add)
-        sums = self.device.scratch(
-            "partial sums", (ceil_div(len(dout), TILE), len(dbias)), np.float32
-        )
-        self.launch_fp8("to_fp8", fp8, *fp8_arguments(fp8), sums, dout, None, 0, mode="SUM")
-        self.column_sums(dbias, sums, add)
-        return fp8
-
     def qkv_forward(
         self, qkv: Array, x: Operand, weight: Operand, bias: Array, rotary: Array | None
     ) -> None:
@@ -135,10 +123,12 @@ class FastBackend(CudaBackend):
         arguments = qkv, *matmul.operands(x, weight), bias, rotary, B * T, T
         matmul.launch(self.device, "matmul_qkv", x, weight, *arguments)
 
-    def rotary_qk_norm_forward(self, qkv: Array, rotary: Array | None, norms: Array | None) -> None:
-        if rotary is None or norms is None:
-            return super().rotary_qk_norm_forward(qkv, rotary, norms)
-        self.launch_qk_norm("rotary_qk_norm", qkv, norms, rotary, qkv.shape[1])
+    def rotary_qk_norm_forward(
+        self, qkv: Array, q_from: Array, rotary: Array | None, norms: Array | None
+    ) -> None:
+        if rotary is None:
+            return super().rotary_qk_norm_forward(qkv, q_from, rotary, norms)
+        self.launch_qk_norm("rotary_qk_norm", qkv, q_from, norms, rotary, qkv.shape[1])
 
     def attention_forward(self, out: Array, lse: Array, qkv: Array, attention: Attention) -> None:
         flash.forward(self.device, out, lse, qkv, attention)
@@ -154,12 +144,17 @@ class FastBackend(CudaBackend):
         attention: Attention,
         add: bool,
         fp8: Fp8 | None = None,
+        dq_to: Gradient | None = None,
     ) -> Operand:
-        B, T = qkv.shape[:2]
-        if T % 16:  # a sequence must start at a whole store of 16 codes
-            fp8 = None
-        flash.backward(self.device, dqkv, dbias, dout, out, lse, qkv, attention, add, fp8)
-        return fp8 or dqkv.reshape(B * T, -1)
+        B, T, _, H, _ = qkv.shape
+        inputs = dout, out, lse, qkv, attention, add
+        if T % 16 == 0:  # in FP8, a sequence must start at a whole store of 16 codes
+            flash.backward(self.device, dqkv, dbias, *inputs, fp8, dq_to)
+            return fp8 or dqkv.reshape(B * T, -1)
+        flash.backward(self.device, dqkv, dbias, *inputs, None, None)
+        if dq_to is not None:
+            self.copy(dq_to.third(0, H), thirds(dqkv)[0])
+        return dqkv.reshape(B * T, -1)
 
     def head_exp(self, head: HeadRows, patches: Array, exponents: Array) -> None:
         if not matmul.can_take(self.device, head.x):

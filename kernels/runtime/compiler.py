@@ -90,10 +90,10 @@ def c_strings(texts: list[str]) -> "ctypes.Array[c_char_p]":
     return (c_char_p * len(texts))(*(text.encode() for text in texts))
 
 
-def run_nvrtc(source: str, headers: dict[str, str], arch: int) -> tuple[bytes, str]:
+def run_nvrtc(source: str, headers: dict[str, str], arch: int, *more: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills."""
     target = target_of(arch)
-    options = c_strings([f"-arch={target}", "-std=c++17", "-default-device", "-Xptxas=-v"])
+    options = c_strings([f"-arch={target}", "-std=c++17", "-default-device", "-Xptxas=-v", *more])
     includes = len(headers), c_strings(list(headers.values())), c_strings(list(headers))
     program = c_void_p()
     nvrtc("CreateProgram", byref(program), source.encode(), b"kernel.cu", *includes)

@@ -6,22 +6,39 @@
 // Defines: floatX; THREADS; D; VEC, which divides it; TEAM, the lanes that share a head; SLAB;
 // AHEAD, the rows that a thread loads before it needs the first; the numbers of INPUTS and OUTPUTS;
 // KINDS, of each view; FORMULA, which fills `out` from `at.in`; and those of language.cuh.
+#include "fp8.cuh"
 #include "language.cuh"
 
-// The inputs, the outputs, and then the edges of each, which have a row for each slab. An input's
-// edge is the row before the slab, and an output's is what the slab has to add to that row.
-constexpr int EDGE = INPUTS + OUTPUTS;
+// The inputs; the outputs; each input's row before its first; and for an output in FP8, its
+// transpose, its scale and its amax.
+constexpr int BEFORE = INPUTS + OUTPUTS;
+constexpr int TRANSPOSED = BEFORE + INPUTS;
 struct Views {
     struct {
         i64 address, stride;  // from one row to the next
-    } of[2 * EDGE];
+    } of[TRANSPOSED + 3];
+
+    template <class T>
+    INLINE T* start(int view) const {
+        return reinterpret_cast<T*>(of[view].address);
+    }
 };
 
-enum Kind { GIVEN = 1, BY_TOKEN = 2, BY_CHANNEL = 4, IS_FLOAT = 8, ADDS = 16 };
+enum Kind {
+    GIVEN = 1,
+    BY_TOKEN = 2,
+    BY_CHANNEL = 4,
+    IS_FLOAT = 8,
+    IS_FP8 = 16,
+    ADDS = 32,
+    IS_LATE = 64
+};
 constexpr bool is(int view, Kind kind) {
     constexpr int kinds[] = {KINDS};
     return kinds[view] & kind;
 }
+
+static_assert(!is(INPUTS, IS_FP8) || (VEC == 8 && SLAB == 16));
 
 typedef Pack<float, VEC> Values;
 
@@ -33,7 +50,7 @@ struct Channels {
     template <class T>
     INLINE T* at(int view, i64 row) const {
         const int column = is(view, BY_CHANNEL) ? head * D + min(first, D - VEC) : head;
-        return reinterpret_cast<T*>(views.of[view].address) + row * views.of[view].stride + column;
+        return views.start<T>(view) + row * views.of[view].stride + column;
     }
     template <class T>
     INLINE Values read_as(int view, i64 row) const {
@@ -61,68 +78,94 @@ struct Channels {
         if (is(view, IS_FLOAT)) return write_as<float>(view, row, values, wanted);
         write_as<floatX>(view, row, values, wanted);
     }
+    // Adds up the slabs of this block, whose threads all call it.
+    INLINE void write_sum(int view, i64 row, const Values& values) const {
+        __shared__ Values of_thread[THREADS];
+        __syncthreads();  // the last call may still be reading it
+        of_thread[threadIdx.x] = values;
+        __syncthreads();
+        if (threadIdx.x >= 32) return;
+        Values sum = {};
+        for (int thread = threadIdx.x % TEAM; thread < THREADS; thread += TEAM) {
+            UNROLL for (int i = 0; i < VEC; i++) sum[i] += of_thread[thread][i];
+        }
+        write(view, row, sum, threadIdx.x < TEAM);
+    }
+    // For the first output, if that is a gradient in FP8.
+    INLINE Cast<true, VEC> cast(int row, int rows) const {
+        if (!is(INPUTS, IS_FP8)) return {{}, 0, 0, false, 0, 0};
+        const Fp8 out = {views.start<u8>(INPUTS),
+                         views.start<u8>(TRANSPOSED),
+                         views.start<float>(TRANSPOSED + 1),
+                         views.start<float>(TRANSPOSED + 2),
+                         rows,
+                         views.of[INPUTS].stride};
+        return {out, row, head * D + first, row < rows && first < D};
+    }
 };
 
-// `follows` says of each token whether it has a previous one. An output may be an input. One that
-// is not by token has a row for each slab, and gets that slab's sum.
+// `follows` says of each token whether it has a previous one. An output that is not by token has a
+// row for each block's rows, and gets their sum. The last rows go first: the kernel before has just
+// left them in the L2 cache.
 KERNEL(THREADS) elementwise(const Views views, const int* follows /* rows */, int rows, int H) {
-    const int team = (blockIdx.x * THREADS + threadIdx.x) / TEAM;
-    const int slab = team / H;
-    const int start = slab * SLAB;
+    const int block = (gridDim.x - 1 - blockIdx.x) / H;
+    const int start = (block * THREADS + threadIdx.x) / TEAM * SLAB;
     for (int channel = 0; channel < D; channel += TEAM * VEC) {
-        const Channels own = {views, team % H, channel + int(threadIdx.x % TEAM) * VEC};
-        Values last[INPUTS];           // the previous row, or a weight
-        Values pending[OUTPUTS] = {};  // the previous row, to which this one adds, or a sum
+        const Channels own = {views, int(blockIdx.x) % H, channel + int(threadIdx.x % TEAM) * VEC};
+        Values last[INPUTS];  // the previous row, or a weight
         UNROLL for (int k = 0; k < INPUTS; k++) {
-            const int row = min(start, rows - 1);
-            last[k] = is(EDGE + k, GIVEN) ? own.read(EDGE + k, row / SLAB)
-                                          : own.read(k, is(k, BY_TOKEN) ? max(row - 1, 0) : 0);
+            const int row = is(k, BY_TOKEN) ? max(min(start, rows) - 1, 0) : 0;
+            const bool is_before = is(BEFORE + k, GIVEN) && start == 0;
+            last[k] = is_before ? own.read(BEFORE + k, 0) : own.read(k, row);
         }
-        int row = start;
-#pragma unroll 1
-        while (row < start + min(SLAB, rows)) {
-            Values x[AHEAD][INPUTS];
-            bool has_previous[AHEAD];
-            UNROLL for (int r = 0; r < AHEAD; r++) {
-                has_previous[r] = follows && row + r < rows && follows[row + r];
+        auto cast = own.cast(start, rows);
+        Values x[AHEAD][INPUTS], pending[OUTPUTS] = {}, sums[OUTPUTS] = {};
+        bool has_previous[AHEAD];
+
+        // Where a row adds to the gradient of the one before, that is finished one turn late. So
+        // the thread also reads the first row of the next slab.
+        UNROLL for (int r = 0; r <= SLAB; r++) {
+            UNROLL for (int a = 0; a < AHEAD && r % AHEAD == 0 && r + a <= SLAB; a++) {
+                const int row = start + r + a;
+                has_previous[a] = follows && row < rows && follows[row];
                 UNROLL for (int k = 0; k < INPUTS; k++) {
-                    x[r][k] = is(k, BY_TOKEN) ? own.read(k, min(row + r, rows - 1)) : last[k];
+                    x[a][k] = is(k, BY_TOKEN) ? own.read(k, min(row, rows - 1)) : last[k];
                 }
             }
-            UNROLL for (int r = 0; r < AHEAD; r++, row++) {
-                Values result[OUTPUTS];
-                UNROLL for (int i = 0; i < VEC; i++) {
-                    struct {
-                        float in[2 * INPUTS];
-                    } at;
-                    UNROLL for (int k = 0; k < INPUTS; k++) {
-                        at.in[2 * k] = x[r][k][i];
-                        at.in[2 * k + 1] = has_previous[r] ? last[k][i] : 0;
-                        last[k][i] = x[r][k][i];
-                    }
-                    float out[2 * OUTPUTS];  // each one's value, and its share for the previous row
-                    FORMULA;
-                    UNROLL for (int n = 0; n < OUTPUTS; n++) {
-                        result[n][i] = out[2 * n];
-                        if (!is(INPUTS + n, BY_TOKEN) && row < rows) pending[n][i] += out[2 * n];
-                        if (is(EDGE + INPUTS + n, GIVEN) && has_previous[r])
-                            pending[n][i] += out[2 * n + 1];
-                    }
+            Values finished[OUTPUTS];
+            UNROLL for (int i = 0; i < VEC; i++) {
+                struct {
+                    float in[2 * INPUTS];
+                } at;
+                UNROLL for (int k = 0; k < INPUTS; k++) {
+                    at.in[2 * k] = x[r % AHEAD][k][i];
+                    at.in[2 * k + 1] = has_previous[r % AHEAD] ? last[k][i] : 0;
+                    last[k][i] = at.in[2 * k];
                 }
-                UNROLL for (int n = 0, view = INPUTS; n < OUTPUTS; n++, view++) {
-                    if (is(EDGE + view, GIVEN)) {
-                        if (row == start) own.write(EDGE + view, slab, pending[n], row < rows);
-                        if (row > start) own.write(view, row - 1, pending[n], row <= rows);
-                        pending[n] = result[n];
-                    } else if (is(view, BY_TOKEN)) {
-                        own.write(view, row, result[n], row < rows);
-                    }
+                float out[2 * OUTPUTS];  // each one's value, and its share for the previous row
+                FORMULA;
+                UNROLL for (int n = 0; n < OUTPUTS; n++) {
+                    const float owed = has_previous[r % AHEAD] ? out[2 * n + 1] : 0;
+                    finished[n][i] = is(INPUTS + n, IS_LATE) ? pending[n][i] + owed : out[2 * n];
+                    pending[n][i] = out[2 * n];
+                }
+            }
+            UNROLL for (int n = 0, view = INPUTS; n < OUTPUTS; n++, view++) {
+                const int turn = r - is(view, IS_LATE);
+                const int row = start + turn;
+                if (turn < 0 || turn == SLAB) continue;
+                if (is(view, IS_FP8)) {
+                    cast.take(turn, finished[n]);
+                } else if (is(view, BY_TOKEN)) {
+                    own.write(view, row, finished[n], row < rows);
+                } else if (row < rows) {
+                    UNROLL for (int i = 0; i < VEC; i++) sums[n][i] += finished[n][i];
                 }
             }
         }
-        UNROLL for (int n = 0, view = INPUTS; n < OUTPUTS; n++, view++) {
-            if (is(EDGE + view, GIVEN)) own.write(view, row - 1, pending[n], row <= rows);
-            if (!is(view, BY_TOKEN)) own.write(view, slab, pending[n], start < rows);
+        if (is(INPUTS, IS_FP8)) cast.finish();
+        UNROLL for (int n = 0; n < OUTPUTS; n++) {
+            if (!is(INPUTS + n, BY_TOKEN)) own.write_sum(INPUTS + n, block, sums[n]);
         }
     }
 }

@@ -13,8 +13,8 @@ static_assert(COLUMNS <= THREADS);
 // which may be null.
 KERNEL(THREADS)
 column_sums(float* out0 /* slabs, width */, float* out1 /* slabs, width */,
-            float* out2 /* slabs, width */, const floatX* x /* matrices, rows, width */,
-            int matrices, i64 rows, i64 width, int slabs, bool add) {
+            float* out2 /* slabs, width */, const floatX* x /* matrices, rows, stride */,
+            int matrices, i64 rows, i64 width, i64 stride, int slabs, bool add) {
     __shared__ float partial[DOWN][COLUMNS];
     float* out = out0;
     if (blockIdx.z > 0) out = blockIdx.z == 1 ? out1 : out2;
@@ -26,10 +26,10 @@ column_sums(float* out0 /* slabs, width */, float* out1 /* slabs, width */,
     const i64 first = i64(blockIdx.x) * COLUMNS;
     Pack<float, VEC> sums = {};
     if (first + across * VEC < width) {
-        x += blockIdx.z * rows * width + first + across * VEC;
+        x += blockIdx.z * rows * stride + first + across * VEC;
 #pragma unroll 4
         for (i64 row = blockIdx.y * DOWN + down; row < rows; row += slabs * DOWN) {
-            const auto values = load<VEC>(x + row * width);
+            const auto values = load<VEC>(x + row * stride);
             UNROLL for (int i = 0; i < VEC; i++) sums[i] += values[i];
         }
     }

@@ -12,20 +12,24 @@ from llmcupy.model.stream import Stream
 
 
 class Gate:
-    def __init__(self, stream: Stream, logits: PerHead) -> None:
-        self.logits = logits
-        self.gate = Elementwise(stream, "y * 2 * sigmoid(z)")
-        self.out = stream.new(stream.rows, stream.config.width)
+    """It leaves the log of each gain for attention, whose kernels multiply by it on their way."""
 
-    def forward(self, y: Array) -> Array:
-        return self.gate.forward(self.out, y=y, z=self.logits.z)
+    def __init__(self, stream: Stream) -> None:
+        shape = stream.rows, stream.config.heads
+        self.logits = PerHead(stream, "gatew")
+        self.gate = Elementwise(stream, "log(2) - softplus(-z)")  # the log of 2 sigmoid(z)
+        self.log_gains = stream.new(*shape, dtype=stream.ops.wide)
+        self.dlog_gains = stream.shared("dlog_gains", *shape, dtype=stream.ops.wide)
 
-    def backward(self, dy: Array) -> Array:
-        self.gate.backward(dy, y=dy, z=self.logits.dz)
-        return dy
+    def forward(self, x: Array) -> None:
+        self.gate.forward(self.log_gains, z=self.logits.forward(x))
+
+    def backward(self, dx: Array) -> None:
+        self.gate.backward(self.dlog_gains, z=self.logits.dz)
+        self.logits.backward(dx)
 
 
 def add(stream: Stream, block: Block) -> None:
-    logits = PerHead(stream, "gatew")
-    block.insert("attention_input", logits)
-    block.insert("attention_output", Gate(stream, logits))
+    gate, attention = Gate(stream), block.attention
+    attention.add_reader(gate)
+    attention.call = attention.call._replace(log_gains=gate.log_gains, dlog_gains=gate.dlog_gains)

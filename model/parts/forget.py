@@ -16,15 +16,15 @@ from llmcupy.model.tensors import Tensor
 
 
 class ForgetGate:
-    """It only reads attention's input, and leaves the rates' running sums for attention."""
+    """It leaves the rates' running sums for attention."""
 
-    def __init__(self, stream: Stream, logits: PerHead) -> None:
+    def __init__(self, stream: Stream) -> None:
         B, T, H = stream.batch, stream.seq, stream.config.heads
         wide = stream.ops.wide
         slopes = 2 ** (-8 * np.arange(1, H + 1) / H)
         first = tuple(np.log(np.expm1(slopes)))  # whose softplus they are
         self.stream = stream
-        self.logits = logits
+        self.logits = PerHead(stream, "forgetw")
         self.bias = stream.weight("forgetb", Tensor((H,), first, exact=True, zero_if_added=False))
         self.softplus = Elementwise(stream, "softplus(z + b)")
         self.rates = stream.new(B, T, H, dtype=wide)
@@ -37,20 +37,17 @@ class ForgetGate:
                 stream.unique_name(), *sums_shape(B, H, stream.capacity), dtype=wide
             )
 
-    def forward(self, x: Array) -> Array:
-        self.softplus.forward(self.rates.reshape(len(x), -1), z=self.logits.z, b=self.bias)
+    def forward(self, x: Array) -> None:
+        self.softplus.forward(self.rates.reshape(len(x), -1), z=self.logits.forward(x), b=self.bias)
         self.stream.ops.forget_forward(self.sums, self.rates, self.stream.start)
-        return x
 
-    def backward(self, dx: Array) -> Array:
+    def backward(self, dx: Array) -> None:
         self.stream.ops.forget_backward(self.drates, self.dsums, self.rates)
         self.softplus.backward(self.drates.reshape(len(dx), -1), z=self.logits.dz)
-        return dx
+        self.logits.backward(dx)
 
 
 def add(stream: Stream, block: Block) -> None:
-    logits = PerHead(stream, "forgetw")
-    gate = ForgetGate(stream, logits)
-    block.insert("attention_input", logits)
-    block.insert("attention_input", gate)
-    block.attention.call = block.attention.call._replace(sums=gate.sums, dsums=gate.dsums)
+    gate, attention = ForgetGate(stream), block.attention
+    attention.add_reader(gate)
+    attention.call = attention.call._replace(sums=gate.sums, dsums=gate.dsums)

@@ -5,6 +5,7 @@ The paper learns two free factors for each head. Here each channel learns one sh
 """
 
 from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.elementwise import Target
 from llmcupy.model.block import Block
 from llmcupy.model.elementwise import Elementwise
 from llmcupy.model.stream import Stream, Weight
@@ -16,14 +17,13 @@ SHIFT = "x + a * (previous(x) - x)"
 class Shift:
     def __init__(self, stream: Stream, share: Weight) -> None:
         self.share = share
-        self.shift = Elementwise(stream, SHIFT, in_place=True)
+        self.shift = Elementwise(stream, SHIFT)
 
-    def forward(self, x: Array) -> Array:
-        return self.shift.forward(x, x=x, a=self.share)
+    def forward(self, out: Array, x: Array) -> None:
+        self.shift.forward(out, x=x, a=self.share)
 
-    def backward(self, dx: Array) -> Array:
-        self.shift.backward(dx, x=dx)
-        return dx
+    def backward(self, dx: Target, dout: Array) -> None:
+        self.shift.backward(dout, x=dx)
 
 
 def shares(stream: Stream) -> Weight:

@@ -4,6 +4,7 @@ Deep layers can then read the tokens themselves. Here each head learns one share
 """
 
 from llmcupy.kernels.arrays import Array
+from llmcupy.kernels.elementwise import Target
 from llmcupy.model.block import Block
 from llmcupy.model.elementwise import Elementwise
 from llmcupy.model.parts.kv_shift import SHIFT, shares
@@ -20,6 +21,7 @@ class ValueResidual:
         self.weights = {"m": stream.weight("vmix", Tensor((stream.config.heads,), 0.5, exact=True))}
         self.first = stream.shared("first values", N, C)  # before their shift
         self.dfirst = stream.shared("their gradient", N, C)
+        self.dv = stream.shared("the first layer's share of it", N, C)
         self.copy = Elementwise(stream, "x")
         self.join = Elementwise(stream, "x + y")
 
@@ -27,19 +29,21 @@ class ValueResidual:
         if shift:
             own = f"({SHIFT})"
             self.weights["a"] = shift
-        self.mix = Elementwise(stream, f"{own} + m * (first - {own})", in_place=True)
+        self.mix = Elementwise(stream, f"{own} + m * (first - {own})")
 
-    def forward(self, v: Array) -> Array:
+    def forward(self, out: Array, v: Array) -> None:
         if self.is_first:
             self.copy.forward(self.first, x=v)
-        return self.mix.forward(v, x=v, first=self.first, **self.weights)
+        self.mix.forward(out, x=v, first=self.first, **self.weights)
 
-    def backward(self, dv: Array) -> Array:
+    def backward(self, dv: Target, dout: Array) -> None:
         # Each layer adds its share to the first values' gradient, which the last layer starts.
-        self.mix.backward(dv, add_to="" if self.is_last else "first", x=dv, first=self.dfirst)
+        add_to = "" if self.is_last else "first"
         if self.is_first:
-            self.join.forward(dv, x=dv, y=self.dfirst)
-        return dv
+            self.mix.backward(dout, add_to, x=self.dv, first=self.dfirst)
+            self.join.forward(dv, x=self.dv, y=self.dfirst)
+        else:
+            self.mix.backward(dout, add_to, x=dv, first=self.dfirst)
 
 
 def add(stream: Stream, block: Block) -> None:

@@ -201,6 +201,26 @@ def test_fused_random_formulas(tensor_cores, attention):
     check_fused(tensor_cores, attention, 2, 131, 2, 64, True)
 
 
+@hopper_on_the_shim
+@pytest.mark.parametrize(
+    ("attention", "D"), [("relu", 64), *breadth(("softmax", 128), ("relu2", 64), ("alibi", 48))]
+)
+def test_fused_with_a_gain_for_each_row(tensor_cores, attention, D):
+    B, T, H = 2, 197, 2
+    t = Twins(tensor_cores, BF16)
+    qkv, dout = t.random(B, T, 3, H, D), t.random(B * T, H * D)
+    out, dqkv = t.poisoned(B * T, H * D), t.poisoned(B, T, 3, H, D)
+    lse, dlog_gains = t.poisoned(B, H, T, dtype=FP32), t.poisoned(B * T, H, dtype=FP32)
+    gains = {"log_gains": t.random(B * T, H, dtype=FP32), "dlog_gains": dlog_gains}
+    call = call_of(kind_of(attention, H, D), **gains)
+    t.run("attention_forward", out, lse, qkv, call)
+    t.run("attention_backward", dqkv, None, dout, out, lse, qkv, call, False)
+    t.check(dout=dout)
+    for name, twin in {"out": out, "dqkv": dqkv, "dlog_gains": dlog_gains}.items():
+        error = t.arena.get(twin.device) - twin.exact
+        assert np.linalg.norm(error) < 2**-6 * np.linalg.norm(twin.exact), name
+
+
 # Rows whose keys are all masked: in a gap, in a hidden head, or with no key at all.
 EMPTY_ROWS = [
     "softmax(where(i - j >= 8, s, -1e30))",

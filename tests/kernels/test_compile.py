@@ -67,6 +67,15 @@ def modules_of_the_options(hopper):
     return device.wanted
 
 
+def modules_of_the_parts_in_fp8():
+    """Of two layers, as the first treats its values in a way of its own."""
+    device = DryRun(hopper=True)
+    config = Config(2, 12, 768, vocab=100, kv_shift=True, value_residual=True)
+    model = Model(config, FastBackend(device), dict.fromkeys(shapes(config)))
+    Trainer(model, 1, 64, Recipe(fp8=True)).micro_step(True, True)
+    return [module for module in device.wanted if module[0] == "elementwise"]
+
+
 def modules_of_the_library():
     """The types that only the stand-alone operations use."""
     device = DryRun(False)
@@ -89,7 +98,10 @@ def compiled(name, defines, arch):
     """The cubin and the report. Several tests look at the same kernels."""
     key = repr((name, defines, arch))
     if key not in COMPILED:
-        COMPILED[key] = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch)
+        # From 12.9 on, beside a card, NVRTC has a cache of its own. A hit comes with no report.
+        has_cache = tuple(map(int, compiler.nvrtc_version().split("."))) >= (12, 9)
+        options = ["--no-cache"] if has_cache else []
+        COMPILED[key] = compiler.run_nvrtc(*compiler.read_sources(name, defines), arch, *options)
     return COMPILED[key]
 
 
@@ -138,6 +150,7 @@ GROUPS = {
     "hopper, wide": lambda: of_attention(modules_of(BF16, True, [6], [*BOTH, "relu2"])),
     "hopper, relu": lambda: of_attention(modules_of(BF16, True, [12], ["relu", "relu2-alibi"])),
     "hopper, other sizes": lambda: of_attention(modules_of(BF16, True, [8, 24])),
+    "parts in fp8": modules_of_the_parts_in_fp8,
     "hopper, other names": lambda: of_attention(modules_of(BF16, True, [12], NAMED)),
 }
 # Each group's compute capabilities: in fp32 from the P100 on, and in bf16 from the A100 on. The
@@ -158,6 +171,7 @@ ARCHS = {
     "hopper, wide": ([], [90]),
     "hopper, relu": ([], [90]),
     "hopper, other sizes": ([], [90]),
+    "parts in fp8": ([], [90]),
     "hopper, other names": ([], [90]),
 }
 CASES = [(group, arch) for group, (first, _) in ARCHS.items() for arch in first]

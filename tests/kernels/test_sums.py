@@ -28,5 +28,5 @@ def test_the_launcher_refuses_what_a_kernel_would_misread(arena):
         ([1.0] * 24, "must be an array on the device"),
     ]:
         with pytest.raises((TypeError, ValueError), match=f"column_sums: x {error}"):
-            module.launch("column_sums", 1, 512, out, None, None, wrong, 1, 4, 6, 1, False)
+            module.launch("column_sums", 1, 512, out, None, None, wrong, 1, 4, 6, 6, 1, False)
     assert np.isnan(arena.get(out)).all()

@@ -13,6 +13,7 @@ from llmcupy.model.gpt2 import GPT2
 from llmcupy.model.model import Model
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.parameters import carry_weights, initial_weights
+from llmcupy.model.parts import kv_shift
 from llmcupy.model.step import Trainer
 
 from ..helpers.devices import breadth
@@ -61,9 +62,10 @@ def test_the_parts_are_their_definitions():
         v = v + own["vmix"].repeat(6) * (first - v)
         np.testing.assert_allclose(block.attention.qkv.reshape(5, -1), np.hstack([q, k, v]))
         gate = 2 / (1 + np.exp(-x @ own["gatew"].T / 12**0.5))
-        np.testing.assert_allclose(
-            block.attention.projection.x, block.attention.y * gate.repeat(6, 1)
-        )
+        q, k, v = (each.reshape(5, 2, 6).swapaxes(0, 1) for each in (q, k, v))
+        shares = np.tril(np.exp(q @ k.mT / 6**0.5))
+        y = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
+        np.testing.assert_allclose(block.attention.y, (y * gate[..., None]).reshape(5, -1))
 
 
 def test_their_first_values_and_groups():
@@ -161,12 +163,33 @@ def test_micro_batches_add_up():
         np.testing.assert_allclose(halves[name] / 2, gradient, atol=1e-12, err_msg=name)
 
 
+@pytest.mark.parametrize(
+    "place", ["attention_input", "q", "k", "v", "attention_output", "mlp_input"]
+)
+def test_parts_can_follow_each_other_at_every_place(place, monkeypatch):
+    def add_two(stream, block):
+        for row in 0, 1:
+            block.insert(place, kv_shift.Shift(stream, kv_shift.shares(stream).row(row)))
+
+    monkeypatch.setattr(kv_shift, "add", add_two)
+    config = replace(PLAIN, kv_shift=True, attention_gate=True, qk_norm=True)
+    check_finite_differences(config, random_batch(config, 2, 7), directions=1)
+
+
 WIDE = replace(PLAIN, layers=2, heads=1, width=64, context=48, qk_norm=True, **ALL)
 FORGETTING = replace(WIDE, attention="fox")
+# With one head, vmix's gradient is a single sum of terms that may all but cancel.
+HEADS = replace(WIDE, heads=4, width=256)
+OTHERS = [
+    WIDE,
+    replace(HEADS, **FOX),
+    replace(HEADS, attention="relu", temperature=4.0, kv_shift=False, qk_norm=False),
+    replace(HEADS, heads=2, rope=False, value_residual=False, **BY_DOCUMENT),
+]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (BF16, 2**-4)])
-@pytest.mark.parametrize("config", [FORGETTING, *breadth(WIDE, replace(WIDE, **FOX))])
+@pytest.mark.parametrize("config", [FORGETTING, *breadth(*OTHERS)])
 def test_steps_and_the_cache_on_the_kernels(tensor_cores, config, dtype, tolerance):
     if dtype != BF16 and tensor_cores.hopper:
         pytest.skip("fp32 has no Hopper kernels")
@@ -183,7 +206,7 @@ def test_steps_and_the_cache_on_the_kernels(tensor_cores, config, dtype, toleran
         )
 
 
-@pytest.mark.parametrize("config", [FORGETTING, *breadth(WIDE)])
+@pytest.mark.parametrize("config", [FORGETTING, *breadth(*OTHERS)])
 def test_fp8_is_as_near_the_exact_gradient_as_without_them(tensor_cores, config):
     if tensor_cores.arch < 89:
         pytest.skip("this card has no FP8")

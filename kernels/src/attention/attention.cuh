@@ -1,7 +1,7 @@
 // What the three fused attention kernels do with a square of 64 x 64 scores: the two kinds of
 // product, each element's place, the causal mask, and the way out to global memory.
 // More defines: RAGGED, whether the sequence ends inside a tile; FP8, to write gradients in e5m2;
-// QK_NORM, whether q and k came through qk_norm.cu.
+// QK_NORM, whether q and k came through qk_norm.cu; GAINS, whether each row of y has a gain.
 #pragma once
 #include "attention_stream.cuh"
 #include "formula.cuh"
@@ -139,6 +139,11 @@ INLINE void scale_rows(HeadBlock& x, const float (&factor)[2]) {
     UNROLL for (int i = 0; i < D / 2; i++) x[i / 32][i % 32] *= factor[side_of(i)];
 }
 
+// Where one of this thread's two rows stands in a tensor (B, T, H). Past the end, the last does.
+INLINE i64 token_and_head(const Job& job, int tile, int side, int T, int H) {
+    return (i64(job.batch) * T + min(64 * tile + row_of(2 * side), T - 1)) * H + job.head;
+}
+
 // Back through QK-norm, for the normalised rows x of q or k, as in qk_norm.cu.
 INLINE void back_through_norm(HeadBlock& dx, const HeadOperand& x, const float* norms,
                               const Job& job, int tile, Part part, int T, int H) {
@@ -156,6 +161,9 @@ INLINE void back_through_norm(HeadBlock& dx, const HeadOperand& x, const float* 
     UNROLL for (int i = 0; i < D / 2; i++) dx[i / 32][i % 32] -= along[side_of(i)] * element(i);
     scale_rows(dx, inverse);
 }
+
+// This warpgroup's tile of shared memory, for what is on its way out.
+INLINE u32 staging_tile() { return dynamic_shared() + OUTPUTS_AT + threadIdx.x / 128 * TILE_BYTES; }
 
 // Copies the first `columns` of a staged tile to its place in a tensor (batch, T, width). Eight
 // lanes make a line, and each takes its chunk of four rows.
@@ -201,7 +209,7 @@ INLINE void cast_out(const Fp8& out, u32 staging, int batch, int tile, int colum
 template <bool SUMS>
 INLINE void write_rows(bf16* out, float* sums, const HeadBlock& x, int batch, int tile, int column,
                        int T, int width, const Fp8& fp8 = {}) {
-    const u32 staging = dynamic_shared() + OUTPUTS_AT + threadIdx.x / 128 * TILE_BYTES;
+    const u32 staging = staging_tile();
     auto sync = [] { SUMS ? sync_warpgroup() : __syncwarp(); };  // the sums read all warps' rows
     UNROLL for (int panel = 0; panel < PANELS; panel++, column += 64) {
         const int columns = D - 64 * panel;

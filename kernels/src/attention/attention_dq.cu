@@ -28,7 +28,7 @@ struct Query {
 };
 
 INLINE Query read_query(const Place& head, const float* divisors, int t, int T) {
-    Query query = {place_of_query(head, t), t < T};
+    Query query = {place_of_query(head, t), !RAGGED || t < T};
     if (query.exists) {
         query.kept = FORM == SOFTMAX ? divisors[t] : 0;
         query.inverse = FORM == SUM ? divisors[t] : 1;
@@ -48,6 +48,23 @@ INLINE void find_delta(Query (&queries)[2], const HeadOperand& dy, const HeadOpe
         queries[p % 2].delta += low_of(a) * low_of(b) + high_of(a) * high_of(b);
     }
     UNROLL for (Query& query : queries) query.delta = warp_reduce<4>(query.delta);
+}
+
+// Back through the rows' gains. `out` has them in it, so delta is the gradient of their log too.
+// dy is multiplied by them, here and in `dout`, where attention_dkv will read it.
+INLINE void back_through_gains(HeadOperand& dy, bf16* dout, const float (&gains)[2], const Job& job,
+                               int tile, int T, int H) {
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        UNROLL for (int p = 0; p < 16; p++) {
+            u32& pair = dy[panel][p];
+            pair = pack_bf16(low_of(pair) * gains[p % 2], high_of(pair) * gains[p % 2]);
+        }
+        sync_warpgroup();  // the last job's sums read all warps' rows
+        store_operand(staging_tile(), dy[panel]);
+        __syncwarp();
+        const int column = job.head * D + 64 * panel;
+        copy_out(dout, staging_tile(), job.batch, tile, column, D - 64 * panel, T, H * D);
+    }
 }
 
 // What the offset adds to the divisor when it grows by 1, before `inverse`.
@@ -118,7 +135,9 @@ INLINE void write_dlearned(float* out, const Query (&queries)[2], int H) {
 }
 
 KERNEL(THREADS, 1)
-attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, T, H*D */,
+attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */,
+             const float* __restrict__ log_gains /* B, T, H */, float* dlog_gains /* B, T, H */,
+             bf16* scaled_dout /* B, T, H*D */, TILES out /* B, T, H*D */,
              const float* divisors /* B, H, T */, bf16* dqkv /* B, T, 3, H, D */,
              float* bias_sums /* B, tiles, 3, H, D */, float* stats /* B, H, tiles, STATS, 64 */,
              TILES dout /* B, T, H*D */, TILES qkv /* B, T, 3*H*D */,
@@ -138,23 +157,37 @@ attention_dq(float* learned_sums /* B, tiles, 4, LEARNED, H */, TILES out /* B, 
         stage.fetch(1, qkv, job, tile, V, H);
         stage.fetch_sums(sums, job, tile, H, tiles);
     };
-    constexpr int OWN_STEPS = FORM == BARE ? 2 : 3;
+    constexpr bool NEEDS_Y = FORM != BARE || GAINS;
+    constexpr int OWN_STEPS = 2 + NEEDS_Y;
     for_each_job<OWN_STEPS>(
         jobs, {plan, count, tiles}, fetch, [&](auto& stream, const Job& job, int tile) {
             const Place head =
                 place_of_job(job, tile, learned, documents, sums, layer, layers, T, H, scale);
             const i64 head_index = i64(job.batch) * H + job.head;
             Query queries[2];
+            float gains[2];
             UNROLL for (int side = 0; side < 2; side++) {
                 const int t = 64 * tile + row_of(2 * side);
                 queries[side] = read_query(head, divisors + head_index * T, t, T);
+                if (GAINS)
+                    gains[side] =
+                        fast_exp2(log_gains[token_and_head(job, tile, side, T, H)] * LOG2E);
             }
 
             // Take the queries' own rows, and leave statistics on them for attention_dkv.
             HeadOperand y, dy, q;
-            if constexpr (FORM != BARE) stream.take_own(y);
+            if constexpr (NEEDS_Y) stream.take_own(y);
             stream.take_own(dy);
-            if constexpr (FORM != BARE) find_delta(queries, dy, y);
+            if constexpr (NEEDS_Y) find_delta(queries, dy, y);
+            if constexpr (GAINS) {
+                UNROLL for (int side = 0; side < 2; side++) {
+                    Query& query = queries[side];
+                    if (query.exists && lane() % 4 == 0)
+                        dlog_gains[token_and_head(job, tile, side, T, H)] = query.delta;
+                    if (FORM == BARE) query.delta = 0;
+                }
+                back_through_gains(dy, scaled_dout, gains, job, tile, T, H);
+            }
             stream.take_own(q);
             auto leave_stats = [&] {
                 const u32 tile_index = u32(head_index) * tiles + tile;

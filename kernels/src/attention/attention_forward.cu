@@ -66,6 +66,7 @@ INLINE float packed_sum(const Operand& x, int side) {
 KERNEL(THREADS, 1)
 attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                   TILES qkv /* B, T, 3*H*D */, u8* states /* B, H, tiles, tiles */,
+                  const float* __restrict__ log_gains /* B, T, H */,
                   const float* __restrict__ learned /* LEARNED, H */,
                   const int* __restrict__ documents /* B, T */,
                   const float* __restrict__ sums /* B, H, tiles*64, 2 */, int layer, int layers,
@@ -150,6 +151,8 @@ attention_forward(bf16* out /* B, T, H, D */, float* divisors /* B, H, T */,
                 const i64 row = (i64(job.batch) * H + job.head) * T + t;
                 if (t < T && lane() % 4 == 0) divisors[row] = divisor;
             }
+            if (GAINS)
+                factor[side] *= fast_exp2(log_gains[token_and_head(job, tile, side, T, H)] * LOG2E);
         }
         await<0>(y);
         stream.give_back();

@@ -46,17 +46,20 @@ qk_norm_forward(floatX* qkv /* tokens, 3, H, D */, float* norms /* tokens, 2, H 
     });
 }
 
-// The same with rotary.cu's work, in bf16, where each lane has one pack of the head.
+// The same with rotary.cu's work, in bf16, where each lane has one pack of the head. It reads q
+// from `q_from`, which may be qkv. If `norms` is null, it only rotates.
 KERNEL(THREADS)
-rotary_qk_norm(floatX* qkv /* tokens, 3, H, D */, float* norms /* tokens, 2, H */,
-               const float* table /* T, D/2, 2 */, int T, i64 tokens, int H) {
+rotary_qk_norm(floatX* qkv /* tokens, 3, H, D */, const floatX* q_from /* tokens, 3, H, D */,
+               float* norms /* tokens, 2, H */, const float* table /* T, D/2, 2 */, int T,
+               i64 tokens, int H) {
     for_own_head(tokens, H, [&](i64 at, i64 head, bool exists) {
         const int d = min(int(threadIdx.x % TEAM * VEC), D - VEC);
         const int partner = d < D / 2 ? d + D / 2 : d - D / 2;
-        const auto x = load<VEC>(qkv + at + d), other = load<VEC>(qkv + at + partner);
+        const floatX* from = (head % (2 * H) < H ? q_from : qkv) + at;
+        const auto x = load<VEC>(from + d), other = load<VEC>(from + partner);
         const u32 position = u32(head / (2 * H)) % T;
         const auto angles = load<2 * VEC>(table + i64(position) * D + 2 * min(d, partner));
-        const float inverse = rsqrtf(mean_product(qkv + at, qkv + at) + EPSILON);
+        const float inverse = norms ? rsqrtf(mean_product(from, from) + EPSILON) : 1;
         Pack<float, VEC> turned;
         UNROLL for (int i = 0; i < VEC; i++) {
             const float sin = d < partner ? -angles[2 * i + 1] : angles[2 * i + 1];
@@ -65,7 +68,7 @@ rotary_qk_norm(floatX* qkv /* tokens, 3, H, D */, float* norms /* tokens, 2, H *
         __syncwarp();  // all lanes have read their partner's pack
         if (!exists || threadIdx.x % TEAM * VEC >= D) return;
         store(qkv + at + d, turned);
-        norms[head] = inverse;
+        if (norms) norms[head] = inverse;
     });
 }
 

@@ -4,7 +4,7 @@
 #include "fp8.cuh"
 #include "gelu.cuh"
 
-enum Mode { CAST, SUM, CENTRE, GELU, GELU_BACKWARD };
+enum Mode { CAST, CENTRE, GELU, GELU_BACKWARD };
 
 // Where this warp's tile starts.
 INLINE i64 tile_row() { return 64 * (blockIdx.y * WARPS_DOWN + threadIdx.x / 32 / WARPS_ACROSS); }
@@ -12,7 +12,7 @@ INLINE i64 tile_column() {
     return 64 * (blockIdx.x * WARPS_ACROSS + threadIdx.x / 32 % WARPS_ACROSS);
 }
 
-// To centre, `sums` has the column sums of `summed` rows. SUM and GELU_BACKWARD write there.
+// To centre, `sums` has the column sums of `summed` rows. GELU_BACKWARD writes there.
 KERNEL(32 * WARPS_DOWN * WARPS_ACROSS, 1)
 to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */,
        const float* scale /* 4 */, float* amax /* 1 */, float* sums,
@@ -38,7 +38,7 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */,
         Pack<float, 8> values;
         UNROLL for (int i = 0; i < 8; i++) {
             const float given = xs[r][i];
-            if (MODE == CAST || MODE == SUM) values[i] = given;
+            if (MODE == CAST) values[i] = given;
             if (MODE == CENTRE) values[i] = given - totals[i] * (1.f / summed);
             if (MODE == GELU) values[i] = gelu<true>(given).value;
             if (MODE == GELU_BACKWARD) values[i] = gelu<true>(given).slope * dgelus[r][i];
@@ -47,7 +47,7 @@ to_fp8(u8* codes /* rows, columns */, u8* transposed /* columns, rows */,
     }
     cast.finish();
     if (!cast.inside) cast.sums = {};  // a formula's slope at 0 may be infinite, and 0 times it NaN
-    if (MODE == SUM || MODE == GELU_BACKWARD) cast.store_sums(sums);
+    if (MODE == GELU_BACKWARD) cast.store_sums(sums);
 }
 
 // For codes that a kernel wrote only as they are. The threads share a tile as in a cast.

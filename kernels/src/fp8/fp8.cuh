@@ -7,7 +7,7 @@ template <bool E5M2, int N>
 INLINE void store_fp8(u8* to, const Pack<float, N>& x) {
     if constexpr (N == 2) {
         *reinterpret_cast<u16*>(to) = pack_fp8<E5M2>(x[0], x[1], 0, 0);
-    } else {
+    } else if constexpr (N == 8) {
         const u32 first = pack_fp8<E5M2>(x[0], x[1], x[2], x[3]);
         const u32 second = pack_fp8<E5M2>(x[4], x[5], x[6], x[7]);
         *reinterpret_cast<Pack<u32, 2>*>(to) = {first, second};
