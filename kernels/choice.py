@@ -10,6 +10,7 @@ from llmcupy.kernels.fast.backend import FastBackend
 from llmcupy.kernels.runtime.device import Device
 from llmcupy.kernels.runtime.driver import driver_version, gpu_count
 
+FP8_ARCH = 89
 CURE = (
     "pip uninstall -y cupy cupy-cuda11x cupy-cuda12x cupy-cuda13x\n"
     '    pip install cupy-cuda12x "nvidia-cuda-nvrtc-cu12>=12.8" nvidia-cublas-cu12 '
@@ -68,7 +69,7 @@ def open_backend(
     gpu = open_gpu(local_rank % count, portable)
     if dtype == "fp32":
         return CudaBackend(gpu)
-    if dtype == "fp8" and gpu.arch < 89:
+    if dtype == "fp8" and gpu.arch < FP8_ARCH:
         obstacle = f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.arch / 10}"
         if gpu.arch < 80:
             raise Mistake(f"{obstacle}: it has no bf16 either, so use --dtype fp32")

@@ -23,14 +23,17 @@ class HeadRows(NamedTuple):
     targets: Array
     vocab: int
     scale: float  # the gradient is that of scale * sum(losses)
+    log_counts: Array | None = None  # for each PATCH of logits, a number that is added to them
 
 
 class Head:
     matmul: Callable[..., None]  # the back end's
 
     def head_forward(self, head: HeadRows) -> None:
-        losses, logits, x, weight, targets, vocab, scale = head
+        losses, logits, x, weight, targets, vocab, scale, log_counts = head
         self.matmul(logits, x, weight.T)
+        if log_counts is not None:
+            logits += np.repeat(log_counts, PATCH)
         rows = np.arange(len(targets))
         scored = targets >= 0
         real = logits[:, :vocab]  # all that follows is in place, as this is the largest tensor
@@ -66,7 +69,8 @@ class CudaHead(Launcher, Head):
             logits = self.device.scratch("logits", head.logits[rows].shape, np.float32)
             self.matmul(logits, head.x[rows], head.weight.T)
             outputs = head.logits[rows], patches[rows], exponents[rows]
-            arguments = *outputs, logits, head.targets[rows], head.vocab, len(logits)
+            inputs = logits, head.log_counts, head.targets[rows]
+            arguments = *outputs, *inputs, head.vocab, len(logits)
             blocks = ceil_div(logits.size, 4 * THREADS)
             self.head_module(head).launch("head_exp", blocks, THREADS, *arguments)
 

@@ -8,6 +8,7 @@ The weights have llm.c's names: they end in w for a gain or a matrix, and in b f
 import importlib
 import math
 import pkgutil
+from collections.abc import Callable
 from functools import partial
 
 from llmcupy.kernels import attention
@@ -195,7 +196,7 @@ class Block:
     def insert(self, place: str, part: Part) -> None:
         """Put an optional part at a place of the block, after those that are there."""
         attention = self.attention
-        places = {
+        places: dict[str, Callable[[Part], None]] = {
             "attention_input": attention.to_qkv.insert,
             **{name: partial(attention.detour.insert, name) for name in "qkv"},
             "attention_output": attention.projection.insert,

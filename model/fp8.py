@@ -34,11 +34,11 @@ class Operands(NamedTuple):
     dout: Fp8
 
 
-def with_rows(matrix: Fp8, rows: int) -> Fp8:
-    """A matrix of fewer rows in the same memory."""
-    columns = matrix.shape[1]
+def shrunk(matrix: Fp8, rows: int, columns: int) -> Fp8:
+    """A smaller matrix in the same memory."""
+    codes = matrix.codes.reshape(-1)[: rows * columns].reshape(rows, columns)
     transposed = matrix.transposed.reshape(-1)[: rows * columns].reshape(columns, rows)
-    return replace(matrix, codes=matrix.codes[:rows], transposed=transposed)
+    return replace(matrix, codes=codes, transposed=transposed)
 
 
 class Fp8Matmuls:
@@ -96,7 +96,12 @@ class Fp8Matmuls:
         self.ops.write(self.scales, np.repeat(scales[..., None], 4, axis=-1))
         self.ops.write(self.amax, np.zeros(self.amax.shape))
 
-    def cast_weights(self, values: Mapping[str, Array], embedded: Array) -> None:
+    def cast_weights(self, values: Mapping[str, Array]) -> None:
+        """Those of the layers."""
+        for name in self.names[:-1]:
+            self.ops.cast(self.weights[name], values[name])
+
+    def cast_table(self, table: Array, embedded: Array) -> None:
         """One common row is taken off all rows of the head's weights, which changes no probability.
 
         In FP8, a row of the logits' gradient no longer sums to 0, and what is left is multiplied by
@@ -104,17 +109,17 @@ class Fp8Matmuls:
         micro-batch's rows. The mean of all rows would not do: most are of rare tokens, which
         training pushes far from the likely ones.
         """
-        for name in self.names:
-            self.ops.cast(self.weights[name], values[name], embedded if name == "wte" else None)
+        self.ops.cast(shrunk(self.of_head.weight, *table.shape), table, embedded)
 
     def head(self, head: HeadRows, dx: Array, dweight: Array, add: bool) -> None:
         """The head's forward and backward. Its 1 / rows is part of dout's scale."""
         assert not isinstance(head.x, Fp8)
-        x = with_rows(self.of_head.x, len(dx))
-        dout = with_rows(self.of_head.dout, len(dx))
+        x = shrunk(self.of_head.x, *dx.shape)
+        weight = shrunk(self.of_head.weight, *dweight.shape)
+        dout = shrunk(self.of_head.dout, *head.logits.shape)
         self.ops.cast(x, head.x)
-        head = head._replace(x=x, weight=self.of_head.weight, scale=LOSS_CODE)
+        head = head._replace(x=x, weight=weight, scale=LOSS_CODE)
         self.ops.head_forward(head)
         self.ops.cast_logits_gradient(dout, head)
         self.ops.matmul(dweight, dout.T, x, add=add)
-        self.ops.matmul(dx, dout, head.weight)
+        self.ops.matmul(dx, dout, weight)

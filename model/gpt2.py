@@ -1,12 +1,23 @@
 """GPT-2: the embedding, the blocks and the head, forward and backward."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.head import HeadRows
 from llmcupy.model.block import AddNorm, Block
-from llmcupy.model.stream import HEAD_ROWS, Stream
+from llmcupy.model.stream import HEAD_ROWS, Stream, Weight
 from llmcupy.model.tensors import Tensor
+
+
+class Vocabulary(NamedTuple):
+    """The tokens that the head scores: all of them, unless sampled_softmax.py draws some."""
+
+    table: Weight  # a row for each
+    targets: Array  # (N): each one's row
+    size: int
+    add: bool  # whether an earlier micro-batch has begun the table's gradient
+    log_counts: Array | None = None
 
 
 class GPT2:
@@ -36,7 +47,7 @@ class GPT2:
         self.final_norm = AddNorm(stream, "lnf", 2 * config.layers, branch_bias)
         self.x = stream.new(N, C)  # what the head reads
         self.dx = stream.shared("dnormed", N, C)
-        self.logits = stream.room(min(N, HEAD_ROWS), config.padded_vocab)
+        self.logits = stream.room(min(N, HEAD_ROWS) * config.padded_vocab)
         self.losses = stream.new(N, dtype=self.ops.wide)
 
     def forward(self) -> Array:
@@ -51,27 +62,32 @@ class GPT2:
         self.final_norm.forward(branch, self.x)
         return self.x
 
-    def head(self) -> None:
+    def head(self, vocabulary: Vocabulary | None = None) -> None:
         """From x to the losses and, in training, back to dx: the gradient of their mean.
 
         It takes some rows at a time, as the logits of all would be the largest tensor by far.
         """
-        stream = self.stream
-        targets = stream.targets.reshape(-1)
-        N = len(targets)
-        for first in range(0, N, len(self.logits)):
-            rows = slice(first, first + len(self.logits))
-            logits = self.logits[: N - first]  # the whole buffer, except for the last rows
-            inputs = self.x[rows], self.wte.value, targets[rows], stream.config.vocab
-            head = HeadRows(self.losses[rows], logits, *inputs, scale=1 / N)
-            add = stream.add or first > 0  # later rows add to the gradient of the first
-            if not stream.training:
-                self.ops.head_forward(head)
-            elif stream.fp8:
-                stream.fp8.head(head, self.dx[rows], self.wte.gradient, add)
+        stream, ops = self.stream, self.ops
+        whole = Vocabulary(self.wte, stream.targets.reshape(-1), stream.config.vocab, stream.add)
+        table, targets, size, add, log_counts = vocabulary or whole
+        fp8 = stream.fp8 if stream.training else None
+        if fp8 and not add:
+            ops.embedding_forward(self.dx, stream.inputs, self.wte.value, None, stream.start)
+            fp8.cast_table(table.value, embedded=self.dx)
+
+        for first in range(0, stream.rows, HEAD_ROWS):
+            rows = slice(first, first + HEAD_ROWS)
+            x = self.x[rows]
+            logits = self.logits[: len(x) * len(table.value)].reshape(len(x), -1)
+            inputs = x, table.value, targets[rows], size, 1 / stream.rows, log_counts
+            head = HeadRows(self.losses[rows], logits, *inputs)
+            if fp8:
+                fp8.head(head, self.dx[rows], table.gradient, add)
             else:
-                self.ops.head_forward(head)
-                self.ops.head_backward(head, self.dx[rows], self.wte.gradient, add)
+                ops.head_forward(head)
+                if stream.training:
+                    ops.head_backward(head, self.dx[rows], table.gradient, add)
+            add = True  # later rows add to the gradient of the first
 
     def backward(self, done: Callable[[int], None] = lambda layer: None) -> None:
         """From dx to the weights' gradients. `done` hears of each layer once its own are final."""

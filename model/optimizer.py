@@ -48,6 +48,8 @@ class Recipe:
     seed: int = 0  # of dropout's masks
     fp8: bool = False  # whether the large matmuls are in FP8
     muon_beta: float = 0.95  # the share of Muon's momentum that a step keeps
+    sampled_softmax: int = 0  # how many tokens the head scores; 0 for all
+    steps: int = 0  # of the run, whose last ones score all in any case
 
     @property
     def max_norm(self) -> float:

@@ -1,11 +1,13 @@
 """The places of the block at which optional parts can stand."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from llmcupy.kernels.arrays import Array, Fp8, Gradient, Operand
 from llmcupy.kernels.attention import Attention, thirds
 from llmcupy.kernels.elementwise import Target
 from llmcupy.model.stream import Stream
+
+Inputs = tuple[Array, Array, Array, Array, Attention, bool]  # of attention's backward
 
 
 class Part(Protocol):
@@ -82,9 +84,7 @@ class Detour:
         q_from = qkv if self.places[0].parts else self.raw
         ops.rotary_qk_norm_forward(qkv, q_from, call.rotary, call.norms)
 
-    def backward(
-        self, dqkv: Array, dbias: Array, inputs: tuple[Any, ...], fp8: Fp8 | None
-    ) -> Operand:
+    def backward(self, dqkv: Array, dbias: Array, inputs: Inputs, fp8: Fp8 | None) -> Operand:
         """Back through attention, which takes `inputs`, and the parts, to raw's gradient."""
         stream, ops = self.stream, self.stream.ops
         draw = Gradient(fp8 or self.draw, dbias, stream.add)

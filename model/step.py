@@ -18,6 +18,7 @@ from llmcupy.model.model import Model, Scorer
 from llmcupy.model.muon import Muon
 from llmcupy.model.optimizer import AdamW, Recipe
 from llmcupy.model.parameters import tensors
+from llmcupy.model.sampled_softmax import SAMPLED_STEPS, SampledSoftmax
 from llmcupy.model.tensors import Group, flat_size
 
 OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
@@ -35,6 +36,11 @@ def with_options(stream: streams.Stream, recipe: Recipe) -> streams.Stream:
     return stream
 
 
+def sampled_softmax(network: GPT2, recipe: Recipe) -> SampledSoftmax | None:
+    is_sampled = 0 < recipe.sampled_softmax < network.stream.config.vocab
+    return SampledSoftmax(network, recipe.sampled_softmax) if is_sampled else None
+
+
 class Trainer(Scorer):
     def __init__(
         self, model: Model, batch: int, seq: int, recipe: Recipe, ranks: GradientSum | None = None
@@ -45,6 +51,7 @@ class Trainer(Scorer):
         self.grads = Group(model.table, ops, ops.wide)
         self.optimizer = OPTIMIZERS[recipe.optimizer](model, recipe)
         super().__init__(model, with_options(model.stream(batch, seq, self.grads.padded), recipe))
+        self.softmax = sampled_softmax(self.network, recipe)
 
         # The ranks sum their gradients a bucket at a time: the embeddings', and each layer's.
         starts = [self.grads.offsets[block.norm1.gain.name] for block in self.network.blocks]
@@ -61,23 +68,20 @@ class Trainer(Scorer):
         # A micro-batch is the step's first, its last, both or neither. Each case is one graph: its
         # launches are recorded once, and then replayed at almost no cost to Python.
         self.replay = {}
-        for first, last in product((False, True), repeat=2):
-            work = partial(self.micro_step, first, last)
+        for first, last, softmax in product((False, True), (False, True), {None, self.softmax}):
+            work = partial(self.micro_step, first, last, softmax)
             needs_host = last and ranks and ranks.on_host  # which cannot be recorded
-            self.replay[first, last] = work if needs_host else ops.device.graph(work)
+            self.replay[first, last, softmax] = work if needs_host else ops.device.graph(work)
 
-    def micro_step(self, first: bool, last: bool) -> None:
+    def micro_step(self, first: bool, last: bool, softmax: SampledSoftmax | None = None) -> None:
         """The first micro-batch overwrites the gradients, and the others add to them."""
         network, stream, ranks = self.network, self.stream, self.ranks
         stream.training = True
         stream.add = not first
-        if first and stream.fp8:  # cast_weights says what the embedded rows are for
-            self.ops.embedding_forward(
-                network.dx, stream.inputs, network.wte.value, None, stream.start
-            )
-            stream.fp8.cast_weights(self.model.values, embedded=network.dx)
+        if first and stream.fp8:
+            stream.fp8.cast_weights(self.model.values)
         network.forward()
-        network.head()
+        (softmax or network).head()
         self.ops.column_sums(self.loss_sum, network.losses.reshape(-1, 1), stream.add)
         if last and ranks:
             # The ranks sum each layer's gradients while the backward goes on below it.
@@ -116,6 +120,10 @@ class Trainer(Scorer):
             stream.fp8.choose_scales()
         if self.tile_counts is not None:
             self.ops.write(self.tile_counts, np.zeros(2))
+        samples = []
+        if self.softmax and step < SAMPLED_STEPS * self.recipe.steps:
+            samples = self.softmax.draw(targets, first_number=(step * ranks + rank) * count)
+        softmax = self.softmax if samples else None
         for index in range(count):
             rows = slice(index * stream.batch, (index + 1) * stream.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
@@ -123,7 +131,9 @@ class Trainer(Scorer):
             if stream.dropout.rate:
                 counters = self.recipe.seed % 2**32, step, rank * len(inputs) + rows.start
                 self.ops.write(stream.dropout.counters, np.array(counters))
-            self.replay[index == 0, index == count - 1]()
+            if softmax:
+                softmax.write(samples[index])
+            self.replay[index == 0, index == count - 1, softmax]()
 
     def finish_step(self) -> tuple[float, float]:
         """Wait for the step's mean loss, and its gradient's norm before clipping.
@@ -150,7 +160,8 @@ class Trainer(Scorer):
     def profile(self, inputs: Array, targets: Array) -> str:
         """Each kernel's share of a step of one micro-batch. It spoils the optimizer's state."""
         self.start_step(inputs[: self.stream.batch], targets[: self.stream.batch], step=0, lr=0)
-        return self.ops.device.profile(partial(self.micro_step, True, True), self.ops.dtype)
+        work = partial(self.micro_step, True, True, self.softmax)
+        return self.ops.device.profile(work, self.ops.dtype)
 
     def close(self) -> None:
         """End training. The graphs go first: NCCL waits for every graph that holds its calls."""
@@ -164,7 +175,7 @@ def training_bytes(config: Config, ops: Backend, batch: int, seq: int, recipe: R
 
     def count(layers: int) -> int:
         stream = streams.Stream(replace(config, layers=layers), ops, batch, seq, gradients={})
-        GPT2(with_options(stream, recipe))
+        sampled_softmax(GPT2(with_options(stream, recipe)), recipe)
         # The master weights, their gradients and two moments; or with Muon one, and room to work.
         per_weight = 4 * ops.wide.itemsize + (ops.dtype.itemsize if ops.dtype != ops.wide else 0)
         in_fp32 = recipe.optimizer == "muon" and ops.dtype == ops.wide  # where that room is larger

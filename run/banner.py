@@ -6,7 +6,7 @@ from llmcupy.data import dataset, task
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.run import log
-from llmcupy.run.plan import batch_shape
+from llmcupy.run.plan import FAST, FAST_SCHEDULE, batch_shape
 from llmcupy.run.record import Record
 from llmcupy.run.settings import FLAGS, Flags
 
@@ -37,6 +37,8 @@ def show(record: Record, data: dataset.Data, ranks: int) -> None:
     for rare in ("weight_decay", "muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"):
         if getattr(s, rare) != FLAGS[rare].default:
             rates += f" {FLAGS[rare]} {getattr(s, rare):g}"
+    if s.sampled_softmax:
+        rates += f" --sampled-softmax {s.sampled_softmax}"
 
     log.info(f"model      {sizes}, vocabulary {config.vocab:,}: {size:,} parameters")
     log.info(f"attention  {config.formula}, {config.positions.replace('none', 'no')} positions")
@@ -45,6 +47,10 @@ def show(record: Record, data: dataset.Data, ranks: int) -> None:
     log.info(f"steps      {s.steps:,} of {s.step_tokens:,} tokens ({shape}): {epochs:.2f} epochs")
     log.info(f"optimizer  {'Muon' if s.optimizer == 'muon' else 'AdamW'}, {rates}")
     log.info(f"device     {record.hardware}")
+    if s.recipe == "fast":
+        facts = record.facts()
+        words = [facts[name].words for name in [*FAST, *FAST_SCHEDULE, "batch", "dtype"]]
+        log.info(f"recipe     {' '.join(filter(None, words))}")
 
 
 def warn_of_idle_flags(record: Record, flags: Flags) -> None:
@@ -61,6 +67,7 @@ def warn_of_idle_flags(record: Record, flags: Flags) -> None:
         ("checkpoint_every keep keep_every", not s.save, "--save 0"),
         ("hellaswag score_hellaswag watch", not s.val_every, "-v 0"),
         ("muon_beta", s.optimizer != "muon", "--optimizer adamw"),
+        ("sampled_softmax", s.sampled_softmax >= record.config.vocab, "so small a vocabulary"),
         ("prompt", not s.sample_every, "-s 0"),
     ]:
         for name in names.split():

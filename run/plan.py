@@ -5,8 +5,12 @@ from dataclasses import replace
 
 from llmcupy import Mistake
 from llmcupy.data import records, shards, task, tokenizer
+from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.choice import FP8_ARCH
+from llmcupy.kernels.runtime.device import Device
 from llmcupy.kernels.runtime.driver import gpu_count
+from llmcupy.model.config import Config
 from llmcupy.run import models
 from llmcupy.run.record import Record
 from llmcupy.run.settings import CHANGEABLE, SETTINGS, Flags, Given, Settings
@@ -31,6 +35,13 @@ MUON_SCHEDULE |= {"warmup": 20, "schedule": "trapezoid", "final_fraction": 0.0}
 # Those rates would undo what a loaded model has learned.
 MUON_FINE_TUNING: Flags = MUON_SCHEDULE | {"learning_rate": 3e-4, "muon_lr": 1e-3}
 
+# --recipe fast. It also brings FP8 where that can run, and on a GPU a -b for so many tokens.
+FAST: Flags = {"attention": "relu2-alibi", "qk_norm": True, "kv_shift": True}
+FAST |= {"value_residual": True, "attention_gate": True, "sampled_softmax": 8192}
+FAST |= {"optimizer": "muon"}
+FAST_SCHEDULE = MUON_SCHEDULE | {"muon_lr": 2e-2, "muon_beta": 0.9, "final_fraction": 0.1}
+FAST_TOKENS = 16384
+
 
 def uses_gpu(device: str) -> bool:
     return device == "cuda" or (device == "auto" and gpu_count() > 0)
@@ -39,19 +50,37 @@ def uses_gpu(device: str) -> bool:
 def presets(flags: Flags, is_text: bool) -> Flags:
     """Shards mean serious work: they keep llm.c's schedule, and on a GPU its model too."""
     defaults: Flags = {}
+    on_gpu = uses_gpu(flags.get("device", "auto"))
     if not flags.keys() & {"model", "layers", "heads", "width"}:
-        if uses_gpu(flags.get("device", "auto")):
+        if on_gpu:
             defaults = GPU_SIZE | GPU_SCHEDULE if is_text else {}
         else:
             defaults = CPU_SIZE | CPU_SCHEDULE if is_text else CPU_SIZE
     if task.is_task(flags.get("train_data")):
         defaults = defaults | TASK
-    if flags.get("optimizer") == "muon":
-        is_new = flags.get("model", Settings.model) in models.SIZES
-        return defaults | (MUON_SCHEDULE if is_new else MUON_FINE_TUNING)
+
+    is_new = flags.get("model", Settings.model) in models.SIZES
+    is_fast = flags.get("recipe") == "fast"
+    if is_fast:
+        if not is_new:
+            raise Mistake(f"--recipe fast makes a new model, and -e loads {flags['model']}")
+        defaults = defaults | FAST
+        if "relu" in flags:  # which names the attention in other words
+            del defaults["attention"]
+        if on_gpu:
+            defaults.setdefault("batch", max(FAST_TOKENS // flags.get("seq", Settings.seq), 1))
+
+    if (defaults | flags).get("optimizer") == "muon":
+        rates = FAST_SCHEDULE if is_fast else MUON_SCHEDULE
+        return defaults | (rates if is_new else MUON_FINE_TUNING)
     if "muon_lr" in flags:
         raise Mistake("--muon-lr needs --optimizer muon")
     return defaults
+
+
+def can_use_fp8(s: Settings, config: Config, ops: Backend) -> bool:
+    has_fp8 = isinstance(ops.device, Device) and ops.device.arch >= FP8_ARCH
+    return has_fp8 and ops.dtype == BF16 and s.batch * s.seq % 16 == config.width % 16 == 0
 
 
 def resumed(before: Record, given: Given) -> Settings:

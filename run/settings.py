@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmcupy.data.task import MAX_VOCAB
+from llmcupy.kernels.head import PATCH
 from llmcupy.model.config import Config
 from llmcupy.model.flag import (
     FRACTION,
@@ -29,6 +30,7 @@ COUNT = whole(1)
 COUNT_OR_ALL = Range(int, "-1 or a whole number from 1", lambda n: n == -1 or COUNT.allows(n))
 VOCAB = whole(1, MAX_VOCAB)
 BELOW_ONE = Range(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+PATCHES = Range(int, f"a multiple of {PATCH}, or 0", lambda n: n >= 0 and n % PATCH == 0)
 ANY_TEXT = Range(str, "text", lambda text: True)
 RELU = Range(int, "0 (softmax) or 1 (ReLU); it is not llm.c's recompute", SWITCH.allows)
 
@@ -44,6 +46,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Training:
+    recipe: str = flag("none", "fast stands for the quickest flags known", one_of("none", "fast"))
     model: str = flag("d12", "a size, as d6 or gpt3:c768; a run; or a model, as gpt2", short="-e")
     vocab: int | None = flag(None, "an .npz's vocabulary, else its largest id + 1", VOCAB)
     seed: int = flag(1337, "seeds the weights, the order of the data and sampling")
@@ -65,6 +68,7 @@ class Training:
     muon_beta: float = flag(0.95, "Muon's momentum", BELOW_ONE)
     clip: float = flag(1.0, "the gradient's largest norm; 0 is no limit")
     dropout: float = flag(0.0, "the share of values that training drops", BELOW_ONE)
+    sampled_softmax: int = flag(0, "the tokens that training's head scores; 0 is all", PATCHES)
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,8 @@ def set_up(
         samples.encode_prompt(s.prompt, samples.known_tokenizer(data.tokenizer))
 
     ops = models.backend(s, config, world.local_rank)
+    if s.recipe == "fast" and not (before or s.dtype) and plan.can_use_fp8(s, config, ops):
+        s = replace(s, dtype="fp8")
     is_cut = data.text and data.val
     record = Record(
         settings=as_stored(s, data),
@@ -208,9 +210,18 @@ def continued(before: Record, now: Record) -> Record:
 
 
 def recipe(s: Settings) -> Recipe:
-    fp8 = s.dtype == "fp8"
     return Recipe(
-        s.weight_decay, s.beta1, s.beta2, s.clip, s.optimizer, s.dropout, s.seed, fp8, s.muon_beta
+        weight_decay=s.weight_decay,
+        beta1=s.beta1,
+        beta2=s.beta2,
+        clip=s.clip,
+        optimizer=s.optimizer,
+        dropout=s.dropout,
+        seed=s.seed,
+        fp8=s.dtype == "fp8",
+        muon_beta=s.muon_beta,
+        sampled_softmax=s.sampled_softmax,
+        steps=s.steps,
     )
 
 

@@ -160,6 +160,6 @@ class FastBackend(CudaBackend):
         if not matmul.can_take(self.device, head.x):
             return super().head_exp(head, patches, exponents)
         rows, padded = head.logits.shape
-        inputs = *matmul.operands(head.x, head.weight), head.targets, head.vocab, rows
-        arguments = head.logits, patches, exponents, *inputs
+        inputs = *matmul.operands(head.x, head.weight), head.log_counts, head.targets
+        arguments = head.logits, patches, exponents, *inputs, head.vocab, rows
         matmul.launch(self.device, "matmul_exp", head.x, head.weight, *arguments, PADDED=padded)

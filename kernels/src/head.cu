@@ -8,7 +8,8 @@
 KERNEL(THREADS)
 head_exp(floatX* p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
          float* exponents /* rows */, const float* logits /* rows, PADDED */,
-         const int* targets /* rows */, int vocab, int rows) {
+         const float* log_counts /* PADDED/128 */, const int* targets /* rows */, int vocab,
+         int rows) {
     const i64 first = 4 * (i64(blockIdx.x) * THREADS + threadIdx.x);
     const i64 row = first / PADDED;
     const int column = first % PADDED;
@@ -21,10 +22,11 @@ head_exp(floatX* p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
         highest = fmaxf(highest, values[i]);
     }
     const float reference = reference_for(warp_reduce(highest, Max()) * LOG2E);
+    const float offset = count_in_bits(log_counts, column) - reference;
 
     float sum = 0;
     UNROLL for (int i = 0; i < 4; i++) {
-        const float exponent = fmaf(values[i], LOG2E, -reference);
+        const float exponent = fmaf(values[i], LOG2E, offset);
         if (column + i == targets[row]) exponents[row] = exponent;
         values[i] = fast_exp2(exponent);
         sum += values[i];

@@ -9,11 +9,13 @@ CLUSTER_KERNEL(CLUSTER, THREADS, 1)
 matmul_exp(TILES p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
            float* exponents /* rows */, TILES x /* rows, C/(1+FP8) */,
            TILES weight /* PADDED, C/(1+FP8) */, const float* x_scale /* 4 */,
-           const float* weight_scale /* 4 */, const int* __restrict__ targets /* rows */, int vocab,
-           int rows) {
+           const float* weight_scale /* 4 */, const float* __restrict__ log_counts /* PADDED/128 */,
+           const int* __restrict__ targets /* rows */, int vocab, int rows) {
     const float to_bits = (FP8 ? x_scale[0] * weight_scale[0] : 1) * LOG2E;
     int own_targets[DOWN][2];  // of this thread's rows
-    auto fetch_targets = [&](int row, int) {
+    float count;
+    auto fetch_targets = [&](int row, int column) {
+        count = count_in_bits(log_counts, column);
         UNROLL for (int n = 0; n < 2 * DOWN; n++) {
             const int own = row + n / 2 * 64 + row_of(n % 2 * 2);
             own_targets[n / 2][n % 2] = own < rows ? targets[own] : -1;
@@ -41,7 +43,7 @@ matmul_exp(TILES p /* rows, PADDED */, float* patches /* rows, PADDED/128, 2 */,
     auto finish = [&](float* values, int block, int row, int column, int) {
         if (block % ACROSS == 0) choose_references(values, column);
         UNROLL for (int i = 0; i < 32; i++) {
-            values[i] = fmaf(values[i], to_bits, -reference[side_of(i)]);
+            values[i] = fmaf(values[i], to_bits, count - reference[side_of(i)]);
         }
         UNROLL for (int side = 0; side < 2; side++) {
             const int target = own_targets[block / ACROSS][side] - column;

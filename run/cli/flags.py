@@ -75,6 +75,7 @@ PRESETS = {
     "with an .npz, besides those for text": plan.TASK,
     "with Muon": plan.MUON_SCHEDULE,
     "with Muon and a loaded model": plan.MUON_FINE_TUNING,
+    "with --recipe fast, besides FP8 and a -b that suit the GPU": plan.FAST | plan.FAST_SCHEDULE,
 }
 
 

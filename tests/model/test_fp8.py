@@ -474,7 +474,7 @@ def test_a_linear_casts_an_operand_that_no_kernel_wrote_in_fp8(device):
     config = wide(tiny("softmax", True))
     models = [model_on(with_fp8(device), BF16, config)[0] for _ in range(2)]
     backward = models[1].ops.attention_backward
-    models[1].ops.attention_backward = lambda fp8, **arguments: backward(**arguments)
+    models[1].ops.attention_backward = lambda *arguments: backward(*arguments[:-1])  # no fp8
     fused, apart = (Trainer(model, 1, 48, FP8) for model in models)
     batch = random_batch(config, 1, 48)
     assert step(fused, *batch) == step(apart, *batch)

@@ -23,6 +23,11 @@ constexpr int PATCHES = PADDED / PATCH;
 // Exponents are in bits, as the hardware's exponential has base 2.
 INLINE float reference_for(float highest) { return 120 * rintf(highest * (1.f / 120)); }
 
+// What a sampled softmax adds to a patch's exponents. It is too small to matter to the reference.
+INLINE float count_in_bits(const float* log_counts, int column) {
+    return log_counts && column < PADDED ? log_counts[column / PATCH] * LOG2E : 0;
+}
+
 // What a patch of a row leaves beside its P.
 struct alignas(8) Patch {
     float reference, sum;
