@@ -25,7 +25,7 @@ Target = Array | Gradient  # of a result
 THREADS = 128
 SLAB = 16  # rows that one thread takes: as many FP8 codes as make one store
 IN_FLIGHT = 12  # loads that it starts before it waits for one
-CAST_LOADS = 4  # of those, how many give up their registers to a cast
+IN_FLIGHT_FP8 = 4  # the same beside a cast, which needs the registers
 # The bits of the kernel's Kind.
 GIVEN, BY_TOKEN, BY_CHANNEL, IS_FLOAT, IS_FP8, ADDS, IS_LATE = (1 << bit for bit in range(7))
 
@@ -188,9 +188,9 @@ class CudaElementwise(Launcher, Elementwise):
 
         narrowest = min(arrays, key=lambda array: array.itemsize)
         loads = sum(x.shape == (N, H, D) for x in inputs)
-        in_flight = IN_FLIGHT - (CAST_LOADS if fp8 else 0)
+        in_flight = IN_FLIGHT_FP8 if fp8 else IN_FLIGHT
         sizes = {"THREADS": THREADS, "D": size, "VEC": vec, "TEAM": team, "SLAB": SLAB}
-        sizes |= {"AHEAD": max(in_flight // max(loads, 2), 1)}
+        sizes |= {"AHEAD": max(in_flight // max(loads, 1), 1)}
         sizes |= {"INPUTS": len(inputs), "OUTPUTS": len(outputs)}
         nodes = [node for out in outputs for node in (out.value, out.for_previous)]
         formula = {

@@ -1,6 +1,6 @@
 """GPT-2: the embedding, the blocks and the head, forward and backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from llmcupy.kernels.arrays import Array
@@ -13,8 +13,7 @@ from llmcupy.model.tensors import Tensor
 class Vocabulary(NamedTuple):
     """The tokens that the head scores: all of them, unless sampled_softmax.py draws some."""
 
-    table: Weight  # a row for each
-    targets: Array  # (N): each one's row
+    table: Weight  # a row for each, which the targets number
     size: int
     add: bool  # whether an earlier micro-batch has begun the table's gradient
     log_counts: Array | None = None
@@ -50,15 +49,16 @@ class GPT2:
         self.logits = stream.room(min(N, HEAD_ROWS) * config.padded_vocab)
         self.losses = stream.new(N, dtype=self.ops.wide)
 
-    def forward(self) -> Array:
-        """From the stream's inputs to the last LayerNorm's output."""
+    def forward(self, skipped: Container[int] = ()) -> Array:
+        """From the stream's inputs to the last LayerNorm's output. growth.py skips layers."""
         stream = self.stream
         wpe = self.wpe.value if self.wpe else None
         self.ops.embedding_forward(self.embedded, stream.inputs, self.wte.value, wpe, stream.start)
         stream.skip = None  # the embeddings start the stream
         branch = self.embedded
-        for block in self.blocks:
-            branch = block.forward(branch)
+        for layer, block in enumerate(self.blocks):
+            if layer not in skipped:
+                branch = block.forward(branch)
         self.final_norm.forward(branch, self.x)
         return self.x
 
@@ -68,8 +68,9 @@ class GPT2:
         It takes some rows at a time, as the logits of all would be the largest tensor by far.
         """
         stream, ops = self.stream, self.ops
-        whole = Vocabulary(self.wte, stream.targets.reshape(-1), stream.config.vocab, stream.add)
-        table, targets, size, add, log_counts = vocabulary or whole
+        whole = Vocabulary(self.wte, stream.config.vocab, stream.add)
+        table, size, add, log_counts = vocabulary or whole
+        targets = stream.targets.reshape(-1)
         fp8 = stream.fp8 if stream.training else None
         if fp8 and not add:
             ops.embedding_forward(self.dx, stream.inputs, self.wte.value, None, stream.start)
@@ -89,13 +90,16 @@ class GPT2:
                     ops.head_backward(head, self.dx[rows], table.gradient, add)
             add = True  # later rows add to the gradient of the first
 
-    def backward(self, done: Callable[[int], None] = lambda layer: None) -> None:
+    def backward(
+        self, skipped: Container[int] = (), done: Callable[[int], None] = lambda layer: None
+    ) -> None:
         """From dx to the weights' gradients. `done` hears of each layer once its own are final."""
         stream = self.stream
         stream.dskip = None  # the stream ends at the final LayerNorm
         dbranch = self.final_norm.backward(self.dx)
         for layer in reversed(range(len(self.blocks))):
-            dbranch = self.blocks[layer].backward(dbranch)
+            if layer not in skipped:
+                dbranch = self.blocks[layer].backward(dbranch)
             done(layer)
 
         # The head has left its share of wte's gradient there, and this adds to it.

@@ -6,6 +6,7 @@ import numpy as np
 
 from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.muon import MuonSettings
+from llmcupy.model.growth import late_layers
 from llmcupy.model.model import Model
 from llmcupy.model.optimizer import AdamW, Recipe, on_device
 from llmcupy.model.tensors import Group
@@ -20,17 +21,25 @@ class Muon(AdamW):
         table = {name: tensor for name, tensor in model.table.items() if tensor.group == "matrix"}
         self.momentum = Group(table, ops, ops.wide)
         self.muon_settings = ops.zeros(len(MuonSettings._fields), ops.wide)
+        self.stacks = {
+            skipped: self.stack(skipped) for skipped in {(), late_layers(model.config.layers)}
+        }
 
-        # Matrices of one shape, from all layers, are worked on together. Note where each starts,
-        # in the weights and in the momentum.
+    def stack(self, skipped: tuple[int, ...]) -> dict[tuple[int, int], Array]:
+        """Matrices of one shape, from all layers, are worked on together. This notes where each
+        starts, in the weights and in the momentum."""
+        model = self.model
         starts = defaultdict(list)
-        for name, tensor in table.items():
+        for name, start in self.momentum.offsets.items():
+            if name.startswith(tuple(f"h.{layer}." for layer in skipped)):
+                continue
+            tensor = model.table[name]
             rows = tensor.shape[0] // tensor.matrices
             columns = tensor.shape[1]
-            offsets = np.array([model.master.offsets[name], self.momentum.offsets[name]], np.int64)
+            offsets = np.array([model.master.offsets[name], start], np.int64)
             for index in range(tensor.matrices):
                 starts[rows, columns].append(offsets + index * rows * columns)
-        self.stacks = {shape: on_device(ops, np.array(places)) for shape, places in starts.items()}
+        return {shape: on_device(model.ops, np.array(places)) for shape, places in starts.items()}
 
     def state(self) -> dict[str, Group]:
         return super().state() | {"momentum": self.momentum}
@@ -43,9 +52,9 @@ class Muon(AdamW):
         )
         self.model.ops.write(self.muon_settings, np.array(settings))
 
-    def update(self, grads: Group, norm: Array) -> None:
+    def update(self, grads: Group, norm: Array, skipped: tuple[int, ...] = ()) -> None:
         super().update(grads, norm)  # which also finds the norm, over all tensors
         model = self.model
         weights = model.params.flat, model.master.flat, self.momentum.flat
-        for shape, starts in self.stacks.items():
+        for shape, starts in self.stacks[skipped].items():
             model.ops.muon(*weights, shape, starts, grads.flat, norm, self.muon_settings)

@@ -75,7 +75,7 @@ class Detour:
     ) -> None:
         ops = self.stream.ops
         ops.qkv_forward(self.raw, x, weight, bias, None)
-        for index, place in enumerate(self.places):
+        for index, place in reversed(list(enumerate(self.places))):  # which leaves k in the cache
             out, raw = thirds(qkv)[index], thirds(self.raw)[index]
             if place.parts:
                 place.forward(out.reshape(len(out), -1), raw.reshape(len(raw), -1))

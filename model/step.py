@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise, product, starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.dropout import Mask
 from llmcupy.kernels.runtime.collective import GradientSum
+from llmcupy.model import growth
 from llmcupy.model import stream as streams
 from llmcupy.model.config import Config
 from llmcupy.model.fp8 import Fp8Matmuls
@@ -18,7 +20,7 @@ from llmcupy.model.model import Model, Scorer
 from llmcupy.model.muon import Muon
 from llmcupy.model.optimizer import AdamW, Recipe
 from llmcupy.model.parameters import tensors
-from llmcupy.model.sampled_softmax import SAMPLED_STEPS, SampledSoftmax
+from llmcupy.model.sampled_softmax import SampledSoftmax
 from llmcupy.model.tensors import Group, flat_size
 
 OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
@@ -41,6 +43,16 @@ def sampled_softmax(network: GPT2, recipe: Recipe) -> SampledSoftmax | None:
     return SampledSoftmax(network, recipe.sampled_softmax) if is_sampled else None
 
 
+class Shortcuts(NamedTuple):
+    """What a step leaves out."""
+
+    softmax: SampledSoftmax | None = None
+    skipped: tuple[int, ...] = ()  # layers
+
+
+NO_SHORTCUTS = Shortcuts()
+
+
 class Trainer(Scorer):
     def __init__(
         self, model: Model, batch: int, seq: int, recipe: Recipe, ranks: GradientSum | None = None
@@ -52,6 +64,9 @@ class Trainer(Scorer):
         self.optimizer = OPTIMIZERS[recipe.optimizer](model, recipe)
         super().__init__(model, with_options(model.stream(batch, seq, self.grads.padded), recipe))
         self.softmax = sampled_softmax(self.network, recipe)
+        if self.softmax and ops.is_gpu:
+            self.softmax.compile()
+        self.late_layers = growth.late_layers(model.config.layers) if recipe.grow_at else ()
 
         # The ranks sum their gradients a bucket at a time: the embeddings', and each layer's.
         starts = [self.grads.offsets[block.norm1.gain.name] for block in self.network.blocks]
@@ -68,33 +83,35 @@ class Trainer(Scorer):
         # A micro-batch is the step's first, its last, both or neither. Each case is one graph: its
         # launches are recorded once, and then replayed at almost no cost to Python.
         self.replay = {}
-        for first, last, softmax in product((False, True), (False, True), {None, self.softmax}):
-            work = partial(self.micro_step, first, last, softmax)
+        all_shortcuts = starmap(Shortcuts, product({None, self.softmax}, {(), self.late_layers}))
+        for first, last, shortcuts in product((False, True), (False, True), all_shortcuts):
+            work = partial(self.micro_step, first, last, shortcuts)
             needs_host = last and ranks and ranks.on_host  # which cannot be recorded
-            self.replay[first, last, softmax] = work if needs_host else ops.device.graph(work)
+            self.replay[first, last, shortcuts] = work if needs_host else ops.device.graph(work)
 
-    def micro_step(self, first: bool, last: bool, softmax: SampledSoftmax | None = None) -> None:
+    def micro_step(self, first: bool, last: bool, shortcuts: Shortcuts = NO_SHORTCUTS) -> None:
         """The first micro-batch overwrites the gradients, and the others add to them."""
         network, stream, ranks = self.network, self.stream, self.ranks
+        softmax, skipped = shortcuts
         stream.training = True
         stream.add = not first
         if first and stream.fp8:
             stream.fp8.cast_weights(self.model.values)
-        network.forward()
+        network.forward(skipped)
         (softmax or network).head()
         self.ops.column_sums(self.loss_sum, network.losses.reshape(-1, 1), stream.add)
         if last and ranks:
             # The ranks sum each layer's gradients while the backward goes on below it.
-            network.backward(done=lambda layer: ranks.start(self.buckets[layer + 1]))
+            network.backward(skipped, done=lambda layer: ranks.start(self.buckets[layer + 1]))
             ranks.start(self.buckets[0])
             ranks.start(self.loss_sum)
             if stream.fp8:
                 ranks.start(stream.fp8.state.flat)
             ranks.finish()
         else:
-            network.backward()
+            network.backward(skipped)
         if last:
-            self.optimizer.update(self.grads, self.norm)
+            self.optimizer.update(self.grads, self.norm, skipped)
 
     def start_step(
         self,
@@ -120,20 +137,18 @@ class Trainer(Scorer):
             stream.fp8.choose_scales()
         if self.tile_counts is not None:
             self.ops.write(self.tile_counts, np.zeros(2))
-        samples = []
-        if self.softmax and step < SAMPLED_STEPS * self.recipe.steps:
-            samples = self.softmax.draw(targets, first_number=(step * ranks + rank) * count)
-        softmax = self.softmax if samples else None
+        if self.late_layers and step == self.recipe.grow_at:
+            growth.wake_late_layers(self.model)
+        softmax = self.softmax if self.softmax and self.softmax.samples else None
+        self.shortcuts = Shortcuts(softmax, self.late_layers if step < self.recipe.grow_at else ())
         for index in range(count):
             rows = slice(index * stream.batch, (index + 1) * stream.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
-            stream.write_tokens(inputs[rows], targets[rows])
+            stream.write_tokens(inputs[rows], softmax.write_next() if softmax else targets[rows])
             if stream.dropout.rate:
                 counters = self.recipe.seed % 2**32, step, rank * len(inputs) + rows.start
                 self.ops.write(stream.dropout.counters, np.array(counters))
-            if softmax:
-                softmax.write(samples[index])
-            self.replay[index == 0, index == count - 1, softmax]()
+            self.replay[index == 0, index == count - 1, self.shortcuts]()
 
     def finish_step(self) -> tuple[float, float]:
         """Wait for the step's mean loss, and its gradient's norm before clipping.
@@ -159,8 +174,9 @@ class Trainer(Scorer):
 
     def profile(self, inputs: Array, targets: Array) -> str:
         """Each kernel's share of a step of one micro-batch. It spoils the optimizer's state."""
-        self.start_step(inputs[: self.stream.batch], targets[: self.stream.batch], step=0, lr=0)
-        work = partial(self.micro_step, True, True, self.softmax)
+        rows = slice(self.stream.batch)
+        self.start_step(inputs[rows], targets[rows], step=self.recipe.grow_at, lr=0)
+        work = partial(self.micro_step, True, True, self.shortcuts)
         return self.ops.device.profile(work, self.ops.dtype)
 
     def close(self) -> None:

@@ -10,6 +10,10 @@ from llmcupy.run.plan import FAST, FAST_SCHEDULE, batch_shape
 from llmcupy.run.record import Record
 from llmcupy.run.settings import FLAGS, Flags
 
+# Flags of training that the banner shows only where they depart from their defaults.
+RARE = ["weight_decay", "muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"]
+RARE += ["sampled_softmax", "grow_at"]
+
 
 def scored_tokens(val_tokens: int | None, data: dataset.Data) -> int:
     return min(len(data.val) - 1, val_tokens or len(data.val)) if data.val else 0
@@ -34,11 +38,9 @@ def show(record: Record, data: dataset.Data, ranks: int) -> None:
         amount = f"{data.train.inputs.size:,} tokens in {len(data.train.inputs):,} rows"
     epochs = s.steps * s.step_tokens / len(data.train)
     rates = f"-l {s.learning_rate:g} -u {s.warmup} -k {s.schedule} -q {s.final_fraction:g}"
-    for rare in ("weight_decay", "muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"):
+    for rare in RARE:
         if getattr(s, rare) != FLAGS[rare].default:
             rates += f" {FLAGS[rare]} {getattr(s, rare):g}"
-    if s.sampled_softmax:
-        rates += f" --sampled-softmax {s.sampled_softmax}"
 
     log.info(f"model      {sizes}, vocabulary {config.vocab:,}: {size:,} parameters")
     log.info(f"attention  {config.formula}, {config.positions.replace('none', 'no')} positions")
@@ -59,6 +61,8 @@ def warn_of_idle_flags(record: Record, flags: Flags) -> None:
         log.warning(f"{name} will never be learnt, as the formula gives it a gradient of 0")
     if 0 < s.steps < s.warmup:
         log.warning(f"-x {s.steps} ends inside the warm-up, -u {s.warmup}, and never reaches -l")
+    if 0 < s.steps <= s.grow_at:
+        log.warning(f"-x {s.steps} ends before --grow-at {s.grow_at}, so some layers never train")
     is_new = not record.weights  # loading a model has its own warning of --relu-alpha
     for names, is_idle, cause in [
         ("relu_alpha", is_new and record.config.attention != "relu", "any attention but -r 1"),

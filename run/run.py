@@ -16,7 +16,7 @@ from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.runtime import collective
-from llmcupy.model import optimizer, parameters
+from llmcupy.model import growth, optimizer, parameters
 from llmcupy.model.formats import checkpoint
 from llmcupy.model.model import Model
 from llmcupy.model.step import Trainer
@@ -26,6 +26,10 @@ from llmcupy.run.ranks import Ranks
 from llmcupy.run.settings import Given
 from llmcupy.run.utilisation import peak_tokens_per_s
 from llmcupy.run.watch import watch
+
+# A sampled softmax finds the common tokens in this much of the data, whichever is less.
+COUNTED_TOKENS = 2**22
+COUNTED_ROWS = 4096
 
 
 class Stopped(Exception):
@@ -50,11 +54,16 @@ class Run:
         config = setup.record.config
         loaded = setup.loaded
         weights = loaded.weights if loaded else parameters.initial_weights(config, s.seed)
+        if s.grow_at and not loaded:
+            growth.silence_late_layers(weights, config.layers)
         model = Model(config, setup.ops, weights)
         across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
         trainer = self.trainer = Trainer(model, s.batch, s.seq, start.recipe(s), across_ranks)
         if across_ranks:
             world.on_leaving = trainer.close
+        if trainer.softmax:
+            rows = min(math.ceil(COUNTED_TOKENS / s.seq), COUNTED_ROWS)
+            trainer.softmax.count(loader.training_batch(self.data.train, 0, rows, s.seq, seed=0)[1])
         if setup.saved:
             had_fp8 = "fp8.peaks" in setup.saved.file.names  # else FP8 starts as in a first step
             setup.saved.restore(**trainer.state() if had_fp8 else trainer.optimizer.state())
@@ -63,11 +72,15 @@ class Run:
     def batch(self, step: int) -> loader.Batch:
         """This rank's share of the step's sequences: inputs and targets, each (sequences, T)."""
         s = self.settings
-        if s.overfit:
-            step = 0
-        count = s.step_tokens // s.seq // self.world.size
-        first = count * (step * self.world.size + self.world.rank)
-        return loader.training_batch(self.data.train, first, count, s.seq, s.seed, s.shuffle)
+        rank, ranks = self.world.rank, self.world.size
+        count = s.step_tokens // s.seq // ranks
+        first = count * (rank if s.overfit else step * ranks + rank)
+        inputs, targets = loader.training_batch(
+            self.data.train, first, count, s.seq, s.seed, s.shuffle
+        )
+        if self.trainer.softmax:  # here, as the GPU is still busy with the last step
+            self.trainer.softmax.prepare(targets, step, s.steps, rank, ranks)
+        return inputs, targets
 
     def scored(self, targets: Array) -> int:
         """How many targets of the step count in its loss, on all ranks. In a text, all do."""
@@ -88,7 +101,9 @@ class Run:
         model = self.trainer.model
         tiles = self.trainer.tile_share()
         usage = {"tiles": tiles} if tiles else {}
-        peak = peak_tokens_per_s(model.ops.description, model.config, self.settings.seq, tiles or 1)
+        softmax, skipped = self.trainer.shortcuts
+        work = self.settings.seq, tiles or 1, len(skipped), softmax.size if softmax else None
+        peak = peak_tokens_per_s(model.ops.description, model.config, *work)
         if peak:
             usage["utilisation"] = round(tokens_per_s / (peak * self.world.size), 4)
         return usage
@@ -212,7 +227,7 @@ def begin(loop: Loop, setup: start.Setup, world: Ranks, folder: RunFolder) -> No
     s = run.settings
     rows = read_metrics(folder.path) if folder.claimed and not s.save else []
     if s.profile:
-        result(run.trainer.profile(*run.batch(0)))
+        result(run.trainer.profile(*run.batch(s.steps // 2)))
     elif world.gather(any(row["step"] == s.steps for row in rows))[0]:
         result(f"{folder.path} is finished")  # with --save 0, only the log shows it
     else:

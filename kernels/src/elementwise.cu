@@ -40,6 +40,8 @@ constexpr bool is(int view, Kind kind) {
 
 static_assert(!is(INPUTS, IS_FP8) || (VEC == 8 && SLAB == 16));
 
+constexpr int FURTHER = 3;  // rows beyond those AHEAD that a cast prefetches
+
 typedef Pack<float, VEC> Values;
 
 // A thread's channels in any view. Spare lanes read a neighbour's, and write nothing.
@@ -77,6 +79,11 @@ struct Channels {
     INLINE void write(int view, i64 row, const Values& values, bool wanted) const {
         if (is(view, IS_FLOAT)) return write_as<float>(view, row, values, wanted);
         write_as<floatX>(view, row, values, wanted);
+    }
+    INLINE void prefetch_inputs(i64 row) const {
+        UNROLL for (int k = 0; k < INPUTS; k++) {
+            if (is(k, BY_TOKEN) && !is(k, IS_FLOAT)) prefetch(at<floatX>(k, row));
+        }
     }
     // Adds up the slabs of this block, whose threads all call it.
     INLINE void write_sum(int view, i64 row, const Values& values) const {
@@ -131,6 +138,11 @@ KERNEL(THREADS) elementwise(const Views views, const int* follows /* rows */, in
                 UNROLL for (int k = 0; k < INPUTS; k++) {
                     x[a][k] = is(k, BY_TOKEN) ? own.read(k, min(row, rows - 1)) : last[k];
                 }
+            }
+            // A cast leaves few registers for loads, so it has the next rows wait in the L2 cache.
+            UNROLL for (int a = r ? FURTHER - 1 : 0; a < FURTHER && is(INPUTS, IS_FP8); a++) {
+                if (r + AHEAD + a <= SLAB)
+                    own.prefetch_inputs(min(start + r + AHEAD + a, rows - 1));
             }
             Values finished[OUTPUTS];
             UNROLL for (int i = 0; i < VEC; i++) {

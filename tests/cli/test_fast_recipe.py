@@ -1,6 +1,7 @@
 """--recipe fast, and the flags that it stands for."""
 
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from llmcupy.kernels.arrays import BF16
 from llmcupy.model.config import Config
+from llmcupy.model.sampled_softmax import FIRST_STEPS
 from llmcupy.run import plan
 from llmcupy.run.settings import Settings
 
@@ -21,7 +23,7 @@ from ..helpers.running import (
     workspace,  # noqa: F401
 )
 
-SMALL = "-i text.txt --tokenizer bytes --device cpu -s 0 -x 25 -t 16"
+SMALL = "-i text.txt --tokenizer bytes --device cpu -s 0 -x 25 -t 16 --layers 4 --width 32 -m 2"
 
 
 def config_of(folder):
@@ -31,17 +33,17 @@ def config_of(folder):
 def test_the_banner_spells_out_flags_that_give_the_same_run():
     banner = call(f"{SMALL} --recipe fast -o word").stderr
     (flags,) = [line[6:] for line in banner.splitlines() if line.startswith("recipe")]
-    call(f"{SMALL} {flags} -o flags")
+    call(f"{SMALL} -o flags", *shlex.split(flags))
     assert logged("word") == logged("flags")
     assert logged("word")[-1][1] < logged("word")[0][1] - 1
     stored = stored_flags("word") | config_of("word")
-    assert (plan.FAST | plan.FAST_SCHEDULE).items() <= stored.items()
+    assert (plan.FAST | plan.FAST_SCHEDULE | {"grow_at": 12}).items() <= stored.items()
 
 
 def test_a_flag_beside_it_wins():
-    call(f"{SMALL} --recipe fast -r 1 --kv-shift 0 --muon-lr 0.003 -o run")
+    call(f"{SMALL} --recipe fast -r 1 --rope 0 --kv-shift 0 --muon-lr 0.003 -o run")
     config = config_of("run")
-    assert (config["attention"], config["temperature"]) == ("relu", 4)
+    assert (config["attention"], config["temperature"], config["rope"]) == ("relu", 4, False)
     assert (config["kv_shift"], config["value_residual"]) == (False, True)
     assert stored_flags("run")["muon_lr"] == 0.003
 
@@ -49,26 +51,29 @@ def test_a_flag_beside_it_wins():
 def test_adamw_beside_it_gets_none_of_muons_rates():
     call(f"{SMALL} --recipe fast --optimizer adamw -o run")
     flags = stored_flags("run")
-    assert (flags["muon_lr"], flags["learning_rate"]) == (None, plan.CPU_SCHEDULE["learning_rate"])
+    assert (flags["muon_lr"], flags["learning_rate"]) == (None, Settings.learning_rate)
 
 
-def test_it_resumes_to_the_bit_with_a_sampled_softmax():
-    line = f"{SMALL} --recipe fast --sampled-softmax 256 -n 10"
+@pytest.mark.parametrize("grow_at", [45, 50, 55])
+def test_it_resumes_to_the_bit_with_its_shortcuts(grow_at):
+    line = f"{SMALL} -x 70 --recipe fast --grow-at {grow_at} --sampled-softmax 256 -n 50"
     call(f"{line} -o whole")
     call(f"{line} -o cut")
-    for step in (20, 25):
-        Path(f"cut/step_{step:06d}.safetensors").unlink()
-        Path(f"cut/DONE_{step:08d}").unlink()
+    Path("cut/step_000070.safetensors").unlink()
+    Path("cut/DONE_00000070").unlink()
     call(f"{line} -o cut -y 1")
     assert_same_run("whole", "cut")
-    call(f"{SMALL} --recipe fast -o unsampled")
-    assert logged("whole") != logged("unsampled")
+    call(f"{SMALL} -x 70 --recipe fast --grow-at {grow_at} -o unsampled")
+    assert logged("whole")[:FIRST_STEPS] == logged("unsampled")[:FIRST_STEPS]
+    assert logged("whole")[FIRST_STEPS] != logged("unsampled")[FIRST_STEPS]
     assert "contradicts" in refusal("-o cut -y 1 --sampled-softmax 0")
 
 
 def test_mistakes_are_named():
     call(f"{SMALL} -x 1 -o trained")
     assert "makes a new model" in refusal(f"{SMALL} --recipe fast -e trained")
+    assert "makes a new model" in refusal(f"{SMALL} --grow-at 5 -e trained")
+    assert "never train" in call(f"{SMALL} -x 1 --grow-at 5").stderr
     assert "a multiple of 128" in refusal(f"{SMALL} --sampled-softmax 1000")
     assert "does nothing" in call(f"{SMALL} -x 1 --sampled-softmax 1024").stderr
 
@@ -92,13 +97,14 @@ def test_fp8_comes_only_where_it_can_run(arch, dtype, seq, expected):
     device = DryRun(hopper=False)
     device.arch = arch
     ops = backend_on(device, dtype)
-    assert plan.can_use_fp8(Settings(seq=seq), Config(1, 1, 64), ops) == expected
+    fitted = plan.fit_recipe(Settings(seq=seq, steps=10), {}, Config(1, 1, 64), ops)
+    assert fitted.dtype == ("fp8" if expected else None)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", ["", "--dtype bf16 --kernels portable", "--dtype fp32"])
 def test_it_learns_on_the_card_and_repeats_to_the_bit(flags):
-    line = f"-i text.txt --tokenizer bytes -s 0 -x 30 --layers 2 --width 128 -b 4 -t 128 {flags}"
+    line = f"-i text.txt --tokenizer bytes -s 0 -x 70 --layers 4 --width 128 -b 4 -t 128 {flags}"
     for name in "first", "second":
         call(f"{line} --recipe fast --sampled-softmax 256 -o {name}")
     assert_same_run("first", "second")

@@ -68,9 +68,9 @@ def modules_of_the_options(hopper):
 
 
 def modules_of_the_parts_in_fp8():
-    """Of two layers, as the first treats its values in a way of its own."""
+    """Of three layers, as the first and the last treat their values in ways of their own."""
     device = DryRun(hopper=True)
-    config = Config(2, 12, 768, vocab=100, kv_shift=True, value_residual=True)
+    config = Config(3, 12, 768, vocab=100, kv_shift=True, value_residual=True)
     model = Model(config, FastBackend(device), dict.fromkeys(shapes(config)))
     Trainer(model, 1, 64, Recipe(fp8=True)).micro_step(True, True)
     return [module for module in device.wanted if module[0] == "elementwise"]

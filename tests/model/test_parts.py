@@ -156,6 +156,12 @@ def gradients(model, recipe, batch=2, seq=48):
     return trainer.grads.read()
 
 
+def errors_of(ours, expected):
+    """Where nothing is expected, as of the first layer's vmix without a shift, nothing may come."""
+    assert not any(ours[name].any() for name in ours if not expected[name].any())
+    return {name: relative_error(ours[name], x) for name, x in expected.items() if x.any()}
+
+
 def test_micro_batches_add_up():
     config = replace(PLAIN, **ALL | FOX)
     whole, halves = (gradients(exact_model(config), Recipe(dropout=0.1), b, 9) for b in (4, 2))
@@ -195,8 +201,8 @@ def test_steps_and_the_cache_on_the_kernels(tensor_cores, config, dtype, toleran
         pytest.skip("fp32 has no Hopper kernels")
     model, exact = model_on(tensor_cores, dtype, config)
     expected = gradients(exact, Recipe())
-    for name, gradient in gradients(model, Recipe()).items():
-        assert relative_error(gradient, expected[name]) < tolerance, name
+    for name, error in errors_of(gradients(model, Recipe()), expected).items():
+        assert error < tolerance, name
 
     ids = random_batch(WIDE, 1, 40)[0][0].tolist()
     whole, decoder = logits_of(exact, ids), Decoder(model, 40)
@@ -215,7 +221,10 @@ def test_fp8_is_as_near_the_exact_gradient_as_without_them(tensor_cores, config)
     in_numpy = Model(config, Backend(np.float64), exact.master.read())
     for each in model, in_numpy:
         ours = gradients(each, Recipe(fp8=True))
-        errors = {
-            name: relative_error(ours[name], expected[name]) for name in ours if ours[name].size > 1
-        }
+        errors = {name: x for name, x in errors_of(ours, expected).items() if ours[name].size > 1}
+        # forgetb's terms may all but cancel, so FP8's noise in them is held against their own size.
+        # That is the norm of forgetw's gradient, which sums the same terms with other signs.
+        for name in [name for name in ours if name.endswith("forgetb")]:
+            size = np.linalg.norm(expected[name.replace("forgetb", "forgetw")])
+            errors[name] = np.linalg.norm(ours[name] - expected[name]) / size
         assert np.median(list(errors.values())) < 2**-2 and max(errors.values()) < 0.4, errors

@@ -33,6 +33,7 @@ inline float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 inline float fast_exp2(float x) { return flushed(exp2f(x)); }
 inline float fast_log2(float x) { return log2f(flushed(x)); }
 inline float fast_tanh(float x) { return tanhf(x); }
+inline void prefetch(const void*) {}
 inline u32 dynamic_shared() { return 0; }
 
 struct Tiles {

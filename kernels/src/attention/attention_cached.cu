@@ -12,7 +12,7 @@ INLINE float column(const floatX* head, int i) {
     return d < D ? float(head[d]) : 0.f;
 }
 
-KERNEL(32 * WARPS)
+KERNEL(32 * WARPS, 1)
 attention_cached(floatX* out /* T, H, D */, floatX* cache /* capacity, 2, H, D */,
                  const floatX* qkv /* T, 3, H, D */, const float* learned /* LEARNED, H */,
                  const int* documents /* capacity */,

@@ -57,6 +57,11 @@ INLINE float fast_tanh(float x) {
     return x;
 }
 
+// Starts to bring this address into the L2 cache, and takes no register to wait for it.
+INLINE void prefetch(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The address of the shared memory that the launch asked for.
 INLINE u32 dynamic_shared() {
     extern __shared__ __align__(1024) u8 memory[];
