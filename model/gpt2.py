@@ -1,6 +1,6 @@
 """GPT-2: the embedding, the blocks and the head, forward and backward."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import NamedTuple
 
 from llmcupy.kernels.arrays import Array
@@ -49,16 +49,15 @@ class GPT2:
         self.logits = stream.room(min(N, HEAD_ROWS) * config.padded_vocab)
         self.losses = stream.new(N, dtype=self.ops.wide)
 
-    def forward(self, skipped: Container[int] = ()) -> Array:
-        """From the stream's inputs to the last LayerNorm's output. growth.py skips layers."""
+    def forward(self) -> Array:
+        """From the stream's inputs to the last LayerNorm's output."""
         stream = self.stream
         wpe = self.wpe.value if self.wpe else None
         self.ops.embedding_forward(self.embedded, stream.inputs, self.wte.value, wpe, stream.start)
         stream.skip = None  # the embeddings start the stream
         branch = self.embedded
-        for layer, block in enumerate(self.blocks):
-            if layer not in skipped:
-                branch = block.forward(branch)
+        for block in self.blocks:
+            branch = block.forward(branch)
         self.final_norm.forward(branch, self.x)
         return self.x
 
@@ -90,16 +89,13 @@ class GPT2:
                     ops.head_backward(head, self.dx[rows], table.gradient, add)
             add = True  # later rows add to the gradient of the first
 
-    def backward(
-        self, skipped: Container[int] = (), done: Callable[[int], None] = lambda layer: None
-    ) -> None:
+    def backward(self, done: Callable[[int], None] = lambda layer: None) -> None:
         """From dx to the weights' gradients. `done` hears of each layer once its own are final."""
         stream = self.stream
         stream.dskip = None  # the stream ends at the final LayerNorm
         dbranch = self.final_norm.backward(self.dx)
         for layer in reversed(range(len(self.blocks))):
-            if layer not in skipped:
-                dbranch = self.blocks[layer].backward(dbranch)
+            dbranch = self.blocks[layer].backward(dbranch)
             done(layer)
 
         # The head has left its share of wte's gradient there, and this adds to it.

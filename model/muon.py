@@ -6,7 +6,6 @@ import numpy as np
 
 from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.muon import MuonSettings
-from llmcupy.model.growth import late_layers
 from llmcupy.model.model import Model
 from llmcupy.model.optimizer import AdamW, Recipe, on_device
 from llmcupy.model.tensors import Group
@@ -21,25 +20,17 @@ class Muon(AdamW):
         table = {name: tensor for name, tensor in model.table.items() if tensor.group == "matrix"}
         self.momentum = Group(table, ops, ops.wide)
         self.muon_settings = ops.zeros(len(MuonSettings._fields), ops.wide)
-        self.stacks = {
-            skipped: self.stack(skipped) for skipped in {(), late_layers(model.config.layers)}
-        }
 
-    def stack(self, skipped: tuple[int, ...]) -> dict[tuple[int, int], Array]:
-        """Matrices of one shape, from all layers, are worked on together. This notes where each
-        starts, in the weights and in the momentum."""
-        model = self.model
+        # Matrices of one shape, from all layers, are worked on together. Note where each starts,
+        # in the weights and in the momentum.
         starts = defaultdict(list)
-        for name, start in self.momentum.offsets.items():
-            if name.startswith(tuple(f"h.{layer}." for layer in skipped)):
-                continue
-            tensor = model.table[name]
+        for name, tensor in table.items():
             rows = tensor.shape[0] // tensor.matrices
             columns = tensor.shape[1]
-            offsets = np.array([model.master.offsets[name], start], np.int64)
+            offsets = np.array([model.master.offsets[name], self.momentum.offsets[name]], np.int64)
             for index in range(tensor.matrices):
                 starts[rows, columns].append(offsets + index * rows * columns)
-        return {shape: on_device(model.ops, np.array(places)) for shape, places in starts.items()}
+        self.stacks = {shape: on_device(ops, np.array(places)) for shape, places in starts.items()}
 
     def state(self) -> dict[str, Group]:
         return super().state() | {"momentum": self.momentum}
@@ -52,9 +43,9 @@ class Muon(AdamW):
         )
         self.model.ops.write(self.muon_settings, np.array(settings))
 
-    def update(self, grads: Group, norm: Array, skipped: tuple[int, ...] = ()) -> None:
+    def update(self, grads: Group, norm: Array) -> None:
         super().update(grads, norm)  # which also finds the norm, over all tensors
         model = self.model
         weights = model.params.flat, model.master.flat, self.momentum.flat
-        for shape, starts in self.stacks[skipped].items():
+        for shape, starts in self.stacks.items():
             model.ops.muon(*weights, shape, starts, grads.flat, norm, self.muon_settings)

@@ -49,7 +49,6 @@ class Recipe:
     fp8: bool = False  # whether the large matmuls are in FP8
     muon_beta: float = 0.95  # the share of Muon's momentum that a step keeps
     sampled_softmax: int = 0  # how many tokens the head scores; 0 for all
-    grow_at: int = 0  # the step from which all layers train
 
     @property
     def max_norm(self) -> float:
@@ -111,11 +110,8 @@ class AdamW:
         )
         self.model.ops.write(self.settings, np.array(settings))
 
-    def update(self, grads: Group, norm: Array, skipped: tuple[int, ...] = ()) -> None:
-        """Change the weights, unless the gradient's norm, which goes to norm[0], is not finite.
-
-        The `skipped` layers have no gradient, so Muon can spare itself their matrices.
-        """
+    def update(self, grads: Group, norm: Array) -> None:
+        """Change the weights, unless the gradient's norm, which goes to norm[0], is not finite."""
         model = self.model
         model.ops.adamw(
             params=model.params.flat,

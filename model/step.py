@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, product, starmap
-from typing import NamedTuple
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.dropout import Mask
 from llmcupy.kernels.runtime.collective import GradientSum
-from llmcupy.model import growth
 from llmcupy.model import stream as streams
 from llmcupy.model.config import Config
 from llmcupy.model.fp8 import Fp8Matmuls
@@ -43,16 +41,6 @@ def sampled_softmax(network: GPT2, recipe: Recipe) -> SampledSoftmax | None:
     return SampledSoftmax(network, recipe.sampled_softmax) if is_sampled else None
 
 
-class Shortcuts(NamedTuple):
-    """What a step leaves out."""
-
-    softmax: SampledSoftmax | None = None
-    skipped: tuple[int, ...] = ()  # layers
-
-
-NO_SHORTCUTS = Shortcuts()
-
-
 class Trainer(Scorer):
     def __init__(
         self, model: Model, batch: int, seq: int, recipe: Recipe, ranks: GradientSum | None = None
@@ -66,7 +54,6 @@ class Trainer(Scorer):
         self.softmax = sampled_softmax(self.network, recipe)
         if self.softmax and ops.is_gpu:
             self.softmax.compile()
-        self.late_layers = growth.late_layers(model.config.layers) if recipe.grow_at else ()
 
         # The ranks sum their gradients a bucket at a time: the embeddings', and each layer's.
         starts = [self.grads.offsets[block.norm1.gain.name] for block in self.network.blocks]
@@ -83,35 +70,33 @@ class Trainer(Scorer):
         # A micro-batch is the step's first, its last, both or neither. Each case is one graph: its
         # launches are recorded once, and then replayed at almost no cost to Python.
         self.replay = {}
-        all_shortcuts = starmap(Shortcuts, product({None, self.softmax}, {(), self.late_layers}))
-        for first, last, shortcuts in product((False, True), (False, True), all_shortcuts):
-            work = partial(self.micro_step, first, last, shortcuts)
+        for first, last, softmax in product((False, True), (False, True), {None, self.softmax}):
+            work = partial(self.micro_step, first, last, softmax)
             needs_host = last and ranks and ranks.on_host  # which cannot be recorded
-            self.replay[first, last, shortcuts] = work if needs_host else ops.device.graph(work)
+            self.replay[first, last, softmax] = work if needs_host else ops.device.graph(work)
 
-    def micro_step(self, first: bool, last: bool, shortcuts: Shortcuts = NO_SHORTCUTS) -> None:
+    def micro_step(self, first: bool, last: bool, softmax: SampledSoftmax | None = None) -> None:
         """The first micro-batch overwrites the gradients, and the others add to them."""
         network, stream, ranks = self.network, self.stream, self.ranks
-        softmax, skipped = shortcuts
         stream.training = True
         stream.add = not first
         if first and stream.fp8:
             stream.fp8.cast_weights(self.model.values)
-        network.forward(skipped)
+        network.forward()
         (softmax or network).head()
         self.ops.column_sums(self.loss_sum, network.losses.reshape(-1, 1), stream.add)
         if last and ranks:
             # The ranks sum each layer's gradients while the backward goes on below it.
-            network.backward(skipped, done=lambda layer: ranks.start(self.buckets[layer + 1]))
+            network.backward(done=lambda layer: ranks.start(self.buckets[layer + 1]))
             ranks.start(self.buckets[0])
             ranks.start(self.loss_sum)
             if stream.fp8:
                 ranks.start(stream.fp8.state.flat)
             ranks.finish()
         else:
-            network.backward(skipped)
+            network.backward()
         if last:
-            self.optimizer.update(self.grads, self.norm, skipped)
+            self.optimizer.update(self.grads, self.norm)
 
     def start_step(
         self,
@@ -137,10 +122,7 @@ class Trainer(Scorer):
             stream.fp8.choose_scales()
         if self.tile_counts is not None:
             self.ops.write(self.tile_counts, np.zeros(2))
-        if self.late_layers and step == self.recipe.grow_at:
-            growth.wake_late_layers(self.model)
-        softmax = self.softmax if self.softmax and self.softmax.samples else None
-        self.shortcuts = Shortcuts(softmax, self.late_layers if step < self.recipe.grow_at else ())
+        softmax = self.sampled = self.softmax if self.softmax and self.softmax.samples else None
         for index in range(count):
             rows = slice(index * stream.batch, (index + 1) * stream.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
@@ -148,7 +130,7 @@ class Trainer(Scorer):
             if stream.dropout.rate:
                 counters = self.recipe.seed % 2**32, step, rank * len(inputs) + rows.start
                 self.ops.write(stream.dropout.counters, np.array(counters))
-            self.replay[index == 0, index == count - 1, self.shortcuts]()
+            self.replay[index == 0, index == count - 1, softmax]()
 
     def finish_step(self) -> tuple[float, float]:
         """Wait for the step's mean loss, and its gradient's norm before clipping.
@@ -175,8 +157,8 @@ class Trainer(Scorer):
     def profile(self, inputs: Array, targets: Array) -> str:
         """Each kernel's share of a step of one micro-batch. It spoils the optimizer's state."""
         rows = slice(self.stream.batch)
-        self.start_step(inputs[rows], targets[rows], step=self.recipe.grow_at, lr=0)
-        work = partial(self.micro_step, True, True, self.shortcuts)
+        self.start_step(inputs[rows], targets[rows], step=0, lr=0)
+        work = partial(self.micro_step, True, True, self.sampled)
         return self.ops.device.profile(work, self.ops.dtype)
 
     def close(self) -> None:

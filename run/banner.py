@@ -12,7 +12,7 @@ from llmcupy.run.settings import FLAGS, Flags
 
 # Flags of training that the banner shows only where they depart from their defaults.
 RARE = ["weight_decay", "muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"]
-RARE += ["sampled_softmax", "grow_at"]
+RARE += ["sampled_softmax"]
 
 
 def scored_tokens(val_tokens: int | None, data: dataset.Data) -> int:
@@ -61,8 +61,6 @@ def warn_of_idle_flags(record: Record, flags: Flags) -> None:
         log.warning(f"{name} will never be learnt, as the formula gives it a gradient of 0")
     if 0 < s.steps < s.warmup:
         log.warning(f"-x {s.steps} ends inside the warm-up, -u {s.warmup}, and never reaches -l")
-    if 0 < s.steps <= s.grow_at:
-        log.warning(f"-x {s.steps} ends before --grow-at {s.grow_at}, so some layers never train")
     is_new = not record.weights  # loading a model has its own warning of --relu-alpha
     for names, is_idle, cause in [
         ("relu_alpha", is_new and record.config.attention != "relu", "any attention but -r 1"),

@@ -35,13 +35,13 @@ MUON_SCHEDULE |= {"warmup": 20, "schedule": "trapezoid", "final_fraction": 0.0}
 # Those rates would undo what a loaded model has learned.
 MUON_FINE_TUNING: Flags = MUON_SCHEDULE | {"learning_rate": 3e-4, "muon_lr": 1e-3}
 
-# --recipe fast. It also brings FP8 where that can run, and on a GPU a -b for so many tokens.
-FAST: Flags = {"attention": "relu2-alibi", "qk_norm": True, "kv_shift": True}
-FAST |= {"value_residual": True, "attention_gate": True, "sampled_softmax": 12288}
-FAST |= {"mlp": "max(x, x / 2) ** 2 / 4", "optimizer": "muon"}
-FAST_SCHEDULE = MUON_SCHEDULE | {"learning_rate": 5e-3, "final_fraction": 0.1}
-FAST_SCHEDULE |= {"muon_lr": 2e-2, "muon_beta": 0.9, "warmup": 5, "clip": 0.25}
-FAST |= {"grow_at": 400, "rope_fraction": 0.5}
+# --recipe fast; docs/performance.md has the search. It also brings FP8 where that can run, and on a
+# GPU a -b for FAST_TOKENS.
+FAST: Flags = {"attention": "relu2-alibi", "temperature": 6.0, "qk_norm": True}
+FAST |= {"kv_shift": True, "value_residual": True, "attention_gate": True, "rope_fraction": 0.5}
+FAST |= {"mlp": "max(x, x / 2) ** 2 / 4", "sampled_softmax": 12288, "optimizer": "muon"}
+FAST_SCHEDULE = MUON_SCHEDULE | {"learning_rate": 5e-3, "muon_lr": 2e-2, "muon_beta": 0.9}
+FAST_SCHEDULE |= {"warmup": 5, "final_fraction": 0.1, "clip": 0.25}
 FAST_TOKENS = 16384
 
 
@@ -63,13 +63,12 @@ def presets(flags: Flags, is_text: bool) -> Flags:
 
     is_new = flags.get("model", Settings.model) in models.SIZES
     is_fast = flags.get("recipe") == "fast"
-    if not is_new and (is_fast or flags.get("grow_at")):
-        words = "--recipe fast" if is_fast else "--grow-at"
-        raise Mistake(f"{words} makes a new model, and -e loads {flags['model']}: drop one")
     if is_fast:
+        if not is_new:
+            raise Mistake(f"--recipe fast makes a new model, and -e loads {flags['model']}")
         defaults = defaults | FAST
-        if "relu" in flags:  # which names the attention in other words
-            del defaults["attention"]
+        if flags.keys() & {"attention", "relu"}:  # another attention brings its own temperature
+            del defaults["attention"], defaults["temperature"]
         if not flags.get("rope", True) or flags.get("positions", "rotary") != "rotary":
             del defaults["rope_fraction"]
         if on_gpu:
@@ -83,14 +82,9 @@ def presets(flags: Flags, is_text: bool) -> Flags:
     return defaults
 
 
-def fit_recipe(s: Settings, flags: Flags, config: Config, ops: Backend) -> Settings:
-    """Of --recipe fast, what depends on the run's length and on the card."""
-    if "grow_at" not in flags:
-        s = replace(s, grow_at=min(s.grow_at, s.steps // 2))
-    has_fp8 = isinstance(ops.device, Device) and ops.device.arch >= FP8_ARCH and ops.dtype == BF16
-    if "dtype" not in flags and has_fp8 and s.batch * s.seq % 16 == config.width % 16 == 0:
-        s = replace(s, dtype="fp8")
-    return s
+def can_use_fp8(s: Settings, config: Config, ops: Backend) -> bool:
+    has_fp8 = isinstance(ops.device, Device) and ops.device.arch >= FP8_ARCH
+    return has_fp8 and ops.dtype == BF16 and s.batch * s.seq % 16 == config.width % 16 == 0
 
 
 def resumed(before: Record, given: Given) -> Settings:

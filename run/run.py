@@ -16,7 +16,7 @@ from llmcupy.kernels.arrays import Array
 from llmcupy.kernels.backend import Backend
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.runtime import collective
-from llmcupy.model import growth, optimizer, parameters
+from llmcupy.model import optimizer, parameters
 from llmcupy.model.formats import checkpoint
 from llmcupy.model.model import Model
 from llmcupy.model.step import Trainer
@@ -54,8 +54,6 @@ class Run:
         config = setup.record.config
         loaded = setup.loaded
         weights = loaded.weights if loaded else parameters.initial_weights(config, s.seed)
-        if s.grow_at and not loaded:
-            growth.silence_late_layers(weights, config.layers)
         model = Model(config, setup.ops, weights)
         across_ranks = collective.gradient_sum(setup.ops, world.comm) if world.comm else None
         trainer = self.trainer = Trainer(model, s.batch, s.seq, start.recipe(s), across_ranks)
@@ -101,8 +99,8 @@ class Run:
         model = self.trainer.model
         tiles = self.trainer.tile_share()
         usage = {"tiles": tiles} if tiles else {}
-        softmax, skipped = self.trainer.shortcuts
-        work = self.settings.seq, tiles or 1, len(skipped), softmax.size if softmax else None
+        sampled = self.trainer.sampled
+        work = self.settings.seq, tiles or 1, sampled.size if sampled else None
         peak = peak_tokens_per_s(model.ops.description, model.config, *work)
         if peak:
             usage["utilisation"] = round(tokens_per_s / (peak * self.world.size), 4)

@@ -69,7 +69,6 @@ class Training:
     clip: float = flag(1.0, "the gradient's largest norm; 0 is no limit")
     dropout: float = flag(0.0, "the share of values that training drops", BELOW_ONE)
     sampled_softmax: int = flag(0, "the tokens that training's head scores; 0 is all", PATCHES)
-    grow_at: int = flag(0, "before step N, train only every third layer and the last")
 
 
 @dataclass(frozen=True)

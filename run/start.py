@@ -95,8 +95,8 @@ def set_up(
         samples.encode_prompt(s.prompt, samples.known_tokenizer(data.tokenizer))
 
     ops = models.backend(s, config, world.local_rank)
-    if s.recipe == "fast" and not before:
-        s = plan.fit_recipe(s, given.flags, config, ops)
+    if s.recipe == "fast" and not (before or s.dtype) and plan.can_use_fp8(s, config, ops):
+        s = replace(s, dtype="fp8")
     is_cut = data.text and data.val
     record = Record(
         settings=as_stored(s, data),
@@ -221,7 +221,6 @@ def recipe(s: Settings) -> Recipe:
         fp8=s.dtype == "fp8",
         muon_beta=s.muon_beta,
         sampled_softmax=s.sampled_softmax,
-        grow_at=s.grow_at,
     )
 
 

@@ -19,23 +19,16 @@ PEAKS = {
 
 
 def peak_tokens_per_s(
-    description: str,
-    config: Config,
-    seq: int,
-    tiles: float = 1,
-    skipped: int = 0,
-    scored: int | None = None,
+    description: str, config: Config, seq: int, tiles: float = 1, scored: int | None = None
 ) -> float:
     """If one card did only the model's matmuls, at bf16's peak. 0 if unknown, and in fp32.
 
-    Only so much is work: a share of the `tiles`, the layers not `skipped`, and the `scored` tokens.
+    A sampled softmax has `scored` tokens in place of the vocabulary.
     """
     # A weight of a matmul takes 6 operations a token, forward and backward.
     matrices = [tensor.shape for tensor in tensors(config).values() if tensor.group == "matrix"]
-    layers = config.layers - skipped
-    weights = sum(map(math.prod, matrices)) * layers / config.layers
-    weights += (scored or config.vocab) * config.width
-    attention = 6 * layers * seq * config.width * tiles
+    weights = sum(map(math.prod, matrices)) + (scored or config.vocab) * config.width
+    attention = 6 * config.layers * seq * config.width * tiles  # skipped tiles are no work
     for name, peak in PEAKS.items():
         if re.match(f"NVIDIA ({name}), bf16", description):
             return peak * 1e12 / (6 * weights + attention)

@@ -37,7 +37,7 @@ def test_the_banner_spells_out_flags_that_give_the_same_run():
     assert logged("word") == logged("flags")
     assert logged("word")[-1][1] < logged("word")[0][1] - 1
     stored = stored_flags("word") | config_of("word")
-    assert (plan.FAST | plan.FAST_SCHEDULE | {"grow_at": 12}).items() <= stored.items()
+    assert (plan.FAST | plan.FAST_SCHEDULE).items() <= stored.items()
 
 
 def test_a_flag_beside_it_wins():
@@ -54,16 +54,15 @@ def test_adamw_beside_it_gets_none_of_muons_rates():
     assert (flags["muon_lr"], flags["learning_rate"]) == (None, Settings.learning_rate)
 
 
-@pytest.mark.parametrize("grow_at", [45, 50, 55])
-def test_it_resumes_to_the_bit_with_its_shortcuts(grow_at):
-    line = f"{SMALL} -x 70 --recipe fast --grow-at {grow_at} --sampled-softmax 256 -n 50"
+def test_it_resumes_to_the_bit_with_a_sampled_softmax():
+    line = f"{SMALL} -x 70 --recipe fast --sampled-softmax 256 -n 50"
     call(f"{line} -o whole")
     call(f"{line} -o cut")
     Path("cut/step_000070.safetensors").unlink()
     Path("cut/DONE_00000070").unlink()
     call(f"{line} -o cut -y 1")
     assert_same_run("whole", "cut")
-    call(f"{SMALL} -x 70 --recipe fast --grow-at {grow_at} -o unsampled")
+    call(f"{SMALL} -x 70 --recipe fast -o unsampled")
     assert logged("whole")[:FIRST_STEPS] == logged("unsampled")[:FIRST_STEPS]
     assert logged("whole")[FIRST_STEPS] != logged("unsampled")[FIRST_STEPS]
     assert "contradicts" in refusal("-o cut -y 1 --sampled-softmax 0")
@@ -72,8 +71,6 @@ def test_it_resumes_to_the_bit_with_its_shortcuts(grow_at):
 def test_mistakes_are_named():
     call(f"{SMALL} -x 1 -o trained")
     assert "makes a new model" in refusal(f"{SMALL} --recipe fast -e trained")
-    assert "makes a new model" in refusal(f"{SMALL} --grow-at 5 -e trained")
-    assert "never train" in call(f"{SMALL} -x 1 --grow-at 5").stderr
     assert "a multiple of 128" in refusal(f"{SMALL} --sampled-softmax 1000")
     assert "does nothing" in call(f"{SMALL} -x 1 --sampled-softmax 1024").stderr
 
@@ -97,8 +94,7 @@ def test_fp8_comes_only_where_it_can_run(arch, dtype, seq, expected):
     device = DryRun(hopper=False)
     device.arch = arch
     ops = backend_on(device, dtype)
-    fitted = plan.fit_recipe(Settings(seq=seq, steps=10), {}, Config(1, 1, 64), ops)
-    assert fitted.dtype == ("fp8" if expected else None)
+    assert plan.can_use_fp8(Settings(seq=seq), Config(1, 1, 64), ops) == expected
 
 
 @pytest.mark.gpu

@@ -30,3 +30,9 @@ def test_utilisation_counts_no_skipped_tile():
         return 989e12 / peak_tokens_per_s(card, Config(12, 12, 768), 8192, tiles)
 
     assert operations(1) - operations(0.25) == pytest.approx(0.75 * 6 * 12 * 8192 * 768)
+
+
+def test_utilisation_counts_only_the_tokens_that_are_scored():
+    card = "NVIDIA H100 80GB HBM3, bf16, Hopper kernels"
+    sampled = peak_tokens_per_s(card, Config(12, 12, 768), 1024, scored=4096)
+    assert sampled == peak_tokens_per_s(card, Config(12, 12, 768, vocab=4096), 1024)
