@@ -15,7 +15,6 @@ from llmcupy.kernels.formula.names import NAMED, Learned, formula_of
 from llmcupy.kernels.formula.tree import Formula, Node
 from llmcupy.model.flag import FRACTION, POSITIVE, Range, check_flags, flag, flags_of, whole
 
-DEFAULT_TEMPERATURE = {name: row.temperature for name, row in NAMED.items()}
 MAX_WIDTH = 8192  # the LayerNorm kernels hold a row in one block's registers
 FROM_ONE = Range(float, "a finite number from 1", lambda x: 1 <= x < math.inf)
 

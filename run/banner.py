@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from llmcupy.data import dataset, task
 from llmcupy.kernels.formula import tree
 from llmcupy.kernels.formula.derivatives import derivative
-from llmcupy.run import log
-from llmcupy.run.plan import FAST, FAST_SCHEDULE, batch_shape
+from llmcupy.run import fast_recipe, log
+from llmcupy.run.plan import MUON_SCHEDULE, batch_shape
 from llmcupy.run.record import Record
 from llmcupy.run.settings import FLAGS, Flags
 
@@ -51,7 +51,8 @@ def show(record: Record, data: dataset.Data, ranks: int) -> None:
     log.info(f"device     {record.hardware}")
     if s.recipe == "fast":
         facts = record.facts()
-        words = [facts[name].words for name in [*FAST, *FAST_SCHEDULE, "batch", "dtype"]]
+        names = fast_recipe.FLAGS | MUON_SCHEDULE | fast_recipe.RATES
+        words = [facts[name].words for name in [*names, "batch", "dtype"]]
         log.info(f"recipe     {' '.join(filter(None, words))}")
 
 

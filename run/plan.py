@@ -5,13 +5,9 @@ from dataclasses import replace
 
 from llmcupy import Mistake
 from llmcupy.data import records, shards, task, tokenizer
-from llmcupy.kernels.arrays import BF16
 from llmcupy.kernels.backend import Backend
-from llmcupy.kernels.choice import FP8_ARCH
-from llmcupy.kernels.runtime.device import Device
 from llmcupy.kernels.runtime.driver import gpu_count
-from llmcupy.model.config import Config
-from llmcupy.run import models
+from llmcupy.run import fast_recipe, models
 from llmcupy.run.record import Record
 from llmcupy.run.settings import CHANGEABLE, SETTINGS, Flags, Given, Settings
 
@@ -35,15 +31,6 @@ MUON_SCHEDULE |= {"warmup": 20, "schedule": "trapezoid", "final_fraction": 0.0}
 # Those rates would undo what a loaded model has learned.
 MUON_FINE_TUNING: Flags = MUON_SCHEDULE | {"learning_rate": 3e-4, "muon_lr": 1e-3}
 
-# --recipe fast; docs/performance.md has the search. It also brings FP8 where that can run, and on a
-# GPU a -b for FAST_TOKENS.
-FAST: Flags = {"attention": "relu2-alibi", "temperature": 6.0, "qk_norm": True}
-FAST |= {"kv_shift": True, "value_residual": True, "attention_gate": True, "rope_fraction": 0.5}
-FAST |= {"mlp": "max(x, x / 2) ** 2 / 4", "sampled_softmax": 12288, "optimizer": "muon"}
-FAST_SCHEDULE = MUON_SCHEDULE | {"learning_rate": 5e-3, "muon_lr": 2e-2, "muon_beta": 0.9}
-FAST_SCHEDULE |= {"warmup": 5, "final_fraction": 0.1, "clip": 0.25}
-FAST_TOKENS = 16384
-
 
 def uses_gpu(device: str) -> bool:
     return device == "cuda" or (device == "auto" and gpu_count() > 0)
@@ -61,30 +48,18 @@ def presets(flags: Flags, is_text: bool) -> Flags:
     if task.is_task(flags.get("train_data")):
         defaults = defaults | TASK
 
-    is_new = flags.get("model", Settings.model) in models.SIZES
-    is_fast = flags.get("recipe") == "fast"
-    if is_fast:
-        if not is_new:
-            raise Mistake(f"--recipe fast makes a new model, and -e loads {flags['model']}")
-        defaults = defaults | FAST
-        if flags.keys() & {"attention", "relu"}:  # another attention brings its own temperature
-            del defaults["attention"], defaults["temperature"]
-        if not flags.get("rope", True) or flags.get("positions", "rotary") != "rotary":
-            del defaults["rope_fraction"]
+    recipe: Flags = {}
+    if flags.get("recipe") == "fast":
+        recipe = fast_recipe.beside(flags)
         if on_gpu:
-            defaults.setdefault("batch", max(FAST_TOKENS // flags.get("seq", Settings.seq), 1))
+            defaults = {"batch": fast_recipe.batch_on_a_gpu(flags)} | defaults
 
-    if (defaults | flags).get("optimizer") == "muon":
-        rates = FAST_SCHEDULE if is_fast else MUON_SCHEDULE
-        return defaults | (rates if is_new else MUON_FINE_TUNING)
-    if "muon_lr" in flags:
+    if (recipe | flags).get("optimizer") == "muon":
+        is_new = flags.get("model", Settings.model) in models.SIZES
+        defaults = defaults | (MUON_SCHEDULE if is_new else MUON_FINE_TUNING)
+    elif "muon_lr" in flags:
         raise Mistake("--muon-lr needs --optimizer muon")
-    return defaults
-
-
-def can_use_fp8(s: Settings, config: Config, ops: Backend) -> bool:
-    has_fp8 = isinstance(ops.device, Device) and ops.device.arch >= FP8_ARCH
-    return has_fp8 and ops.dtype == BF16 and s.batch * s.seq % 16 == config.width % 16 == 0
+    return defaults | recipe
 
 
 def resumed(before: Record, given: Given) -> Settings:

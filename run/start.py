@@ -22,7 +22,7 @@ from llmcupy.model.formats.checkpoint import Checkpoint
 from llmcupy.model.formats.files import StoredModel
 from llmcupy.model.optimizer import Recipe
 from llmcupy.model.step import training_bytes
-from llmcupy.run import banner, held_out, log, models, plan, samples, scores
+from llmcupy.run import banner, fast_recipe, held_out, log, models, plan, samples, scores
 from llmcupy.run.ranks import Ranks
 from llmcupy.run.record import Record
 from llmcupy.run.settings import CHANGEABLE, Given, Settings, settings_of
@@ -95,7 +95,7 @@ def set_up(
         samples.encode_prompt(s.prompt, samples.known_tokenizer(data.tokenizer))
 
     ops = models.backend(s, config, world.local_rank)
-    if s.recipe == "fast" and not (before or s.dtype) and plan.can_use_fp8(s, config, ops):
+    if s.recipe == "fast" and not (before or s.dtype) and fast_recipe.can_use_fp8(s, config, ops):
         s = replace(s, dtype="fp8")
     is_cut = data.text and data.val
     record = Record(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from llmcupy import VERSION, Mistake
 from llmcupy.model.flag import Flag, flags_of
-from llmcupy.run import log, plan, settings
+from llmcupy.run import fast_recipe, log, plan, settings
 from llmcupy.run.settings import FLAGS, MODEL, SETTINGS, Given
 
 FLAG = re.compile(r"(-[a-z]{1,2}|--[a-z][\w-]*)(=|$)")  # and no value, as -1 or -abs(s) is
@@ -75,7 +75,7 @@ PRESETS = {
     "with an .npz, besides those for text": plan.TASK,
     "with Muon": plan.MUON_SCHEDULE,
     "with Muon and a loaded model": plan.MUON_FINE_TUNING,
-    "with --recipe fast, besides FP8 and a -b that suit the GPU": plan.FAST | plan.FAST_SCHEDULE,
+    "with --recipe fast, and FP8 and -b as suit the GPU": fast_recipe.FLAGS | fast_recipe.RATES,
 }
 
 
@@ -199,5 +199,7 @@ def help_text(command: str, names: list[str]) -> str:
     if trains:
         lines += ["", "Presets, for the flags that you leave out:"]
         for case, preset in PRESETS.items():
-            lines += [f"  {case}:", "    " + " ".join(settings.keywords(**preset).words.values())]
+            words = " ".join(settings.keywords(**preset).words.values())
+            wrapped = textwrap.wrap(words, 96, break_on_hyphens=False)
+            lines += [f"  {case}:", *(f"    {line}" for line in wrapped)]
     return "\n".join(lines)

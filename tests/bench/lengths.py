@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from llmcupy.kernels.fast.backend import FastBackend
-from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.kernels.formula.names import default_temperature
+from llmcupy.model.config import Config
 from llmcupy.model.formats.load import load_model
 from llmcupy.model.model import Model
 from llmcupy.model.optimizer import Recipe
@@ -117,7 +118,7 @@ def measure(device, text, trained):
     new_weights = initial_weights(plain, 0)
     curves = {}
     for name, attention in ATTENTIONS.items():
-        temperature = DEFAULT_TEMPERATURE.get(attention, 1.0)
+        temperature = default_temperature(attention)
         config, weights = replace(plain, attention=attention, temperature=temperature), new_weights
         if attention in stored:
             config, weights, _ = stored[attention]

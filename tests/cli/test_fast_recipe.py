@@ -10,7 +10,7 @@ import pytest
 from llmcupy.kernels.arrays import BF16
 from llmcupy.model.config import Config
 from llmcupy.model.sampled_softmax import FIRST_STEPS
-from llmcupy.run import plan
+from llmcupy.run import fast_recipe, plan
 from llmcupy.run.settings import Settings
 
 from ..helpers.devices import DryRun, backend_on
@@ -37,7 +37,7 @@ def test_the_banner_spells_out_flags_that_give_the_same_run():
     assert logged("word") == logged("flags")
     assert logged("word")[-1][1] < logged("word")[0][1] - 1
     stored = stored_flags("word") | config_of("word")
-    assert (plan.FAST | plan.FAST_SCHEDULE).items() <= stored.items()
+    assert (plan.MUON_SCHEDULE | fast_recipe.FLAGS | fast_recipe.RATES).items() <= stored.items()
 
 
 def test_a_flag_beside_it_wins():
@@ -46,6 +46,15 @@ def test_a_flag_beside_it_wins():
     assert (config["attention"], config["temperature"], config["rope"]) == ("relu", 4, False)
     assert (config["kv_shift"], config["value_residual"]) == (False, True)
     assert stored_flags("run")["muon_lr"] == 0.003
+
+
+@pytest.mark.parametrize(
+    ("flags", "positions"),
+    [("-e gpt2:d6", (False, 1)), ("--positions none", (True, 0)), ("--rope 1", (True, 0.5))],
+)
+def test_only_rotary_positions_turn_half_the_channels(flags, positions):
+    call(f"{SMALL} --heads 2 -x 1 --recipe fast {flags} -o run")
+    assert (config_of("run")["rope"], config_of("run")["rope_fraction"]) == positions
 
 
 def test_adamw_beside_it_gets_none_of_muons_rates():
@@ -94,7 +103,7 @@ def test_fp8_comes_only_where_it_can_run(arch, dtype, seq, expected):
     device = DryRun(hopper=False)
     device.arch = arch
     ops = backend_on(device, dtype)
-    assert plan.can_use_fp8(Settings(seq=seq), Config(1, 1, 64), ops) == expected
+    assert fast_recipe.can_use_fp8(Settings(seq=seq), Config(1, 1, 64), ops) == expected
 
 
 @pytest.mark.gpu

@@ -9,8 +9,9 @@ import pytest
 
 from llmcupy.kernels.attention import AttentionWeights, scores_of
 from llmcupy.kernels.backend import Backend
+from llmcupy.kernels.formula.names import NAMED
 from llmcupy.kernels.rotary import rotary_table
-from llmcupy.model.config import DEFAULT_TEMPERATURE, Config
+from llmcupy.model.config import Config
 from llmcupy.model.decoder import Decoder
 from llmcupy.model.optimizer import Recipe, learning_rate
 from llmcupy.model.parameters import carry_weights, initial_weights, shapes, tensors
@@ -32,7 +33,7 @@ from ..helpers.models import (
     with_everything,
 )
 
-FORMULAS = [*list(DEFAULT_TEMPERATURE)[2:], *randoms(range(2))]
+FORMULAS = [*list(NAMED)[2:], *randoms(range(2))]
 with_formulas = pytest.mark.parametrize(
     "config",
     VARIANTS + [tiny(name, True) for name in FORMULAS] + [with_everything()],
