@@ -122,7 +122,7 @@ class Trainer(Scorer):
             stream.fp8.choose_scales()
         if self.tile_counts is not None:
             self.ops.write(self.tile_counts, np.zeros(2))
-        softmax = self.sampled = self.softmax if self.softmax and self.softmax.samples else None
+        softmax = self.sampled = self.softmax if self.has_samples() else None
         for index in range(count):
             rows = slice(index * stream.batch, (index + 1) * stream.batch)
             # A GPU works in order, so this copy waits until the last micro-batch is done.
@@ -131,6 +131,13 @@ class Trainer(Scorer):
                 counters = self.recipe.seed % 2**32, step, rank * len(inputs) + rows.start
                 self.ops.write(stream.dropout.counters, np.array(counters))
             self.replay[index == 0, index == count - 1, softmax]()
+
+    def has_samples(self) -> bool:
+        """Whether this step's softmax is sampled. NCCL needs all ranks to replay the same graph."""
+        if not self.softmax:
+            return False
+        own = bool(self.softmax.samples)
+        return all(self.ranks.comm.allgather(own)) if self.ranks else own
 
     def finish_step(self) -> tuple[float, float]:
         """Wait for the step's mean loss, and its gradient's norm before clipping.

@@ -45,6 +45,11 @@ def test_a_flag_reaches_the_losses_and_cannot_change(both, flags):
     assert flags.split()[0] in call("compare plain other").stdout
 
 
+@pytest.mark.parametrize("flag", ["--beta1", "--beta2", "--muon-beta", "--dropout"])
+def test_a_share_of_one_is_refused(flag):
+    assert f"{flag} must be a number from 0 to below 1" in refusal(f"{TINY} {flag} 1")
+
+
 def test_muon_brings_a_schedule_that_beats_a_preset_and_gives_way_to_a_flag():
     line = "-i text.txt --tokenizer bytes --device cpu -s 0 -x 1 --optimizer muon"
     call(f"{line} -o bare")

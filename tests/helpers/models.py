@@ -140,13 +140,17 @@ def ranks_in_threads(size, work):
     offers = [None] * size
 
     def run(rank):
-        def allreduce(mine, total):
+        def allgather(mine):
             offers[rank] = mine
             barrier.wait()
-            total[...] = sum(offers)
+            everyones = list(offers)
             barrier.wait()
+            return everyones
 
-        return work(SimpleNamespace(size=size, rank=rank, Allreduce=allreduce))
+        def allreduce(mine, total):
+            total[...] = sum(allgather(mine))
+
+        return work(SimpleNamespace(size=size, rank=rank, allgather=allgather, Allreduce=allreduce))
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))

@@ -121,6 +121,20 @@ def test_ranks_draw_what_micro_batches_draw():
     np.testing.assert_allclose(ranks_in_threads(2, train)[0], train(), atol=1e-8)
 
 
+def test_no_rank_samples_where_one_has_too_many_targets():
+    def is_sampled(comm):
+        model = exact_model(SMALL)
+        trainer = Trainer(model, 40, 8, SAMPLED, GradientSum(model.ops, comm))
+        inputs, targets = random_batch(SMALL, 40, 8)
+        answers = []
+        for own in targets % 50, targets if comm.rank else targets % 50:
+            sampled_step(trainer, inputs, own, rank=comm.rank, ranks=2)
+            answers.append(trainer.sampled is not None)
+        return answers
+
+    assert ranks_in_threads(2, is_sampled) == [[True, False]] * 2
+
+
 def wte_errors(device, dtype, config, seq, recipe):
     """Of the loss and of wte's gradient, in two sampled steps and a whole one."""
     ours, exact = model_on(device, dtype, config)

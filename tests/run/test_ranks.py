@@ -72,6 +72,14 @@ def test_muon_and_dropout_on_two_ranks_match_one_process():
 
 
 @needs_mpi
+def test_the_fast_recipe_on_two_ranks_matches_one_process():
+    line = f"{TINY} -d 64 -v 0 -x 50 --recipe fast --sampled-softmax 256 -l 1e-4 --muon-lr 1e-4"
+    call(f"{line} -o single")
+    launch(f"{line} -o run", ranks(2))
+    assert dict(logged("run")) == pytest.approx(dict(logged("single")), rel=1e-5)
+
+
+@needs_mpi
 def test_a_task_on_two_ranks_matches_one_process():
     save_task("train.npz", 40)
     save_task("val.npz", 9)
