@@ -17,7 +17,7 @@ from llmcupy.kernels.formula.derivatives import derivative
 from llmcupy.kernels.formula.parser import Reader
 from llmcupy.kernels.formula.tree import ZERO, Node, plus, times, variable
 from llmcupy.kernels.formula.values import evaluate_at_once
-from llmcupy.kernels.runtime.device import Launcher, ceil_div, fp8_arguments, pack_size
+from llmcupy.kernels.runtime.device import Launcher, ceil_div, fp8_arguments, pack_size, team_size
 from llmcupy.kernels.sums import sum_columns
 
 Arrays = Mapping[str, Array]
@@ -156,7 +156,7 @@ class CudaElementwise(Launcher, Elementwise):
         heads, size = (1, H) if D == 1 else (H, D)
         by_channel = sorted((x for x in arrays if x.shape[-1] == D), key=lambda x: x.itemsize)
         vec = pack_size(device, size, *by_channel)
-        team = min(32, 1 << (size // vec - 1).bit_length())  # a power of two
+        team = team_size(size // vec)
         blocks = ceil_div(N, SLAB * THREADS // team)
 
         table = []  # each view's address, stride and Kind

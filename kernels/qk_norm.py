@@ -3,7 +3,7 @@
 import numpy as np
 
 from llmcupy.kernels.arrays import Array
-from llmcupy.kernels.runtime.device import Launcher, ceil_div, pack_size
+from llmcupy.kernels.runtime.device import Launcher, ceil_div, pack_size, team_size
 
 EPSILON = 1e-6
 THREADS = 256
@@ -34,7 +34,7 @@ class CudaQkNorm(Launcher, QkNorm):
     def launch_qk_norm(self, kernel: str, qkv: Array, *others: Array | int | None) -> None:
         B, T, _, H, D = qkv.shape
         vec = pack_size(self.device, D, qkv)
-        lanes = min(32, 1 << (D // vec - 1).bit_length())  # a power of two
+        lanes = team_size(D // vec)
         sizes = {"THREADS": THREADS, "D": D, "VEC": vec, "TEAM": lanes}
         module = self.device.module("qk_norm", floatX=qkv.dtype, EPSILON=f"{EPSILON}f", **sizes)
         blocks = ceil_div(B * T * 2 * H * lanes, THREADS)

@@ -60,14 +60,16 @@ class Detour:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.places = [Place(stream) for _ in "qkv"]
-        self.is_taken = False
+
+    @property
+    def is_taken(self) -> bool:
+        return any(place.parts for place in self.places)
 
     def insert(self, name: str, part: Part) -> None:
         stream, config = self.stream, self.stream.config
         if not self.is_taken:
             self.raw = stream.new(stream.batch, stream.seq, 3, config.heads, config.head_size)
             self.draw = stream.shared("draw", stream.rows, 3 * config.width)
-            self.is_taken = True
         self.places["qkv".index(name)].insert(part)
 
     def forward(

@@ -64,6 +64,11 @@ def pack_size(device: "Device", width: int, *arrays: Array | None) -> int:
     return values if aligned and width % values == 0 else 1
 
 
+def team_size(packs: int) -> int:
+    """How many lanes of a warp share a head with this many packs. It is a power of two."""
+    return min(32, 1 << (packs - 1).bit_length())
+
+
 def fp8_arguments(out: Fp8 | None) -> tuple[Array | None, ...]:
     """For a kernel that can write its result in FP8."""
     return (out.codes, out.transposed, out.scale, out.amax) if out else (None,) * 4

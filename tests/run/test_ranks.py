@@ -266,12 +266,17 @@ AS_TWO_HOSTS = """if True:
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("flags", "rtol"),
-    [("--dtype fp32", 1e-4), ("--dtype bf16", 2**-8), ("--dtype fp8 --optimizer muon", 2**-8)],
+    [
+        ("--dtype fp32", 1e-4),
+        ("--dtype bf16", 2**-8),
+        ("--dtype fp8 --optimizer muon", 2**-8),
+        ("--dtype bf16 --recipe fast --sampled-softmax 256 -x 50 -l 1e-4 --muon-lr 1e-4", 2**-8),
+    ],
 )
 def test_two_nccl_ranks_match_one_process_and_exit(flags, rtol):
     if not pytest.importorskip("cupy.cuda.nccl").available:
         pytest.skip("needs NCCL")
-    line = f"{FOR_GPU} {flags} -d 768 -u 0 -x 8 -v 4"
+    line = f"{FOR_GPU} -d 768 -u 0 -x 8 -v 4 {flags}"
     call(f"{line} -o single")
     launch(f"{line} -o run", ranks(2), before=AS_TWO_HOSTS, status=0)
     assert Path("sums").read_text().splitlines() == ["NcclSum of 2"] * 2
