@@ -47,5 +47,6 @@ class Muon(AdamW):
         super().update(grads, norm)  # which also finds the norm, over all tensors
         model = self.model
         weights = model.params.flat, model.master.flat, self.momentum.flat
+        settings = self.muon_settings, self.recipe.muon_even
         for shape, starts in self.stacks.items():
-            model.ops.muon(*weights, shape, starts, grads.flat, norm, self.muon_settings)
+            model.ops.muon(*weights, shape, starts, grads.flat, norm, *settings)

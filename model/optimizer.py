@@ -48,6 +48,7 @@ class Recipe:
     seed: int = 0  # of dropout's masks
     fp8: bool = False  # whether the large matmuls are in FP8
     muon_beta: float = 0.95  # the share of Muon's momentum that a step keeps
+    muon_even: bool = False  # whether its update is made more even, as kernels/muon.py says
     sampled_softmax: int = 0  # how many tokens the head scores; 0 for all
 
     @property

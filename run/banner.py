@@ -12,7 +12,7 @@ from llmcupy.run.settings import FLAGS, Flags
 
 # Flags of training that the banner shows only where they depart from their defaults.
 RARE = ["weight_decay", "muon_lr", "muon_beta", "beta1", "beta2", "clip", "dropout"]
-RARE += ["sampled_softmax"]
+RARE += ["muon_even", "sampled_softmax"]
 
 
 def scored_tokens(val_tokens: int | None, data: dataset.Data) -> int:
@@ -69,7 +69,7 @@ def warn_of_idle_flags(record: Record, flags: Flags) -> None:
         ("schedule", s.schedule != "constant" and s.final_fraction == 1, "-q 1"),
         ("checkpoint_every keep keep_every", not s.save, "--save 0"),
         ("hellaswag score_hellaswag watch", not s.val_every, "-v 0"),
-        ("muon_beta", s.optimizer != "muon", "--optimizer adamw"),
+        ("muon_beta muon_even", s.optimizer != "muon", "--optimizer adamw"),
         ("sampled_softmax", s.sampled_softmax >= record.config.vocab, "so small a vocabulary"),
         ("prompt", not s.sample_every, "-s 0"),
     ]:

@@ -66,6 +66,7 @@ class Training:
     beta2: float = flag(0.95, "the decay of its mean squared gradient", BELOW_ONE)
     muon_lr: float | None = flag(None, "Muon's peak learning rate", POSITIVE)
     muon_beta: float = flag(0.95, "Muon's momentum", BELOW_ONE)
+    muon_even: bool = flag(False, "1 evens out Muon's update over its directions and neurons")
     clip: float = flag(1.0, "the gradient's largest norm; 0 is no limit")
     dropout: float = flag(0.0, "the share of values that training drops", BELOW_ONE)
     sampled_softmax: int = flag(0, "the tokens that training's head scores; 0 is all", PATCHES)

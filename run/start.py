@@ -220,6 +220,7 @@ def recipe(s: Settings) -> Recipe:
         seed=s.seed,
         fp8=s.dtype == "fp8",
         muon_beta=s.muon_beta,
+        muon_even=s.muon_even,
         sampled_softmax=s.sampled_softmax,
     )
 

@@ -1,7 +1,8 @@
 // Muon's passes over a stack of `count` matrices of `size` weights: two before the matmuls that
-// make them orthogonal, and one after. Row y of the grid takes matrix y. `starts` says where each
+// make them orthogonal, and two after. Row y of the grid takes matrix y. `starts` says where each
 // matrix lies in the flat weights, and where in the momentum.
-// Defines: floatX; THREADS; VEC, a number of neighbouring weights that divides `size`.
+// Defines: floatX; THREADS; VEC, a number of neighbouring weights that divides `size`; NEURONS,
+// which divides THREADS.
 #include "common.cuh"
 
 struct Settings {  // MuonSettings of kernels/muon.py
@@ -64,6 +65,40 @@ KERNEL(THREADS) muon_diagonal(floatX* x /* count, side, side */, int count, i64 
     for (int i = threadIdx.x; i < side; i += THREADS) {
         x[i * side + i] = floatX(x[i * side + i] + value);
     }
+}
+
+// Gives all neurons the same length. They are a tall matrix's rows, or a wide one's columns. A
+// block takes NEURONS of them, and PARTS threads share each one's channels.
+KERNEL(THREADS)
+muon_neurons(floatX* x /* count, rows, columns */, int count, int rows, int columns) {
+    constexpr int PARTS = THREADS / NEURONS;
+    __shared__ float squares[PARTS][NEURONS];
+    const bool tall = rows > columns;
+    const int neurons = tall ? rows : columns;
+    const int side = tall ? columns : rows;
+
+    // Neighbouring threads take neighbouring values.
+    const int own = tall ? threadIdx.x / PARTS : threadIdx.x % NEURONS;
+    const int part = tall ? threadIdx.x % PARTS : threadIdx.x / NEURONS;
+    const int neuron = blockIdx.x * NEURONS + own;
+    const int channels = neuron < neurons ? side : 0;
+    const int apart = tall ? 1 : columns;  // from one channel to the next
+    x += i64(blockIdx.y) * rows * columns + neuron * (tall ? columns : 1);
+
+    float sum = 0;
+#pragma unroll 16
+    for (int c = part; c < channels; c += PARTS) {
+        const float value = x[c * apart];
+        sum += value * value;
+    }
+    squares[part][own] = sum;
+    __syncthreads();
+
+    float total = 1e-12f;
+    for (int p = 0; p < PARTS; p++) total += squares[p][own];
+    const float scale = sqrtf(float(side) / neurons / total);
+#pragma unroll 16
+    for (int c = part; c < channels; c += PARTS) x[c * apart] = floatX(x[c * apart] * scale);
 }
 
 // Decays the weights, moves them along x, and rounds them into params.

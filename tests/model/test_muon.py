@@ -26,7 +26,7 @@ from ..helpers.twins import FP32, Twins, dtypes
 
 MUON = Recipe(weight_decay=0.3, optimizer="muon")
 MATRICES = ("qkvw", "attprojw", "fcw", "fcprojw")
-
+both_updates = pytest.mark.parametrize("even", [False, True], ids=["usual", "even"])
 
 # Of a stack of matrices: GPT-2's proportions, and others.
 SHAPES = [(4, 64, 64), (2, 256, 64), (1, 64, 256), (3, 37, 37), (2, 148, 37), (2, 37, 148)]
@@ -89,6 +89,28 @@ def test_a_matrix_of_any_shape_follows_the_formulas(shape):
     np.testing.assert_allclose(master, expected, atol=1e-9)
 
 
+def falling(side, power, longer=4):
+    """A wide matrix whose singular values fall as a power, like a real gradient's."""
+    noise = np.random.default_rng(0).normal(size=(side, longer * side))
+    left, _, right = np.linalg.svd(noise, full_matrices=False)
+    return left * np.arange(1.0, side + 1) ** -power @ right
+
+
+def test_an_even_update_lifts_smaller_singular_values():
+    gradient = falling(64, 1.4, longer=1)
+    usual, even = (np.linalg.svd(orthogonalize(gradient, even))[1] for even in (False, True))
+    assert usual.min() < 0.7
+    assert even.min() > 0.85 and even.max() < 1.15
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_an_even_update_moves_every_living_neuron_as_far(tall):
+    gradient = falling(16, 1) * np.logspace(0, -2, 64)
+    gradient[:, 5] = 0
+    update = orthogonalize(gradient.T, True).T if tall else orthogonalize(gradient, True)
+    np.testing.assert_allclose(np.linalg.norm(update, axis=0), 0.5 * gradient.any(0), rtol=1e-6)
+
+
 def test_against_pytorch():
     torch = pytest.importorskip("torch", minversion="2.9")
     config = Config(1, 2, 32, vocab=37)
@@ -106,6 +128,14 @@ def test_against_pytorch():
         assert relative_error(theirs[key].detach().numpy() - first[key], w - first[key]) < 2**-4
 
 
+def test_the_recipe_chooses_the_even_update():
+    config = VARIANTS[0]
+    trainer = Trainer(exact_model(config), 2, 7, Recipe(optimizer="muon", muon_even=True))
+    step(trainer, *random_batch(config, 2, 7), 0, 0.02)
+    move = trainer.model.master.read()["h.0.fcw"] - rough_weights(config)["h.0.fcw"]
+    np.testing.assert_allclose(np.linalg.norm(move, axis=1), 0.02, rtol=1e-4)
+
+
 def test_it_keeps_one_number_for_each_weight_of_a_matrix():
     state = Trainer(exact_model(VARIANTS[0]), 2, 7, MUON).optimizer.state()
     names = set(tensors(VARIANTS[0]))
@@ -117,7 +147,7 @@ def test_it_keeps_one_number_for_each_weight_of_a_matrix():
     )
 
 
-def run_muon(device, dtype, gradients, norm=2.0):
+def run_muon(device, dtype, gradients, norm=2.0, even=False):
     """One update of matrices with gaps between them: the device's move, and the reference's."""
     t = Twins(device, dtype)
     count, rows, columns = gradients.shape
@@ -130,18 +160,18 @@ def run_muon(device, dtype, gradients, norm=2.0):
     before = master.exact.copy()
     inputs = t.given(starts, np.int64), t.given(flat, FP32), t.given([norm], FP32)
     settings = t.given([0.05, 0.3, 0.95, 1, 0.5], FP32)
-    t.run("muon", params, master, momentum, (rows, columns), *inputs, settings)
+    t.run("muon", params, master, momentum, (rows, columns), *inputs, settings, even)
     actual = t.arena.get(master.device)
     np.testing.assert_allclose(t.arena.get(momentum.device), momentum.exact, rtol=1e-5)
     np.testing.assert_array_equal(device.read(params.device), actual.astype(dtype))
     return actual - before, master.exact - before
 
 
-def check_muon(device, dtype, count, rows, columns):
+def check_muon(device, dtype, even, count, rows, columns):
     # Sizes far apart show a norm that is taken from another matrix.
     sizes = 10.0 ** -(np.arange(count)[:, None, None] % 4)
     gradients = np.random.default_rng(1).normal(size=(count, rows, columns)) * sizes
-    moves = (move.reshape(count, -1) for move in run_muon(device, dtype, gradients))
+    moves = (move.reshape(count, -1) for move in run_muon(device, dtype, gradients, even=even))
     for actual, exact in zip(*moves, strict=True):
         assert relative_error(actual, exact) < (2**-4 if dtype == BF16 else 1e-4)
         assert not actual[-128:].any()
@@ -150,21 +180,27 @@ def check_muon(device, dtype, count, rows, columns):
 @dtypes
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_kernels(device, dtype, shape):
-    check_muon(device, dtype, *shape)
+    check_muon(device, dtype, False, *shape)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_kernels_of_the_even_update(device, shape):
+    check_muon(device, FP32, True, *shape)
+    # No model in bf16 is narrower. There, the steep first iteration magnifies the rounding more.
+    if min(shape[1:]) >= 16:
+        check_muon(device, BF16, True, *shape)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(8, 768, 768), (3, 3072, 768), (3, 768, 3072)])
-def test_kernels_at_full_size(card, shape):
-    check_muon(card, BF16, *shape)
+@both_updates
+def test_kernels_at_full_size(card, even, shape):
+    check_muon(card, BF16, even, *shape)
 
 
 @pytest.mark.parametrize("fall", [0.5, 1, 2])
 def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
-    """On singular values that fall as a power, like a real gradient's."""
-    rng, side = np.random.default_rng(0), 128
-    left, _, right = np.linalg.svd(rng.normal(size=(side, 4 * side)), full_matrices=False)
-    gradient = left * np.arange(1.0, side + 1) ** -fall @ right
+    gradient = falling(128, fall)
 
     def rounded(x):
         return x.astype(BF16).astype(np.float64)
@@ -177,6 +213,18 @@ def test_two_iterations_at_a_time_are_as_accurate_as_one(device, fall):
     assert relative_error(*run_muon(device, BF16, gradient[None])) < 1.5 * one_at_a_time
 
 
+@both_updates
+def test_gradients_of_low_rank_do_not_make_bf16_diverge(device, even):
+    """Iterations that diverge would turn the neurons all one way, or leave them not finite."""
+    rng, count, side = np.random.default_rng(0), 400, 16
+    left = rng.normal(size=(count, side, 3)) * np.exp(2 * rng.normal(size=(count, side, 1)))
+    gradients = left @ rng.normal(size=(count, 3, 4 * side))
+    gradients += 0.01 * rng.normal(size=gradients.shape)
+    moves = np.array(run_muon(device, BF16, gradients, even=even)).reshape(2, count, -1)
+    actual, exact = np.linalg.norm(moves[..., :-128].reshape(2, count, side, -1), 2, axis=(2, 3))
+    assert (actual < 1.5 * exact).all()
+
+
 @dtypes
 @pytest.mark.parametrize("norm", [np.inf, np.nan])
 def test_nothing_changes_when_the_norm_is_not_finite(device, dtype, norm):
@@ -186,8 +234,10 @@ def test_nothing_changes_when_the_norm_is_not_finite(device, dtype, norm):
 
 
 @dtypes
-def test_a_gradient_of_zero_only_decays(device, dtype):
-    np.testing.assert_allclose(*run_muon(device, dtype, np.zeros((2, 64, 16))), atol=1e-8)
+@both_updates
+def test_a_gradient_of_zero_only_decays(device, dtype, even):
+    moves = run_muon(device, dtype, np.zeros((2, 64, 16)), even=even)
+    np.testing.assert_allclose(*moves, atol=1e-8)
 
 
 @pytest.mark.parametrize(
