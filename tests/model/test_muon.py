@@ -128,7 +128,7 @@ def test_against_pytorch():
         assert relative_error(theirs[key].detach().numpy() - first[key], w - first[key]) < 2**-4
 
 
-def test_the_recipe_chooses_the_even_update():
+def test_muon_even_reaches_a_trainers_update():
     config = VARIANTS[0]
     trainer = Trainer(exact_model(config), 2, 7, Recipe(optimizer="muon", muon_even=True))
     step(trainer, *random_batch(config, 2, 7), 0, 0.02)
