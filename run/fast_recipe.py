@@ -13,7 +13,7 @@ FLAGS: Flags = {"attention": "relu2-alibi", "temperature": 6.0, "qk_norm": True}
 FLAGS |= {"kv_shift": True, "value_residual": True, "attention_gate": True, "rope_fraction": 0.5}
 FLAGS |= {"mlp": "max(x, x / 2) ** 2 / 4", "sampled_softmax": 12288, "optimizer": "muon"}
 # These are for Muon, whose own defaults fill the gaps.
-RATES: Flags = {"learning_rate": 5e-3, "muon_lr": 2e-2, "muon_beta": 0.9}
+RATES: Flags = {"learning_rate": 5e-3, "muon_lr": 2e-2, "muon_beta": 0.9, "muon_even": True}
 RATES |= {"warmup": 5, "final_fraction": 0.1, "clip": 0.25}
 STEP_TOKENS = 16384
 
