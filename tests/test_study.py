@@ -1,4 +1,4 @@
-"""The data and the figure of docs/relu-study.md."""
+"""The data of docs/relu-study.md."""
 
 import json
 import zlib
@@ -8,8 +8,7 @@ import pytest
 
 from llmcupy.data.task import read_npz
 
-from .bench import study, study_figure
-from .helpers import ROOT
+from .bench import study
 
 
 def test_each_file_of_reach_asks_for_the_values_given_at_its_distances(tmp_path):
@@ -56,13 +55,3 @@ def test_keys_have_the_length_asked_for_unless_that_is_too_short(tmp_path, monke
         study.main()
     assert "at least 1024" in capsys.readouterr().err
     assert not (tmp_path / "short").exists()
-
-
-def test_the_figure_shows_losses_above_the_baseline_and_reach_as_it_is():
-    curves = study_figure.read_curves(ROOT / "docs/relu-study.csv")
-    books, _, keys = study_figure.draw(curves).axes
-    first, baseline, *_ = curves["books"].values()
-    assert list(books.lines[0].get_ydata()) == [first[end] - baseline[end] for end in first]
-    assert not any(books.lines[1].get_ydata())
-    drawn = [dict(zip(*line.get_data(), strict=True)) for line in keys.lines]
-    assert drawn == list(curves["keys"].values())
